@@ -1,0 +1,102 @@
+from mmap import mmap
+from typing import Any, Final, final
+
+from numpy.typing import NDArray
+
+RING_BYTES: Final[int]
+RING_ENTRIES: Final[int]
+MAX_NODES: Final[int]
+WARP_LANES: Final[int]
+
+# How a collective's turn ended.
+DONE: Final[int]
+TIMED_OUT: Final[int]
+CLOSED: Final[int]
+MISMATCH: Final[int]
+
+# Operations.
+SUM: Final[int]
+MIN: Final[int]
+MAX: Final[int]
+GATHER: Final[int]
+BROADCAST: Final[int]
+BARRIER: Final[int]
+
+def flush_subnormals(on: bool, /) -> None:
+    """Set whether this thread treats subnormal inputs and results as zero."""
+
+def warp_sums(lanes: NDArray[Any], out: NDArray[Any], /) -> None:
+    """Write the warp sum of each 32 float32 of `lanes` to `out`."""
+
+def page_bytes(size: int, slot_bytes: int, /) -> int: ...
+def can_fold(operation: int, dtype: int, /) -> bool:
+    """Whether `Exchange.run` folds this dtype. If it does not, it gathers."""
+
+@final
+class Publisher:
+    """Formats a ring and publishes to it. The caller numbers the tickets."""
+
+    def __new__(cls, region: mmap, first_ticket: int, spin: bool, /) -> Publisher: ...
+    def publish(self, ticket: int, op: int, arg: int, limit: int, /) -> None: ...
+    def collect(self, ticket: int, timeout_s: float, /) -> tuple[int, int] | None:
+        """The ticket's result and status, if it completes in time."""
+    def claimant(self, ticket: int, /) -> int | None: ...
+    def forget_node(self, index: int, /) -> None:
+        """Stop relying on a node that has died to look for tickets."""
+    def close(self) -> None: ...
+
+@final
+class Node:
+    """Takes tickets from a ring, each as (number, op, arg, limit)."""
+
+    def __new__(
+        cls, region: mmap, index: int, next_ticket: int, completion_fd: int, spin: bool, /
+    ) -> Node: ...
+    def claim(self) -> tuple[int, int, int, int] | None:
+        """The next ticket, if there is one now."""
+    def take(self) -> tuple[int, int, int, int] | None:
+        """Wait for the next ticket. None once the ring is closed."""
+    def complete(self, ticket: int, result: int, status: int, /) -> None: ...
+    def closed(self) -> bool: ...
+
+@final
+class Exchange:
+    """One member's end of the rounds. With a bound of 0 it never waits."""
+
+    def __new__(
+        cls,
+        pages: list[mmap],
+        slot_bytes: int,
+        rank: int,
+        epoch: int,
+        relay_fd: int,
+        bound_s: float,
+        spin: bool,
+        /,
+    ) -> Exchange: ...
+    def run(
+        self, operation: int, root: int, dtype: int, step: int, x: NDArray[Any], out: NDArray[Any], /
+    ) -> int:
+        """Start a collective. ValueError, with nothing sent, if an array's layout is unfit."""
+    def resume(self) -> int:
+        """Go on with the collective that TIMED_OUT."""
+    def round(self) -> int:
+        """The last round released."""
+    def stamp(
+        self, rank: int, /
+    ) -> tuple[int, int, int, int, int, int, int, tuple[int, ...], int]:
+        """Epoch, step, round, operation, root, dtype, ndim, first dimensions and shape hash."""
+
+@final
+class Relay:
+    """Formats a group's pages and delivers their rounds, by hand or on a thread."""
+
+    def __new__(cls, pages: list[mmap], slot_bytes: int, round: int, wake_fd: int, /) -> Relay: ...
+    def due(self, source: int, /) -> bool: ...
+    def copy(self, source: int, /) -> None: ...
+    def forward(self, source: int, /) -> None: ...
+    def released(self, rank: int, /) -> int:
+        """The last round that a rank claims to have released."""
+    def start(self) -> None: ...
+    def close(self) -> None:
+        """Stop the thread, and end every wait on these pages."""

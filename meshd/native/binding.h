@@ -1,0 +1,36 @@
+/* What the Python bindings (py_*.c) share. Their documentation is in _core.pyi. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "wait.h"
+
+extern PyType_Spec publisher_spec, node_spec, exchange_spec, relay_spec;
+
+/* The buffers behind a group's pages. Holding them keeps the pages mapped. */
+struct held_pages {
+    Py_buffer buffers[MAX_RANKS];
+    uint32_t count;
+};
+
+/* Each of these returns false with an exception set. */
+bool hold_region(PyObject *region, Py_buffer *, size_t bytes, bool writable);
+bool check_header(const Py_buffer *, uint32_t magic);
+bool hold_pages(PyObject *list, uint32_t slot_bytes, struct held_pages *, struct geometry *);
+bool check_arity(Py_ssize_t given, Py_ssize_t wanted);
+bool as_u32(PyObject *, uint32_t *);
+
+void release_pages(struct held_pages *);
+void free_object(void *);
+
+/* Runs `call` without the GIL, again after each signal whose handler returns. Leaves INTERRUPTED
+ * in `outcome` only with an exception set. */
+#define WAIT(outcome, call)     \
+    do {                        \
+        Py_BEGIN_ALLOW_THREADS  \
+        (outcome) = (call);     \
+        Py_END_ALLOW_THREADS    \
+    } while ((outcome) == INTERRUPTED && PyErr_CheckSignals() == 0)
+
+#define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))(function), flags, NULL}

@@ -1,0 +1,93 @@
+#include "binding.h"
+#include "fold.h"
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#define FLUSH_BITS 0x8040u /* MXCSR: flush to zero, and denormals are zero */
+static uint64_t get_float_mode(void) { return _mm_getcsr(); }
+static void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
+#elif defined(__aarch64__)
+#define FLUSH_BITS (1u << 24) /* FPCR.FZ covers both inputs and results */
+static uint64_t get_float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+#error "meshd runs on x86-64 and 64-bit Arm"
+#endif
+
+#define WARP_LANES 32
+
+static PyObject *flush_subnormals(PyObject *module, PyObject *on) {
+    uint64_t mode = get_float_mode();
+    set_float_mode(on == Py_True ? mode | FLUSH_BITS : mode & ~(uint64_t)FLUSH_BITS);
+    Py_RETURN_NONE;
+}
+
+static float warp_sum(const char *values) {
+    float lanes[WARP_LANES];
+    memcpy(lanes, values, sizeof lanes);
+    for (int apart = WARP_LANES / 2; apart > 0; apart /= 2)
+        for (int lane = 0; lane < apart; lane++) lanes[lane] += lanes[lane + apart];
+    return lanes[0];
+}
+
+static PyObject *warp_sums(PyObject *module, PyObject *args) {
+    Py_buffer in, out;
+    if (!PyArg_ParseTuple(args, "y*w*", &in, &out)) return NULL;
+    bool fit = in.len == out.len * WARP_LANES && out.len % (Py_ssize_t)sizeof(float) == 0;
+    for (Py_ssize_t at = 0; fit && at < out.len; at += (Py_ssize_t)sizeof(float)) {
+        float sum = warp_sum((const char *)in.buf + at * WARP_LANES);
+        memcpy((char *)out.buf + at, &sum, sizeof sum);
+    }
+    PyBuffer_Release(&in);
+    PyBuffer_Release(&out);
+    if (!fit) return PyErr_Format(PyExc_ValueError, "need %d floats for each sum", WARP_LANES);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_page_bytes(PyObject *module, PyObject *args) {
+    struct geometry geometry;
+    if (!PyArg_ParseTuple(args, "II", &geometry.size, &geometry.slot_bytes)) return NULL;
+    return PyLong_FromSize_t(page_bytes(geometry));
+}
+
+static PyObject *can_fold(PyObject *module, PyObject *args) {
+    unsigned short operation, dtype;
+    if (!PyArg_ParseTuple(args, "HH", &operation, &dtype)) return NULL;
+    return PyBool_FromLong(fold_for(operation, dtype) != NULL);
+}
+
+static int add_names(PyObject *module) {
+    PyType_Spec *specs[] = {&publisher_spec, &node_spec, &exchange_spec, &relay_spec};
+    for (size_t i = 0; i < sizeof specs / sizeof *specs; i++) {
+        PyObject *type = PyType_FromSpec(specs[i]);
+        int error = !type || PyModule_AddType(module, (PyTypeObject *)type) < 0;
+        Py_XDECREF(type);
+        if (error) return -1;
+    }
+#define ADD(name) PyModule_AddIntConstant(module, #name, name)
+    return PyModule_AddIntConstant(module, "RING_BYTES", sizeof(struct ring)) ||
+                   ADD(RING_ENTRIES) || ADD(MAX_NODES) || ADD(WARP_LANES) || ADD(TIMED_OUT) ||
+                   ADD(MISMATCH) || ADD(CLOSED) || ADD(DONE) || ADD(SUM) || ADD(MIN) || ADD(MAX) ||
+                   ADD(GATHER) || ADD(BROADCAST) || ADD(BARRIER)
+               ? -1
+               : 0;
+}
+
+static PyMethodDef functions[] = {
+    METHOD("flush_subnormals", flush_subnormals, METH_O),
+    METHOD("warp_sums", warp_sums, METH_VARARGS),
+    METHOD("page_bytes", py_page_bytes, METH_VARARGS),
+    METHOD("can_fold", can_fold, METH_VARARGS),
+    {0},
+};
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_names}, {0}};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "meshd.native._core",
+                                 .m_methods = functions, .m_slots = slots};
+
+PyMODINIT_FUNC PyInit__core(void) { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,109 @@
+#include "binding.h"
+#include "relay.h"
+#include "round.h"
+
+typedef struct {
+    PyObject_HEAD
+    struct relay relay;
+    bool running;
+    struct held_pages held;
+} Relay;
+
+static bool format_pages(Relay *self, uint64_t round) {
+    for (uint32_t rank = 0; rank < self->held.count; rank++) {
+        if (self->held.buffers[rank].readonly) {
+            PyErr_SetString(PyExc_ValueError, "the relay needs writable pages");
+            return false;
+        }
+        self->relay.pages[rank] = self->held.buffers[rank].buf;
+        self->relay.delivered[rank] = round;
+        page_format(self->relay.pages[rank], self->relay.geometry, round);
+    }
+    return true;
+}
+
+static PyObject *relay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    Relay *self = (Relay *)PyType_GenericAlloc(type, 0);
+    PyObject *pages;
+    uint32_t slot_bytes;
+    unsigned long long round;
+    if (!self || !PyArg_ParseTuple(args, "OIKi", &pages, &slot_bytes, &round, &self->relay.wake_fd) ||
+        !hold_pages(pages, slot_bytes, &self->held, &self->relay.geometry) ||
+        !format_pages(self, round)) {
+        Py_XDECREF((PyObject *)self);
+        return NULL;
+    }
+    return (PyObject *)self;
+}
+
+static void stop_thread(Relay *self) {
+    if (self->running) relay_stop(&self->relay);
+    self->running = false;
+}
+
+static void relay_dealloc(Relay *self) {
+    stop_thread(self);
+    release_pages(&self->held);
+    free_object(self);
+}
+
+static PyObject *py_start(Relay *self, PyObject *unused) {
+    if (!self->running && (errno = relay_start(&self->relay)))
+        return PyErr_SetFromErrno(PyExc_OSError);
+    self->running = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_close(Relay *self, PyObject *unused) {
+    stop_thread(self);
+    /* In a direct link a member sleeps on another's page, so all must be closed before any rings. */
+    for (uint32_t rank = 0; rank < self->held.count; rank++)
+        atomic_store(&self->relay.pages[rank]->closed, 1);
+    for (uint32_t rank = 0; rank < self->held.count; rank++)
+        page_wake(self->relay.pages[rank], self->relay.geometry);
+    Py_RETURN_NONE;
+}
+
+static bool as_rank(Relay *self, PyObject *number, uint32_t *rank) {
+    if (!as_u32(number, rank)) return false;
+    if (*rank >= self->held.count) PyErr_SetString(PyExc_IndexError, "no such rank");
+    return *rank < self->held.count;
+}
+
+static PyObject *py_released(Relay *self, PyObject *number) {
+    uint32_t rank;
+    if (!as_rank(self, number, &rank)) return NULL;
+    struct lane *lane = lane_of(self->relay.pages[rank], self->relay.geometry, rank);
+    return PyLong_FromUnsignedLongLong(atomic_load(&lane->counter));
+}
+
+static PyObject *py_due(Relay *self, PyObject *number) {
+    uint32_t rank;
+    return as_rank(self, number, &rank) ? PyBool_FromLong(relay_due(&self->relay, rank)) : NULL;
+}
+
+static PyObject *py_copy(Relay *self, PyObject *number) {
+    uint32_t rank;
+    if (!as_rank(self, number, &rank)) return NULL;
+    relay_copy(&self->relay, rank);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_forward(Relay *self, PyObject *number) {
+    uint32_t rank;
+    if (!as_rank(self, number, &rank)) return NULL;
+    relay_forward(&self->relay, rank);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef relay_methods[] = {
+    METHOD("start", py_start, METH_NOARGS),  METHOD("close", py_close, METH_NOARGS),
+    METHOD("released", py_released, METH_O), METHOD("due", py_due, METH_O),
+    METHOD("copy", py_copy, METH_O),         METHOD("forward", py_forward, METH_O),
+    {0},
+};
+
+static PyType_Slot relay_slots[] = {
+    {Py_tp_new, relay_new}, {Py_tp_dealloc, relay_dealloc}, {Py_tp_methods, relay_methods}, {0}};
+
+PyType_Spec relay_spec = {"meshd.native.Relay", sizeof(Relay), 0, Py_TPFLAGS_DEFAULT, relay_slots};

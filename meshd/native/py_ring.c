@@ -1,0 +1,167 @@
+#include "binding.h"
+#include "ring.h"
+
+typedef struct {
+    PyObject_HEAD
+    Py_buffer region;
+    struct ring *ring;
+    struct patience patience;
+} Publisher;
+
+static PyObject *publisher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *region;
+    uint32_t first_ticket;
+    int spin;
+    if (!PyArg_ParseTuple(args, "OIp", &region, &first_ticket, &spin)) return NULL;
+    Publisher *self = (Publisher *)PyType_GenericAlloc(type, 0);
+    if (!self || !hold_region(region, &self->region, sizeof(struct ring), true)) {
+        Py_XDECREF((PyObject *)self);
+        return NULL;
+    }
+    self->ring = self->region.buf;
+    self->patience.spin = spin;
+    ring_format(self->ring, first_ticket);
+    return (PyObject *)self;
+}
+
+static void publisher_dealloc(Publisher *self) {
+    PyBuffer_Release(&self->region);
+    free_object(self);
+}
+
+static PyObject *publisher_publish(Publisher *self, PyObject *const *args, Py_ssize_t count) {
+    struct ticket ticket;
+    if (!check_arity(count, 4) || !as_u32(args[0], &ticket.number) ||
+        !as_u32(args[1], &ticket.op) || !as_u32(args[2], &ticket.arg))
+        return NULL;
+    ticket.limit = PyLong_AsUnsignedLongLong(args[3]);
+    if (PyErr_Occurred()) return NULL;
+    ring_publish(self->ring, ticket);
+    Py_RETURN_NONE;
+}
+
+static PyObject *publisher_collect(Publisher *self, PyObject *const *args, Py_ssize_t count) {
+    uint32_t ticket;
+    if (!check_arity(count, 2) || !as_u32(args[0], &ticket)) return NULL;
+    double timeout_s = PyFloat_AsDouble(args[1]);
+    if (PyErr_Occurred()) return NULL;
+
+    if (timeout_s > 0) {
+        enum outcome outcome;
+        int64_t deadline_ns = timeout_s < 1e9 ? now_ns() + (int64_t)(timeout_s * 1e9) : FOREVER;
+        WAIT(outcome, ring_await(self->ring, ticket, &self->patience, deadline_ns));
+        if (outcome == INTERRUPTED) return NULL;
+    }
+    struct completion completion;
+    if (!ring_collect(self->ring, ticket, &completion)) Py_RETURN_NONE;
+    return Py_BuildValue("II", completion.result, completion.status);
+}
+
+static PyObject *publisher_claimant(Publisher *self, PyObject *number) {
+    uint32_t ticket;
+    if (!as_u32(number, &ticket)) return NULL;
+    int node = ring_claimant(self->ring, ticket);
+    return node < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(node);
+}
+
+static PyObject *publisher_forget_node(Publisher *self, PyObject *number) {
+    uint32_t index;
+    if (!as_u32(number, &index)) return NULL;
+    ring_forget_node(self->ring, index % MAX_NODES);
+    Py_RETURN_NONE;
+}
+
+static PyObject *publisher_close(Publisher *self, PyObject *unused) {
+    ring_close(self->ring);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef publisher_methods[] = {
+    METHOD("publish", publisher_publish, METH_FASTCALL),
+    METHOD("collect", publisher_collect, METH_FASTCALL),
+    METHOD("claimant", publisher_claimant, METH_O),
+    METHOD("forget_node", publisher_forget_node, METH_O),
+    METHOD("close", publisher_close, METH_NOARGS),
+    {0},
+};
+
+static PyType_Slot publisher_slots[] = {{Py_tp_new, publisher_new},
+                                        {Py_tp_dealloc, publisher_dealloc},
+                                        {Py_tp_methods, publisher_methods},
+                                        {0}};
+
+PyType_Spec publisher_spec = {"meshd.native.Publisher", sizeof(Publisher), 0, Py_TPFLAGS_DEFAULT,
+                              publisher_slots};
+
+typedef struct {
+    PyObject_HEAD
+    Py_buffer region;
+    struct node node;
+} Node;
+
+static PyObject *node_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    PyObject *region;
+    uint32_t index, next_ticket;
+    int completion_fd, spin;
+    if (!PyArg_ParseTuple(args, "OIIip", &region, &index, &next_ticket, &completion_fd, &spin))
+        return NULL;
+    Node *self = (Node *)PyType_GenericAlloc(type, 0);
+    if (!self || !hold_region(region, &self->region, sizeof(struct ring), true) ||
+        !check_header(&self->region, RING_MAGIC)) {
+        Py_XDECREF((PyObject *)self);
+        return NULL;
+    }
+    self->node = (struct node){self->region.buf, index % MAX_NODES, next_ticket, completion_fd,
+                               {.spin = spin}};
+    return (PyObject *)self;
+}
+
+static void node_dealloc(Node *self) {
+    PyBuffer_Release(&self->region);
+    free_object(self);
+}
+
+static PyObject *ticket_tuple(struct ticket ticket) {
+    return Py_BuildValue("IIIK", ticket.number, ticket.op, ticket.arg,
+                         (unsigned long long)ticket.limit);
+}
+
+static PyObject *node_claim(Node *self, PyObject *unused) {
+    struct ticket ticket;
+    return ring_claim(&self->node, &ticket) ? ticket_tuple(ticket) : Py_NewRef(Py_None);
+}
+
+static PyObject *node_take(Node *self, PyObject *unused) {
+    struct ticket ticket;
+    enum outcome outcome;
+    WAIT(outcome, ring_take(&self->node, &ticket, FOREVER));
+    if (outcome == INTERRUPTED) return NULL;
+    return outcome == DONE ? ticket_tuple(ticket) : Py_NewRef(Py_None);
+}
+
+static PyObject *node_complete(Node *self, PyObject *const *args, Py_ssize_t count) {
+    uint32_t ticket;
+    struct completion completion;
+    if (!check_arity(count, 3) || !as_u32(args[0], &ticket) ||
+        !as_u32(args[1], &completion.result) || !as_u32(args[2], &completion.status))
+        return NULL;
+    ring_complete(&self->node, ticket, completion);
+    Py_RETURN_NONE;
+}
+
+static PyObject *node_closed(Node *self, PyObject *unused) {
+    return PyBool_FromLong(ring_closed(self->node.ring));
+}
+
+static PyMethodDef node_methods[] = {
+    METHOD("claim", node_claim, METH_NOARGS),
+    METHOD("take", node_take, METH_NOARGS),
+    METHOD("complete", node_complete, METH_FASTCALL),
+    METHOD("closed", node_closed, METH_NOARGS),
+    {0},
+};
+
+static PyType_Slot node_slots[] = {
+    {Py_tp_new, node_new}, {Py_tp_dealloc, node_dealloc}, {Py_tp_methods, node_methods}, {0}};
+
+PyType_Spec node_spec = {"meshd.native.Node", sizeof(Node), 0, Py_TPFLAGS_DEFAULT, node_slots};

@@ -1,0 +1,160 @@
+#include "binding.h"
+#include "round.h"
+
+typedef struct {
+    PyObject_HEAD
+    struct member member;
+    uint32_t epoch;
+    int64_t bound_ns;
+    bool busy; /* a collective is under way, and `in` and `out` are held for it */
+    struct collective collective;
+    Py_buffer in, out;
+    struct held_pages held;
+} Exchange;
+
+static bool attach(Exchange *self, PyObject *pages, uint32_t slot_bytes) {
+    struct member *member = &self->member;
+    if (!hold_pages(pages, slot_bytes, &self->held, &member->geometry)) return false;
+    if (member->rank >= self->held.count || self->held.buffers[member->rank].readonly) {
+        PyErr_SetString(PyExc_ValueError, "a member needs a writable page of its own");
+        return false;
+    }
+    for (uint32_t rank = 0; rank < self->held.count; rank++) {
+        if (!check_header(&self->held.buffers[rank], PAGE_MAGIC)) return false;
+        member->pages[rank] = self->held.buffers[rank].buf;
+    }
+    struct lane *own = lane_of(member->pages[member->rank], member->geometry, member->rank);
+    member->round = atomic_load(&own->counter);
+    return true;
+}
+
+static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    Exchange *self = (Exchange *)PyType_GenericAlloc(type, 0);
+    PyObject *pages;
+    uint32_t slot_bytes;
+    double bound_s;
+    int spin;
+    if (!self ||
+        !PyArg_ParseTuple(args, "OIIIidp", &pages, &slot_bytes, &self->member.rank, &self->epoch,
+                          &self->member.relay_fd, &bound_s, &spin) ||
+        !attach(self, pages, slot_bytes)) {
+        Py_XDECREF((PyObject *)self);
+        return NULL;
+    }
+    self->bound_ns = (int64_t)(bound_s * 1e9);
+    self->member.patience.spin = spin;
+    return (PyObject *)self;
+}
+
+static void drop_arrays(Exchange *self) {
+    PyBuffer_Release(&self->in);
+    PyBuffer_Release(&self->out);
+    self->busy = false;
+}
+
+static void exchange_dealloc(Exchange *self) {
+    drop_arrays(self);
+    release_pages(&self->held);
+    free_object(self);
+}
+
+static void stamp_shape(struct stamp *stamp, const Py_buffer *array) {
+    stamp->ndim = (uint16_t)array->ndim;
+    for (int axis = 0; axis < array->ndim; axis++) {
+        uint64_t length = (uint64_t)array->shape[axis];
+        stamp->shape_hash = (stamp->shape_hash ^ length) * 0x9e3779b97f4a7c15u + 1;
+        if (axis < STAMP_DIMS) stamp->shape[axis] = (uint32_t)length;
+    }
+}
+
+static bool arrays_fit(const Exchange *self) {
+    const struct collective *collective = &self->collective;
+    bool gathers = !collective->fold && collective->stamp.operation != BROADCAST;
+    uintptr_t in = (uintptr_t)collective->in, out = (uintptr_t)collective->out;
+    size_t out_bytes = collective->bytes * (gathers ? self->member.geometry.size : 1);
+    size_t alignment = self->out.itemsize < 8 ? (size_t)self->out.itemsize : 8;
+    return (size_t)self->out.len == out_bytes && out % alignment == 0 &&
+           (in == out || in + collective->bytes <= out || out + out_bytes <= in);
+}
+
+static bool begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    uint32_t operation, root, dtype;
+    if (!check_arity(count, 6) || !as_u32(args[0], &operation) || !as_u32(args[1], &root) ||
+        !as_u32(args[2], &dtype))
+        return false;
+    uint64_t step = PyLong_AsUnsignedLongLong(args[3]);
+    if (PyErr_Occurred()) return false;
+    if (self->busy || operation > BARRIER || root >= self->member.geometry.size) {
+        PyErr_SetString(PyExc_RuntimeError,
+                        self->busy ? "another collective is under way" : "no such collective");
+        return false;
+    }
+    if (PyObject_GetBuffer(args[4], &self->in, PyBUF_ND) < 0 ||
+        PyObject_GetBuffer(args[5], &self->out, PyBUF_ND | PyBUF_WRITABLE) < 0) {
+        drop_arrays(self);
+        return false;
+    }
+    self->collective = (struct collective){
+        .stamp = {.step = step, .epoch = self->epoch, .operation = (uint16_t)operation,
+                  .root = (uint16_t)root, .dtype = (uint16_t)dtype},
+        .fold = fold_for(operation, (uint16_t)dtype),
+        .in = self->in.buf,
+        .out = self->out.buf,
+        .bytes = (size_t)self->in.len,
+    };
+    stamp_shape(&self->collective.stamp, &self->in);
+    self->busy = arrays_fit(self);
+    if (self->busy) return true;
+    drop_arrays(self);
+    PyErr_SetString(PyExc_ValueError, "`out` has the wrong size, is unaligned or overlaps `x`");
+    return false;
+}
+
+static bool check_busy(Exchange *self) {
+    if (!self->busy) PyErr_SetString(PyExc_RuntimeError, "no collective is under way");
+    return self->busy;
+}
+
+static PyObject *exchange_resume(Exchange *self, PyObject *unused) {
+    if (!check_busy(self)) return NULL;
+    enum outcome outcome;
+    int64_t deadline_ns = 0;
+    WAIT(outcome, collective_run(&self->member, &self->collective, self->bound_ns, &deadline_ns));
+    if (outcome == INTERRUPTED) return NULL;
+    if (outcome == DONE) drop_arrays(self);
+    return PyLong_FromLong(outcome);
+}
+
+static PyObject *exchange_run(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    return begin(self, args, count) ? exchange_resume(self, NULL) : NULL;
+}
+
+static PyObject *exchange_round(Exchange *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(self->member.round);
+}
+
+static PyObject *exchange_stamp(Exchange *self, PyObject *number) {
+    uint32_t rank;
+    if (!as_u32(number, &rank)) return NULL;
+    struct stamp s = round_slot(&self->member, rank % self->member.geometry.size)->stamp;
+    return Py_BuildValue("IKKHHHH(IIIIII)K", s.epoch, (unsigned long long)s.step,
+                         (unsigned long long)s.round, s.operation, s.root, s.dtype, s.ndim,
+                         s.shape[0], s.shape[1], s.shape[2], s.shape[3], s.shape[4], s.shape[5],
+                         (unsigned long long)s.shape_hash);
+}
+
+static PyMethodDef exchange_methods[] = {
+    METHOD("run", exchange_run, METH_FASTCALL),
+    METHOD("resume", exchange_resume, METH_NOARGS),
+    METHOD("round", exchange_round, METH_NOARGS),
+    METHOD("stamp", exchange_stamp, METH_O),
+    {0},
+};
+
+static PyType_Slot exchange_slots[] = {{Py_tp_new, exchange_new},
+                                       {Py_tp_dealloc, exchange_dealloc},
+                                       {Py_tp_methods, exchange_methods},
+                                       {0}};
+
+PyType_Spec exchange_spec = {"meshd.native.Exchange", sizeof(Exchange), 0, Py_TPFLAGS_DEFAULT,
+                             exchange_slots};

@@ -1,0 +1,100 @@
+#include "relay.h"
+
+#include <poll.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+static struct lane *lane_in(struct relay *relay, uint32_t page, uint32_t source) {
+    return lane_of(relay->pages[page], relay->geometry, source);
+}
+
+bool relay_due(struct relay *relay, uint32_t source) {
+    /* Pairs with round_release: sees the slot. */
+    uint64_t released =
+        atomic_load_explicit(&lane_in(relay, source, source)->counter, memory_order_acquire);
+    /* An honest member is at most two rounds ahead of what has been delivered. */
+    uint64_t ahead = released - relay->delivered[source];
+    return ahead == 1 || ahead == 2;
+}
+
+void relay_copy(struct relay *relay, uint32_t source) {
+    struct geometry geometry = relay->geometry;
+    uint64_t round = relay->delivered[source] + 1; /* the next one, never simply the newest */
+    const struct slot *slot = slot_of(lane_in(relay, source, source), geometry, round);
+    uint32_t claimed = *(const volatile uint32_t *)&slot->stamp.payload_bytes; /* read it once */
+    size_t bytes = sizeof *slot + (claimed < geometry.slot_bytes ? claimed : geometry.slot_bytes);
+    for (uint32_t target = 0; target < geometry.size; target++)
+        if (target != source)
+            memcpy(slot_of(lane_in(relay, target, source), geometry, round), slot, bytes);
+}
+
+void relay_forward(struct relay *relay, uint32_t source) {
+    uint64_t round = ++relay->delivered[source];
+    for (uint32_t target = 0; target < relay->geometry.size; target++) {
+        if (target == source) continue;
+        struct lane *copy = lane_in(relay, target, source);
+        /* Pairs with round_missing: makes the copied slot visible. */
+        atomic_store_explicit(&copy->counter, round, memory_order_release);
+    }
+    wake_fence();
+    for (uint32_t target = 0; target < relay->geometry.size; target++)
+        if (atomic_load_explicit(&relay->pages[target]->awaited, memory_order_relaxed) ==
+            source + 1)
+            bell_ring(&lane_in(relay, target, source)->bell, 1);
+}
+
+static bool has_work(void *subject) {
+    struct relay *relay = subject;
+    for (uint32_t source = 0; source < relay->geometry.size; source++)
+        if (relay_due(relay, source)) return true;
+    return false;
+}
+
+static void announce_asleep(struct relay *relay, uint32_t asleep) {
+    for (uint32_t rank = 0; rank < relay->geometry.size; rank++)
+        atomic_store_explicit(&relay->pages[rank]->relay_asleep, asleep, memory_order_relaxed);
+}
+
+/* A futex is one word in one page, and any member must be able to wake us: hence an eventfd. */
+static void sleep_until_woken(struct relay *relay) {
+    announce_asleep(relay, 1);
+    wake_fence();
+    if (!has_work(relay)) {
+        poll(&(struct pollfd){.fd = relay->wake_fd, .events = POLLIN}, 1, -1);
+        eventfd_read(relay->wake_fd, &(eventfd_t){0});
+    }
+    announce_asleep(relay, 0);
+}
+
+static void *run(void *subject) {
+    struct relay *relay = subject;
+    /* Spinning would hold the very core that the member we have just served may need. */
+    struct patience patience = {.spin = false};
+    while (!atomic_load(&relay->stopping)) {
+        if (!linger(&patience, has_work, relay)) sleep_until_woken(relay);
+        for (uint32_t source = 0; source < relay->geometry.size; source++) {
+            if (!relay_due(relay, source)) continue;
+            relay_copy(relay, source);
+            relay_forward(relay, source);
+        }
+    }
+    return NULL;
+}
+
+int relay_start(struct relay *relay) {
+    /* The thread inherits this mask, so signals go to threads that can act on them. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(&relay->thread, NULL, run, relay);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!error) pthread_setname_np(relay->thread, "meshd-relay");
+    return error;
+}
+
+void relay_stop(struct relay *relay) {
+    atomic_store(&relay->stopping, true);
+    eventfd_write(relay->wake_fd, 1);
+    pthread_join(relay->thread, NULL);
+}

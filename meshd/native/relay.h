@@ -1,0 +1,26 @@
+/* The relay: three actions that never block, and the thread that repeats them.
+ * It runs inside the daemon, so it trusts nothing that it reads from a page. */
+#pragma once
+
+#include <pthread.h>
+
+#include "wait.h"
+
+struct relay {
+    struct geometry geometry;
+    struct page *pages[MAX_RANKS];
+    uint64_t delivered[MAX_RANKS]; /* each rank's last round that has reached every page */
+    int wake_fd;
+    _Atomic bool stopping;
+    pthread_t thread;
+};
+
+/* Whether `source` has released the round after the last one delivered. */
+bool relay_due(struct relay *, uint32_t source);
+/* Copies that round's slot into every other page. */
+void relay_copy(struct relay *, uint32_t source);
+/* Releases that round's counter in every other page. */
+void relay_forward(struct relay *, uint32_t source);
+
+int relay_start(struct relay *); /* 0, or an errno */
+void relay_stop(struct relay *);

@@ -1,0 +1,37 @@
+/* The ticket ring: one publisher, and up to MAX_NODES nodes that compete for its tickets.
+ * Ticket numbers are u32 and wrap; they are only ever compared by their difference. */
+#pragma once
+
+#include "wait.h"
+
+struct ticket {
+    uint32_t number, op, arg;
+    uint64_t limit;
+};
+
+struct completion {
+    uint32_t result, status;
+};
+
+/* A node's private state. */
+struct node {
+    struct ring *ring;
+    uint32_t index, next_ticket;
+    int completion_fd; /* an eventfd for a publisher that runs an event loop, or -1 */
+    struct patience patience;
+};
+
+/* The publisher's side. It reuses an entry only once it has collected that entry's result. */
+void ring_format(struct ring *, uint32_t first_ticket);
+void ring_publish(struct ring *, struct ticket);
+bool ring_collect(struct ring *, uint32_t ticket, struct completion *);
+enum outcome ring_await(struct ring *, uint32_t ticket, struct patience *, int64_t deadline_ns);
+int ring_claimant(struct ring *, uint32_t ticket); /* a node's index, or -1 */
+void ring_forget_node(struct ring *, uint32_t index);
+void ring_close(struct ring *);
+
+/* A node's side. */
+bool ring_closed(struct ring *);
+bool ring_claim(struct node *, struct ticket *);
+enum outcome ring_take(struct node *, struct ticket *, int64_t deadline_ns);
+void ring_complete(struct node *, uint32_t ticket, struct completion);

@@ -1,0 +1,35 @@
+/* Waiting without polling: spin briefly, yield briefly, then sleep.
+ *
+ * Release and acquire alone lose wake-ups, so every sleep follows one pattern. The sleeper reads
+ * the bell, raises a flag, calls wake_fence() and looks again. The waker makes its change, calls
+ * wake_fence() and reads the flag. At least one of the two then sees the other's store. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "layout.h"
+
+#define FOREVER INT64_MAX
+
+enum outcome { DONE, TIMED_OUT, INTERRUPTED, CLOSED, MISMATCH };
+
+struct patience {
+    bool spin;               /* the other side is likely to have a core of its own */
+    int64_t yield_after_ns; /* until then yielding is known to be a bad bet */
+};
+
+static inline void wake_fence(void) { atomic_thread_fence(memory_order_seq_cst); }
+
+int64_t now_ns(void);
+
+/* Stays awake for some microseconds; returns whether `ready` came true meanwhile. */
+bool linger(struct patience *, bool (*ready)(void *), void *subject);
+
+static inline uint32_t bell_read(bell_t *bell) {
+    /* Pairs with bell_ring: whoever sees the new value also sees the reason for the ringing. */
+    return atomic_load_explicit(bell, memory_order_acquire);
+}
+
+/* Sleeps unless the bell has rung since it read `heard`. DONE only means "look again". */
+enum outcome bell_sleep(bell_t *, uint32_t heard, int64_t deadline_ns);
+void bell_ring(bell_t *, int sleepers);
