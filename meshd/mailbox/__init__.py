@@ -1,0 +1,1 @@
+"""A member's shared memory: the control block (ring and gauges) and the view."""

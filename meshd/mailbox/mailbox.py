@@ -1,0 +1,83 @@
+"""The owner's end of a mailbox: it makes the memory, publishes tickets and collects results."""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from meshd import native
+from meshd.errors import Code, Error, InputError
+from meshd.mailbox.gauges import Gauges, control_bytes
+from meshd.mailbox.region import Budget, Region
+from meshd.mailbox.tickets import NO_LIMIT, U32_MAX
+from meshd.mailbox.view import MAX_VIEW_BYTES
+
+_RING_ENTRIES = native.RING_ENTRIES
+
+
+class Mailbox:
+    """Tickets are numbered without end here, and wrap to 32 bits in the ring."""
+
+    def __init__(
+        self, nodes: int, view_bytes: int, budget: Budget, *, spin: bool, first_ticket: int = 0
+    ) -> None:
+        with ExitStack() as regions:
+            self.control = Region("control block", control_bytes(nodes), budget)
+            regions.callback(self.control.close)
+            self.view = Region("view", max(view_bytes, mmap.PAGESIZE), budget, MAX_VIEW_BYTES)
+            regions.callback(self.view.close)
+            memory = self.control.map()
+            self._regions = regions.pop_all()
+        self._ring = native.Publisher(memory, first_ticket & U32_MAX, spin)
+        self.gauges = [Gauges(memory, node) for node in range(nodes)]
+        self.next_ticket = first_ticket
+        self.open: dict[int, None] = {}  # published and not collected, oldest first
+
+    @property
+    def full(self) -> bool:
+        return self.next_ticket - _RING_ENTRIES in self.open
+
+    def publish(self, op: int, arg: int, limit: int = NO_LIMIT) -> int:
+        ticket = self.next_ticket
+        if self.full:
+            raise Error(f"the ring already holds {_RING_ENTRIES} open tickets", Code.BUSY)
+        self._ring.publish(ticket & U32_MAX, op, arg, limit)
+        self.next_ticket = ticket + 1
+        self.open[ticket] = None
+        return ticket
+
+    def collect(self, ticket: int, timeout_s: float = 0.0) -> tuple[int, int] | None:
+        """An open ticket's result and status, if it completes in time. That closes it."""
+        completion = self._ring.collect(ticket & U32_MAX, timeout_s)
+        if completion is not None:
+            del self.open[ticket]
+        return completion
+
+    def grow(self, view_bytes: int) -> str | None:
+        """Reserve more of the view for a worker. Returns the reason if that is refused."""
+        try:
+            self.view.reserve(min(view_bytes, MAX_VIEW_BYTES))
+        except InputError as refusal:
+            return str(refusal)
+        return None
+
+    def counters(self, names: Sequence[str]) -> dict[str, int]:
+        return {
+            name: sum(node.counters[index] for node in self.gauges) % 2**64
+            for index, name in enumerate(names)
+        }
+
+    def metrics(self) -> dict[str, float]:
+        return {name: value for node in self.gauges for name, value in node.metrics().items()}
+
+    def bury(self, node: int) -> list[int]:
+        """Close and return the tickets that a dead node had taken. Collect its results first."""
+        self._ring.forget_node(node)
+        lost = [ticket for ticket in self.open if self._ring.claimant(ticket & U32_MAX) == node]
+        for ticket in lost:
+            del self.open[ticket]
+        return lost
+
+    def close(self) -> None:
+        """Tell the nodes to leave. The memory goes when the last of them has."""
+        self._ring.close()
+        self._regions.close()

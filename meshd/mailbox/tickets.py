@@ -1,0 +1,28 @@
+"""What a ticket can ask for, and how it can end."""
+
+from enum import IntEnum
+
+U32_MAX = 0xFFFFFFFF
+
+OP_TASK = 0
+OP_INIT = 1
+OP_REQUEST = 2
+PROGRAM_OPS = range(3, 254)
+OP_COMMIT = 254
+OP_EXPORT = 255
+
+R_NONE = 0
+R_BAD_OP = U32_MAX
+
+# The daemon's own tickets carry the step limit in force. That turns op 0 into a grant, and is
+# what tells a commit or an export from a client's unknown op. All other tickets carry this.
+NO_LIMIT = 2**63 - 1
+
+
+class Status(IntEnum):
+    OK = 0
+    FINISHED = 1  # the program has called finish(), and takes no more steps or tasks
+    REFUSED = 2  # it raised InputError
+    RAISED = 3  # it raised anything else
+    MISMATCH = 4  # its collective differed from another rank's
+    LOST = 5  # its worker died, or had already failed

@@ -1,0 +1,35 @@
+"""Finding a program's folder by name or by path."""
+
+from pathlib import Path
+
+from meshd.errors import Code, InputError, suggest
+
+SHIPPED = Path(__file__).absolute().parent.parent / "programs"
+
+
+def catalog(extra: Path | None = None) -> dict[str, Path]:
+    """Program folders by name. Those in `extra` hide shipped ones."""
+    return {
+        manifest.parent.name: manifest.parent
+        for root in (SHIPPED, extra)
+        if root is not None
+        for manifest in sorted(root.glob("*/program.toml"))
+    }
+
+
+def find(program: str, cwd: Path, extra: Path | None = None) -> Path:
+    """A bare word is a catalog name first. Write `./train` for a folder that shares one."""
+    known = catalog(extra)
+    if program in known:
+        return known[program]
+    try:
+        folder = (cwd / program).resolve(strict=True)
+    except (OSError, ValueError):
+        raise InputError(
+            f"no program {program[:200]!r}, as a folder or in the catalog; {suggest(program, known)}",
+            Code.NOT_FOUND,
+        ) from None
+    for name in ("program.toml", "program.py"):
+        if not (folder / name).is_file():
+            raise InputError(f"{folder} is not a program folder: it has no {name}")
+    return folder

@@ -1,0 +1,136 @@
+"""`ctx`: everything that a program can ask of the runtime."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from mmap import mmap
+from pathlib import Path
+from typing import Any, SupportsFloat, SupportsIndex
+
+import numpy as np
+import xxhash
+from numpy.typing import DTypeLike, NDArray
+
+from meshd import native
+from meshd.errors import suggest
+from meshd.mailbox.gauges import Gauges
+from meshd.mailbox.view import Array, Layout
+from meshd.program.curves import Curves
+from meshd.program.settings import read_only
+from meshd.program.spec import Spec
+from meshd.relay.rounds import Rounds
+
+Stream = int | str | tuple["Stream", ...]
+
+_ARRAY_NAME = re.compile(r"[^\W][\w./ -]{0,199}")
+
+
+@dataclass
+class State:
+    """A member's state, which the program reaches through `Context` and the worker directly."""
+
+    view: mmap
+    reserve: Callable[[int], None]  # makes the view's first bytes usable
+    layout: Layout
+    gauges: Gauges
+    curves: Curves
+    constructing: bool = True
+    finished: bool = False
+    reads_steps: bool = False
+
+    def bind(self, array: Array) -> NDArray[Any]:
+        # frombuffer holds the buffer, so the mapping lasts as long as any array in it.
+        memory = np.frombuffer(self.view, np.uint8, array.size_bytes, array.offset)
+        return memory.view(array.dtype).reshape(array.shape)
+
+
+class Context(Rounds):
+    rank: int
+    size: int
+    config: Mapping[str, Any]
+    given: frozenset[str]
+    folder: Path
+
+    def __init__(self, spec: Spec, rank: int, exchange: native.Exchange, state: State) -> None:
+        super().__init__(exchange, spec.size)
+        self.rank = rank
+        self.size = spec.size
+        self.config = read_only(spec.settings)
+        self.given = frozenset(spec.given)
+        self.folder = Path(spec.image)
+        self._steps = spec.steps
+        self._state = state
+        self._counters = {name: at for at, name in enumerate(spec.manifest.counter_names)}
+
+    @property
+    def step(self) -> int:
+        """The number of steps finished."""
+        return self._step
+
+    @property
+    def steps(self) -> int | None:
+        """`--steps`. Once read it is a setting, so a checkpoint resumes only with the same."""
+        self._state.reads_steps = True
+        return self._steps
+
+    def array(
+        self,
+        name: str,
+        shape: SupportsIndex | Iterable[SupportsIndex],
+        dtype: DTypeLike,
+        *,
+        local: bool = False,
+        at: int | None = None,
+    ) -> NDArray[Any]:
+        """A named array in the view, zero when fresh. Equal on all members unless `local`."""
+        state, dtype = self._state, np.dtype(dtype)
+        if not state.constructing:
+            raise RuntimeError(f"array {name!r} must be declared in __init__")
+        if not _ARRAY_NAME.fullmatch(name):
+            raise ValueError(f"an array's name is 1 to 200 letters, digits or '_./ -': {name!r}")
+        if dtype.kind not in "biufc" or not dtype.isnative:
+            raise TypeError(f"array {name!r} must hold numbers in native byte order, not {dtype}")
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        if min(lengths, default=0) < 0:
+            raise ValueError(f"array {name!r} has a negative length: {lengths}")
+        offset = state.layout.next_offset() if at is None else operator.index(at)
+        array = Array(name, dtype.name, dtype.itemsize, lengths, offset, bool(local))
+        state.layout.add(array)
+        state.reserve(array.end)
+        return state.bind(array)
+
+    def rng(self, stream: Stream | None = None, *, step: int | None = None) -> "np.random.Generator":
+        """A new generator that depends only on the seed, the step and the stream (the rank)."""
+        key = (
+            self.config["seed"],
+            self._step if step is None else step,
+            self.rank if stream is None else stream,
+        )
+        return np.random.Generator(np.random.PCG64(xxhash.xxh3_128_intdigest(_spell(key).encode())))
+
+    def metric(self, name: str, value: SupportsFloat) -> None:
+        """Add a point to a curve, at this step."""
+        self._state.curves.record(name, self._step, float(value))
+
+    def count(self, name: str, n: int = 1) -> None:
+        """Add to one of the manifest's counters, which are u64."""
+        if name not in self._counters:
+            raise ValueError(
+                f"no counter {name!r} in program.toml's `counters`; {suggest(name, self._counters)}"
+            )
+        counters, at = self._state.gauges.counters, self._counters[name]
+        counters[at] = (counters[at] + operator.index(n)) % 2**64
+
+    def finish(self) -> None:
+        """End the group after this step. All members call it in the same step."""
+        self._state.finished = True
+
+
+def _spell(stream: Stream) -> str:
+    """Different streams never have the same spelling, and numpy's integers spell as Python's."""
+    if isinstance(stream, tuple):
+        return f"({','.join(map(_spell, stream))})"
+    if isinstance(stream, str):
+        return f"{len(stream)}:{stream}"
+    return str(operator.index(stream))

@@ -1,0 +1,101 @@
+"""Images: a program's files as they were when loaded, so that later edits change nothing."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import xxhash
+
+from meshd.errors import InputError, name_bytes
+
+MAX_IMAGE_BYTES = 256 << 20
+MAX_IMAGE_FILES = 4096
+_SCRATCH_PREFIX = "meshd-images-"
+# A subfolder that holds one of these is a virtual environment, or meshd's own output.
+_NOT_PROGRAM = ("pyvenv.cfg", "state.npz", "meshd.lock")
+
+
+def capture(source: Path, image: Path) -> dict[str, str]:
+    """Copy a program's folder, and return each file's digest by its relative path."""
+    digests: dict[str, str] = {}
+    total_bytes = 0
+    for path in _files(source):
+        total_bytes += path.stat().st_size
+        if total_bytes > MAX_IMAGE_BYTES or len(digests) == MAX_IMAGE_FILES:
+            raise InputError(
+                f"{source} holds more than {MAX_IMAGE_FILES} files or {name_bytes(MAX_IMAGE_BYTES)}"
+                "; keep data elsewhere, and name it in a setting"
+            )
+        copy = image / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+        digests[_printable(path.relative_to(source))] = digest_of(copy)
+    return digests
+
+
+def _files(root: Path) -> Iterator[Path]:
+    for path in sorted(root.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__":
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not any((path / mark).exists() for mark in _NOT_PROGRAM):
+            yield from _files(path)
+
+
+def _printable(path: Path) -> str:
+    return os.fsencode(path).decode(errors="replace")
+
+
+def digest_of(path: Path) -> str:
+    """Covers a file's bytes, or the names and bytes of a folder's files."""
+    digest = xxhash.xxh3_128()
+    if path.is_dir():
+        for file in _files(path):
+            digest.update(f"{_printable(file.relative_to(path))}\0{digest_of(file)}".encode())
+    elif path.is_file():
+        with path.open("rb") as stream:
+            while chunk := stream.read(1 << 20):
+                digest.update(chunk)
+    else:
+        return "absent"
+    return digest.hexdigest()
+
+
+@contextmanager
+def open_scratch() -> Iterator[Path]:
+    """A private folder for images. Its lock shows that its owner lives, so the folders of
+    killed processes can be swept up here."""
+    for stale in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
+        with suppress(OSError), _locked_if_free(stale):
+            if stale.lstat().st_uid == os.getuid():
+                shutil.rmtree(stale)
+    while True:
+        folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
+        try:
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            continue
+        fcntl.flock(fd, fcntl.LOCK_EX)
+        if folder.exists():  # else another process swept it before we had locked it
+            break
+        os.close(fd)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(fd)
+
+
+@contextmanager
+def _locked_if_free(folder: Path) -> Iterator[None]:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(fd)

@@ -1,0 +1,44 @@
+"""Importing a program's code. Only workers do."""
+
+import inspect
+import sys
+from functools import cache
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+from meshd.errors import InputError
+from meshd.program.base import Program
+
+
+@cache
+def load_class(image: str, source: str) -> type[Program]:
+    """The one subclass of `Program` in the image's `program.py`. Errors name `source`."""
+    shown = Path(source, "program.py")
+    spec = spec_from_file_location("program", Path(image, "program.py"))
+    if spec is None or spec.loader is None:
+        raise InputError(f"{shown} cannot be imported")
+    sys.path.insert(0, image)
+    module = sys.modules["program"] = module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except SyntaxError as error:
+        file = (error.filename or str(shown)).replace(image, source)
+        raise InputError(f"{file}, line {error.lineno}: SyntaxError: {error.msg}") from None
+
+    classes = {
+        value
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Program) and value is not Program
+    }
+    # A base class that the program imports or shares does not count.
+    leaves = [cls for cls in classes if not any(cls in other.__mro__[1:] for other in classes)]
+    if len(leaves) != 1:
+        found = ", ".join(sorted(cls.__name__ for cls in leaves)) or "none"
+        raise InputError(f"{shown} must define one subclass of meshd.Program, and has {found}")
+
+    (cls,) = leaves
+    if hasattr(cls, "step") and not inspect.iscoroutinefunction(cls.step):
+        raise InputError(f"{shown}: write `async def step(self)`, so that it can await collectives")
+    if inspect.iscoroutinefunction(getattr(cls, "task", None)):
+        raise InputError(f"{shown}: `task` cannot be async; collectives belong in `step`")
+    return cls

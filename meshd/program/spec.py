@@ -1,0 +1,97 @@
+"""Everything that a group's result depends on, fixed at load."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from meshd.errors import InputError
+from meshd.program import catalog, image, settings
+from meshd.program.manifest import Manifest, check_name, read_manifest
+from meshd.relay.links import Link
+
+MAX_MEMBERS = 64
+MAX_STEPS = 2**62
+
+
+class Spec(Struct, frozen=True):
+    name: str
+    manifest: Manifest
+    size: int
+    steps: int | None
+    link: Link
+    settings: dict[str, Any]
+    given: tuple[str, ...]
+    source: str  # the folder that the user knows
+    image: str  # our copy of it
+    files: dict[str, str]  # digests of the image's files, by relative path
+    inputs: dict[str, str]  # digests of what the path settings name, by setting
+
+    def check_inputs(self) -> None:
+        leaves = settings.flatten(self.settings)
+        for key, digest in self.inputs.items():
+            if image.digest_of(Path(leaves[key])) != digest:
+                raise InputError(
+                    f"{leaves[key]} (the setting {key!r}) has changed since the group was loaded, "
+                    "so going on would change the result; put it back, or start afresh"
+                )
+
+
+@dataclass(frozen=True)
+class Wish:
+    """A group as the user asked for it."""
+
+    program: str
+    cwd: Path
+    size: int = 1
+    steps: int | None = None
+    name: str | None = None
+    link: str = Link.RELAY
+    config: str | settings.Table | None = None
+    assignments: list[str] | settings.Table = field(default_factory=list)
+
+
+def prepare(wish: Wish, images: Path, programs: Path | None = None) -> Spec:
+    """Check a wish, and copy its program into a new folder under `images`."""
+    if not 1 <= wish.size <= MAX_MEMBERS:
+        raise InputError(f"-n: a group has 1 to {MAX_MEMBERS} members, not {wish.size}")
+    if wish.steps is not None and not 0 <= wish.steps <= MAX_STEPS:
+        raise InputError(f"--steps must be from 0 to {MAX_STEPS}, not {wish.steps}")
+    if wish.link not in tuple(Link):
+        raise InputError(f"--link must be 'relay' or 'direct', not {wish.link[:80]!r}")
+    if wish.name is not None:
+        check_name(wish.name, "--name")
+
+    folder = None
+    try:
+        source = catalog.find(wish.program, wish.cwd, programs)
+        manifest = read_manifest(source)
+        values, given = settings.resolve(manifest, wish.config, wish.assignments, wish.cwd)
+        leaves = settings.flatten(values)
+        paths = {key: leaves[key] for key in manifest.paths if os.path.isabs(leaves[key])}
+        inputs = {key: image.digest_of(Path(path)) for key, path in paths.items()}
+        folder = tempfile.mkdtemp(prefix=f"{manifest.name}-", dir=images)
+        files = image.capture(source, Path(folder))
+    except (InputError, OSError, ValueError) as error:
+        if folder is not None:
+            shutil.rmtree(folder, ignore_errors=True)
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"cannot load {wish.program[:200]!r}: {error}") from None
+    return Spec(
+        name=wish.name or manifest.name,
+        manifest=manifest,
+        size=wish.size,
+        steps=wish.steps,
+        link=Link(wish.link),
+        settings=values,
+        given=given,
+        source=str(source),
+        image=folder,
+        files=files,
+        inputs=inputs,
+    )

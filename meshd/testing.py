@@ -1,0 +1,153 @@
+"""Test a program on real mailboxes, workers and a relay, with the test as the publisher."""
+
+import os
+import select
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshd.errors import Error, InputError
+from meshd.mailbox.mailbox import Mailbox
+from meshd.mailbox.region import Budget
+from meshd.mailbox.tickets import U32_MAX, Status
+from meshd.program.image import open_scratch
+from meshd.program.spec import Spec, Wish, prepare
+from meshd.relay.links import Links
+from meshd.worker import messages
+from meshd.worker.process import Worker, raise_descriptor_limit, should_spin
+
+__all__ = ["Member", "launch"]
+
+_LAUNCH_TIMEOUT_S = 120.0
+_LIVENESS_S = 0.05  # how often a wait makes sure that the workers still live
+_GOOD = (Status.OK.value, Status.FINISHED.value)
+
+
+@contextmanager
+def launch(
+    program: str | os.PathLike[str],
+    members: int = 1,
+    *,
+    link: str = "relay",
+    config: dict[str, Any] | None = None,
+) -> Iterator[Sequence["Member"]]:
+    """Start a catalog program or a program folder, and give its members by rank.
+
+    Nothing is published, not even init. `config` overrides settings.
+    """
+    raise_descriptor_limit()
+    with ExitStack() as stack:
+        wish = Wish(os.fspath(program), Path.cwd(), members, link=link, config=config)
+        spec = prepare(wish, stack.enter_context(open_scratch()))
+        budget = Budget()
+        links = Links(spec.size, spec.link, budget)
+        stack.callback(links.close)
+        links.start()
+        group = tuple(Member(spec, rank, links, budget, stack) for rank in range(spec.size))
+        for member in group:
+            member._await_ready()
+        yield group
+
+
+class Member:
+    """One member's mailbox. Use it from one thread at a time."""
+
+    rank: int
+    pid: int
+    view: NDArray[np.uint8]
+    """The live view. It stays readable after the group has gone."""
+
+    def __init__(
+        self, spec: Spec, rank: int, links: Links, budget: Budget, stack: ExitStack
+    ) -> None:
+        manifest = spec.manifest
+        self.rank = rank
+        self._spec = spec
+        self._mailbox = Mailbox(manifest.nodes, manifest.view_bytes, budget, spin=should_spin(spec))
+        stack.callback(self._mailbox.close)
+        self._workers: list[Worker] = []
+        stack.callback(self._workers.clear)
+        for node in range(manifest.nodes):
+            self._workers.append(worker := Worker())
+            stack.callback(worker.close)
+            worker.launch(spec, (rank, node), self._mailbox, links)
+        self.pid = self._workers[0].pid
+        self._troubles: dict[int | None, messages.Trouble] = {}
+
+    @property
+    def counters(self) -> dict[str, int]:
+        return self._mailbox.counters(self._spec.manifest.counter_names)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The latest value of each metric."""
+        return self._mailbox.metrics()
+
+    def publish(self, op: int, arg: int = 0) -> int:
+        """Publish a task and return its ticket. At most 64 can be waiting to be collected."""
+        if not self._workers:
+            raise Error("the group has ended; use it inside its `with` block")
+        try:
+            return self._mailbox.publish(op, arg)
+        except OverflowError:
+            raise InputError(f"op and arg must be from 0 to {U32_MAX}: {op}, {arg}") from None
+
+    def wait(self, ticket: int, timeout: float = 60.0) -> int:
+        """Collect a ticket's result.
+
+        Raises TimeoutError, which leaves the ticket open; `meshd.InputError` if the program refused
+        the task; and `meshd.Error` if it raised or its worker died.
+        """
+        if ticket not in self._mailbox.open:
+            raise InputError(f"ticket {ticket} is not open on rank {self.rank}")
+        deadline = time.monotonic() + timeout
+        while not (completion := self._mailbox.collect(ticket, min(timeout, _LIVENESS_S))):
+            self._listen()
+            if (timeout := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"ticket {ticket} is still open on rank {self.rank}")
+        return completion[0] if completion[1] in _GOOD else self._fail(ticket)
+
+    def call(self, op: int, arg: int = 0, timeout: float = 60.0) -> int:
+        """Publish a task and wait for its result."""
+        return self.wait(self.publish(op, arg), timeout)
+
+    def _fail(self, ticket: int | None) -> int:
+        self._listen()
+        trouble = self._troubles.pop(ticket if ticket is None else ticket & U32_MAX, None)
+        if trouble and trouble.status == Status.REFUSED:
+            raise InputError(trouble.text)
+        raise Error(f"rank {self.rank}: {trouble.text if trouble else 'an earlier step failed'}")
+
+    def _listen(self) -> None:
+        for worker in self._workers:
+            while self._receive(worker, 0):
+                pass
+
+    def _receive(self, worker: Worker, timeout_s: float) -> messages.FromWorker | None:
+        poll = select.poll()
+        poll.register(worker.channel.socket, select.POLLIN)
+        if not poll.poll(timeout_s * 1000):
+            return None
+        try:
+            message, _ = worker.channel.receive()
+        except (EOFError, OSError):
+            raise Error(f"rank {self.rank} {messages.name_exit(worker.close())}") from None
+        if isinstance(message, messages.Trouble):
+            self._troubles[message.ticket] = message
+        return message
+
+    def _await_ready(self) -> None:
+        for worker in self._workers:
+            while not isinstance(said := self._receive(worker, _LAUNCH_TIMEOUT_S), messages.Ready):
+                if said is None:
+                    raise TimeoutError(f"rank {self.rank} did not start in {_LAUNCH_TIMEOUT_S} s")
+                if isinstance(said, messages.Reserve):
+                    worker.channel.send(messages.Reserved(self._mailbox.grow(said.view_bytes)))
+                else:
+                    self._fail(None)
+            self.view = np.frombuffer(self._mailbox.view.map(), np.uint8, said.view_bytes)

@@ -1,0 +1,1 @@
+"""The worker process, and what its owner needs to start it and talk to it."""

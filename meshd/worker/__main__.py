@@ -1,0 +1,19 @@
+"""A worker process: `python -m meshd.worker CHANNEL_FD`."""
+
+import faulthandler
+import gc
+import socket
+import sys
+from contextlib import suppress
+
+from meshd.worker import messages
+from meshd.worker.channel import Channel
+from meshd.worker.loop import Owner, work
+
+faulthandler.enable()  # a crash in native code leaves a traceback among the last words
+gc.freeze()  # what is imported so far stays for good, which makes later collections quick
+sys.dont_write_bytecode = True  # an image never changes
+sock = socket.socket(fileno=int(sys.argv[1]))
+sock.set_inheritable(False)
+with suppress(EOFError, BrokenPipeError):
+    work(Owner(Channel(sock, messages.ToWorker)))

@@ -1,0 +1,252 @@
+"""The worker's loop: join a group, serve its ring until that closes, and wait for the next launch.
+
+A recovery is just another launch, on fresh memory. So nothing that an abandoned step still does,
+in a `finally` block for example, can reach the new epoch.
+"""
+
+import gc
+import os
+import resource
+import time
+import traceback
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from meshd import native
+from meshd.errors import InputError
+from meshd.mailbox.gauges import PULSE, STEP, TASKS, Gauges
+from meshd.mailbox.region import map_whole, read_into
+from meshd.mailbox.tickets import NO_LIMIT, OP_COMMIT, OP_EXPORT, OP_INIT, OP_TASK, R_NONE, Status
+from meshd.mailbox.view import Layout
+from meshd.program.context import State
+from meshd.program.curves import Curves
+from meshd.program.loader import load_class
+from meshd.relay import rounds
+from meshd.worker import messages
+from meshd.worker.channel import Channel, close_all
+from meshd.worker.device import Device
+from meshd.worker.stepper import Work, check_parked
+
+MAX_TROUBLE_CHARS = 16_000
+_RESERVE_STEP_BYTES = 64 << 10
+_RUNTIME = str(Path(__file__).parent.parent)
+_OK = int(Status.OK)
+
+Expected = TypeVar("Expected")
+
+
+class Abandoned(BaseException):
+    """The owner has closed this epoch's ring."""
+
+
+class Owner:
+    """The daemon, or the test harness."""
+
+    def __init__(self, channel: Channel[messages.ToWorker]) -> None:
+        self.send = channel.send
+        self._channel = channel
+        self._early: deque[tuple[messages.ToWorker, list[int]]] = deque()
+
+    def next_launch(self) -> tuple[messages.Launch, list[int]]:
+        while True:
+            message, fds = self._early.popleft() if self._early else self._channel.receive()
+            if isinstance(message, messages.Launch):
+                return message, fds
+            close_all(fds)  # meant for an epoch that is over
+
+    def expect(self, kind: type[Expected]) -> tuple[Expected, list[int]]:
+        message, fds = self._channel.receive()
+        if not isinstance(message, kind):
+            self._early.append((message, fds))
+            raise Abandoned
+        return message, fds
+
+
+def work(owner: Owner) -> None:
+    while True:
+        launch, fds = owner.next_launch()
+        with suppress(Abandoned):
+            Residence(owner, launch, fds).serve()
+        close_all(fds)
+        gc.collect()  # a program is often a cycle, and it holds the old view's memory
+
+
+class Residence:
+    """One worker's stay in one epoch."""
+
+    def __init__(self, owner: Owner, launch: messages.Launch, fds: list[int]) -> None:
+        self._owner = owner
+        self._launch = launch
+        self._reserved_bytes = launch.reserved_bytes
+        given = iter(fds)
+        control = map_whole(next(given))
+        self._view_fd = next(given)
+        completion_fd = next(given) if launch.notify else -1
+        self._buffer_fd = next(given) if launch.restore else -1
+        self._link_fds = list(given)
+        self._ring = native.Node(control, launch.node, launch.next_ticket, completion_fd, launch.spin)
+        self._gauges = Gauges(control, launch.node)
+        self._gauges.words[PULSE] = 1
+
+    def serve(self) -> None:
+        if self._ring.closed():
+            return
+        try:
+            device = self._construct()
+        except Exception as error:
+            self._report(None, error)
+            return
+        layout = device.state.layout
+        arrays = tuple(layout.arrays.values())
+        self._owner.send(
+            messages.Ready(self._launch.epoch, bool(device.stepper), layout.size_bytes, arrays)
+        )
+        try:
+            self._take_tickets(device)
+        finally:
+            if device.stepper:
+                device.stepper.close()
+
+    def _construct(self) -> Device:
+        launch, spec, saved = self._launch, self._launch.spec, self._launch.restore
+        if spec.manifest.mem_mb is not None:
+            resource.setrlimit(resource.RLIMIT_DATA, (spec.manifest.mem_mb << 20,) * 2)
+        if launch.relaunch:
+            spec.check_inputs()
+        cls = load_class(spec.image, spec.source)
+        state = State(
+            view=map_whole(self._view_fd),
+            reserve=self._reserve,
+            layout=Layout(spec.manifest.view_bytes, spec.manifest.progress),
+            gauges=self._gauges,
+            curves=Curves(self._gauges, saved.curves if saved else {}),
+        )
+        self._reserve(state.layout.size_bytes)
+        if saved:
+            self._restore(state, saved)
+        exchange = rounds.join(
+            self._link_fds, launch.rank, spec.size, spec.link, launch.epoch, spin=launch.spin
+        )
+        native.flush_subnormals(spec.manifest.flushes_subnormals)
+        try:
+            device = Device(cls, spec, launch.rank, exchange, state)
+        finally:
+            native.flush_subnormals(False)
+        if saved and (changed := set(saved.arrays) ^ set(state.layout.arrays.values())):
+            raise InputError(
+                f"array {min(array.name for array in changed)!r} is not declared as it was at step "
+                f"{saved.step}; __init__ must declare the same arrays at every launch"
+            )
+        return device
+
+    def _restore(self, state: State, saved: messages.Snapshot) -> None:
+        read_into(self._buffer_fd, memoryview(state.view)[: saved.view_bytes])
+        state.finished, state.reads_steps = saved.finished, saved.reads_steps
+        self._gauges.words[STEP] = saved.step
+        for index, name in enumerate(self._launch.spec.manifest.counter_names):
+            self._gauges.counters[index] = saved.counters[name]
+
+    def _reserve(self, view_bytes: int) -> None:
+        if view_bytes <= self._reserved_bytes:
+            return
+        view_bytes += -view_bytes % _RESERVE_STEP_BYTES
+        self._owner.send(messages.Reserve(self._launch.epoch, view_bytes))
+        answer, _ = self._owner.expect(messages.Reserved)
+        if answer.refusal:
+            raise InputError(answer.refusal)
+        self._reserved_bytes = view_bytes
+
+    def _take_tickets(self, device: Device) -> None:
+        take, complete, words = self._ring.take, self._ring.complete, self._gauges.words
+        flushes = self._launch.spec.manifest.flushes_subnormals
+        broken = False
+        while ticket := take():
+            number, op, arg, limit = ticket
+            if broken:
+                complete(number, R_NONE, Status.LOST)
+                continue
+            words[TASKS] += 1
+            native.flush_subnormals(flushes)
+            try:
+                result, status = self._perform(device, number, op, arg, limit)
+            except (Exception, rounds.Mismatch) as error:
+                result, status = R_NONE, self._report(number, error)
+                # Half a step cannot be stepped on from. Only a recovery mends that.
+                in_step = op == OP_TASK and device.stepper is not None
+                broken = in_step or status is Status.MISMATCH
+            finally:
+                native.flush_subnormals(False)
+            words[TASKS] += 1
+            complete(number, result, status)
+
+    def _perform(
+        self, device: Device, number: int, op: int, arg: int, limit: int
+    ) -> tuple[int, int]:
+        stepper = device.stepper
+        if op == OP_INIT:
+            return self._drive(device.init()), _OK
+        if op == OP_TASK and stepper:
+            if limit == NO_LIMIT:
+                steps = stepper.run_batch(limit)
+            else:
+                steps = self._drive(device.run_to(stepper, limit, self._ring.closed))
+            return steps, Status.FINISHED if device.state.finished else _OK
+        if limit == NO_LIMIT:
+            if stepper and device.state.finished:
+                return R_NONE, Status.FINISHED
+            return device.task(op, arg), _OK
+        if op == OP_COMMIT:
+            self._commit(device, number)
+        elif op == OP_EXPORT:
+            order, _ = self._owner.expect(messages.ExportTo)
+            self._drive(device.export(Path(order.folder), lead=self._launch.rank == 0))
+        return R_NONE, _OK
+
+    def _drive(self, work: Work) -> int:
+        """Resume `work` each time that it parks, until it ends or the epoch does."""
+        try:
+            while True:
+                check_parked(work.send(None))
+                self._gauges.words[PULSE] += 1
+                if self._ring.closed():
+                    with suppress(Exception):
+                        work.close()
+                    raise Abandoned
+        except StopIteration as stop:
+            return int(stop.value)
+
+    def _commit(self, device: Device, number: int) -> None:
+        _, (buffer_fd,) = self._owner.expect(messages.Lend)
+        began_s = time.thread_time()  # not the clock: a pause must not look like a cost
+        try:
+            snapshot = device.commit(buffer_fd)
+        finally:
+            os.close(buffer_fd)
+        cost_s = time.thread_time() - began_s
+        self._owner.send(messages.Committed(self._launch.epoch, number, snapshot, cost_s))
+
+    def _report(self, ticket: int | None, error: BaseException) -> Status:
+        spec = self._launch.spec
+        if isinstance(error, InputError):
+            status, text = Status.REFUSED, str(error)
+        elif isinstance(error, rounds.Mismatch):
+            status, text = Status.MISMATCH, str(error)
+        else:
+            status, text = Status.RAISED, _format_traceback(error)
+            if isinstance(error, MemoryError) and spec.manifest.mem_mb is not None:
+                text += f"\nThat is past its memory cap: `mem_mb` is {spec.manifest.mem_mb}."
+        text = text.replace(spec.image, spec.source).encode(errors="replace").decode()
+        if len(text) > MAX_TROUBLE_CHARS:
+            text = f"{text[: MAX_TROUBLE_CHARS // 2]}\n...\n{text[-MAX_TROUBLE_CHARS // 2 :]}"
+        self._owner.send(messages.Trouble(self._launch.epoch, ticket, status, text))
+        return status
+
+
+def _format_traceback(error: BaseException) -> str:
+    """Leave out the runtime's frames above the program's."""
+    frame = error.__traceback__
+    while frame and frame.tb_frame.f_code.co_filename.startswith((_RUNTIME, "<frozen ")):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame)).rstrip()

@@ -1,0 +1,103 @@
+"""What a worker and its owner say to each other beside the ring: whatever does not fit a ticket."""
+
+import signal
+
+from msgspec import Struct
+
+from meshd.mailbox.view import Array
+from meshd.program.curves import SavedCurve
+from meshd.program.spec import Spec
+
+
+class Snapshot(Struct, frozen=True):
+    """All of one member's commit except the view's bytes."""
+
+    step: int
+    round: int
+    finished: bool
+    reads_steps: bool
+    view_bytes: int
+    arrays: tuple[Array, ...]
+    digests: dict[str, str]
+    counters: dict[str, int]
+    curves: dict[str, SavedCurve]
+
+
+# To the worker.
+
+
+class Launch(Struct, frozen=True, tag=True):
+    """Join a group. Carries the descriptors of the control block, the view, the completion
+    eventfd if `notify`, the commit buffer if `restore`, and then the links."""
+
+    spec: Spec
+    rank: int
+    node: int
+    epoch: int
+    next_ticket: int
+    reserved_bytes: int
+    spin: bool
+    notify: bool
+    restore: Snapshot | None
+    relaunch: bool
+
+
+class Reserved(Struct, frozen=True, tag=True):
+    """Answers `Reserve`."""
+
+    refusal: str | None = None
+
+
+class Lend(Struct, frozen=True, tag=True):
+    """Goes before a commit ticket, and carries the descriptor of the buffer to fill."""
+
+
+class ExportTo(Struct, frozen=True, tag=True):
+    """Goes before an export ticket."""
+
+    folder: str
+
+
+ToWorker = Launch | Reserved | Lend | ExportTo
+
+
+# From the worker. Whatever explains a ticket is sent before that ticket completes.
+
+
+class Reserve(Struct, frozen=True, tag=True):
+    epoch: int
+    view_bytes: int
+
+
+class Ready(Struct, frozen=True, tag=True):
+    epoch: int
+    has_step: bool
+    view_bytes: int
+    arrays: tuple[Array, ...]
+
+
+class Committed(Struct, frozen=True, tag=True):
+    epoch: int
+    ticket: int
+    snapshot: Snapshot
+    cost_s: float
+
+
+class Trouble(Struct, frozen=True, tag=True):
+    """Why a ticket did not end well or, with no ticket, why the launch did not."""
+
+    epoch: int
+    ticket: int | None
+    status: int
+    text: str
+
+
+FromWorker = Reserve | Ready | Committed | Trouble
+
+
+def name_exit(status: int) -> str:
+    """A worker's last message of all: its exit status, or minus the signal that ended it."""
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {known.value: known.name for known in signal.Signals}
+    return f"was killed by signal {-status} ({names.get(-status, 'real-time')})"

@@ -1,0 +1,69 @@
+"""Runs a program's steps in batches, and keeps a step parked while its round is pending."""
+
+import struct
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from meshd.mailbox.gauges import STEP
+from meshd.mailbox.tickets import U32_MAX
+from meshd.program.context import Context, State
+from meshd.program.manifest import RUNTIME_COUNTERS, Manifest
+from meshd.relay.rounds import PARKED
+
+Work = Coroutine[Any, None, Any]
+
+_STEPS, _TIMEOUTS = RUNTIME_COUNTERS.index("steps"), RUNTIME_COUNTERS.index("timeouts")
+
+
+def check_parked(yielded: object) -> None:
+    if yielded is not PARKED:
+        raise TypeError("a program can await only ctx's collectives, not asyncio's or trio's calls")
+
+
+class Stepper:
+    def __init__(
+        self, step: Callable[[], Work], ctx: Context, state: State, manifest: Manifest
+    ) -> None:
+        self.parked: Work | None = None
+        self._new_step = step
+        self._ctx = ctx
+        self._state = state
+        self._manifest = manifest
+
+    def run_batch(self, limit: int) -> int:
+        """Step to the batch's end, or to `limit`, or until a round's bound runs out.
+
+        Returns the number of steps finished. A parked step goes on from its `await`, so no round
+        is ever computed or released twice.
+        """
+        ctx, state = self._ctx, self._state
+        words, counters = state.gauges.words, state.gauges.counters
+        first, per_task = ctx._step, self._manifest.steps_per_task
+        end = min(limit, first - first % per_task + per_task)
+        while ctx._step < end and (self.parked or not state.finished):
+            step, self.parked = self.parked or self._new_step(), None
+            try:
+                check_parked(step.send(None))
+            except StopIteration:
+                ctx._step = words[STEP] = ctx._step + 1
+                counters[_STEPS] += 1
+            else:
+                self.parked = step
+                counters[_TIMEOUTS] += 1
+                break
+        self.write_progress()
+        return ctx._step - first
+
+    def write_progress(self) -> None:
+        if (offset := self._manifest.progress) is not None:
+            step, pending = self._ctx._step, self.parked is not None
+            pending_round = self._ctx._exchange.round() & U32_MAX if pending else 0
+            words = step & U32_MAX, pending, pending, pending_round, step >> 32
+            struct.pack_into("5I", self._state.view, offset, *words)
+
+    def close(self) -> None:
+        if self.parked:
+            with suppress(Exception):  # the step's work is being thrown away, whatever it says
+                self.parked.close()
+            self.parked = None

@@ -1,0 +1,1 @@
+"""Rounds between the members of a group, and the links that carry them."""
