@@ -17,7 +17,9 @@ PARKED = object()  # what a coroutine yields when a round's bound has run out
 
 _OPERATIONS = {"sum": SUM, "min": MIN, "max": MAX}
 _UFUNCS: dict[int, np.ufunc] = {SUM: np.add, MIN: np.minimum, MAX: np.maximum}
-_DTYPES = {dtype: ord(dtype.kind) << 8 | dtype.itemsize for dtype in map(np.dtype, "?bhilBHILefdgFDG")}
+_DTYPES = {
+    dtype: ord(dtype.kind) << 8 | dtype.itemsize for dtype in map(np.dtype, "?bhilBHILefdgFDG")
+}
 _NATIVE_FOLDS = {
     name: {dtype: code for dtype, code in _DTYPES.items() if native.can_fold(operation, code)}
     for name, operation in _OPERATIONS.items()

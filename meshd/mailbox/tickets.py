@@ -21,7 +21,7 @@ NO_LIMIT = 2**63 - 1
 
 class Status(IntEnum):
     OK = 0
-    FINISHED = 1  # the program has called finish(), and takes no more steps or tasks
+    FINISHED = 1  # OK, and the program has called finish()
     REFUSED = 2  # it raised InputError
     RAISED = 3  # it raised anything else
     MISMATCH = 4  # its collective differed from another rank's

@@ -75,16 +75,21 @@ class Exchange:
         /,
     ) -> Exchange: ...
     def run(
-        self, operation: int, root: int, dtype: int, step: int, x: NDArray[Any], out: NDArray[Any], /
+        self,
+        operation: int,
+        root: int,
+        dtype: int,
+        step: int,
+        x: NDArray[Any],
+        out: NDArray[Any],
+        /,
     ) -> int:
         """Start a collective. ValueError, with nothing sent, if an array's layout is unfit."""
     def resume(self) -> int:
         """Go on with the collective that TIMED_OUT."""
     def round(self) -> int:
         """The last round released."""
-    def stamp(
-        self, rank: int, /
-    ) -> tuple[int, int, int, int, int, int, int, tuple[int, ...], int]:
+    def stamp(self, rank: int, /) -> tuple[int, int, int, int, int, int, int, tuple[int, ...], int]:
         """Epoch, step, round, operation, root, dtype, ndim, first dimensions and shape hash."""
 
 @final

@@ -26,7 +26,7 @@ def find(program: str, cwd: Path, extra: Path | None = None) -> Path:
         folder = (cwd / program).resolve(strict=True)
     except (OSError, ValueError):
         raise InputError(
-            f"no program {program[:200]!r}, as a folder or in the catalog; {suggest(program, known)}",
+            f"no program {program[:200]!r}, here or in the catalog; {suggest(program, known)}",
             Code.NOT_FOUND,
         ) from None
     for name in ("program.toml", "program.py"):

@@ -100,7 +100,9 @@ class Context(Rounds):
         state.reserve(array.end)
         return state.bind(array)
 
-    def rng(self, stream: Stream | None = None, *, step: int | None = None) -> "np.random.Generator":
+    def rng(
+        self, stream: Stream | None = None, *, step: int | None = None
+    ) -> "np.random.Generator":
         """A new generator that depends only on the seed, the step and the stream (the rank)."""
         key = (
             self.config["seed"],

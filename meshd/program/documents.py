@@ -4,6 +4,7 @@ import datetime
 import json
 import stat
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,7 @@ MAX_VALUES = 100_000
 
 def read_document(path: Path) -> dict[str, Any]:
     """A TOML, JSON or YAML file's table, as plain values."""
-    parse = {".toml": tomllib.loads, ".json": json.loads, ".yaml": _yaml, ".yml": _yaml}.get(
-        path.suffix.lower()
-    )
-    if parse is None:
+    if (parse := _PARSERS.get(path.suffix.lower())) is None:
         raise InputError(f"{path}: the name must end in .toml, .json, .yaml or .yml")
     try:
         if not stat.S_ISREG(path.stat().st_mode):
@@ -58,6 +56,14 @@ def _yaml(text: str) -> object:
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from None
     return {} if document is None else document
+
+
+_PARSERS: dict[str, Callable[[str], object]] = {
+    ".toml": tomllib.loads,
+    ".json": json.loads,
+    ".yaml": _yaml,
+    ".yml": _yaml,
+}
 
 
 def plain(table: dict[str, Any], source: str) -> dict[str, Any]:

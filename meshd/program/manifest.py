@@ -67,7 +67,9 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
         if self.arg_offset is not None and self.arg_offset + 4 > self.view_bytes:
             raise ValueError(f"`arg` reads past `view_bytes`, which is {self.view_bytes:#x}")
         if len(self.counter_names) > MAX_COUNTERS:
-            raise ValueError(f"`counters` has room for {MAX_COUNTERS - len(RUNTIME_COUNTERS)} names")
+            raise ValueError(
+                f"`counters` has room for {MAX_COUNTERS - len(RUNTIME_COUNTERS)} names"
+            )
 
     @property
     def flushes_subnormals(self) -> bool:

@@ -38,7 +38,7 @@ def resolve(
     return settings, tuple(dict.fromkeys(given))
 
 
-def _parse(assignment: str) -> tuple[str, object]:
+def _parse(assignment: str) -> tuple[str, Any]:
     key, equals, text = assignment.partition("=")
     if not equals or not key.strip():
         raise InputError(f"--set takes KEY=VALUE, not {assignment[:80]!r}")
@@ -79,7 +79,7 @@ def _resolve_path(settings: Table, dotted: str, cwd: Path | None) -> None:
 
 
 def flatten(settings: Table, prefix: str = "") -> Table:
-    leaves = {}
+    leaves: Table = {}
     for key, value in settings.items():
         is_table = isinstance(value, dict)
         leaves |= flatten(value, f"{prefix}{key}.") if is_table else {prefix + key: value}

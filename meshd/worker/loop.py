@@ -86,7 +86,9 @@ class Residence:
         completion_fd = next(given) if launch.notify else -1
         self._buffer_fd = next(given) if launch.restore else -1
         self._link_fds = list(given)
-        self._ring = native.Node(control, launch.node, launch.next_ticket, completion_fd, launch.spin)
+        self._ring = native.Node(
+            control, launch.node, launch.next_ticket, completion_fd, launch.spin
+        )
         self._gauges = Gauges(control, launch.node)
         self._gauges.words[PULSE] = 1
 
@@ -194,13 +196,14 @@ class Residence:
                 steps = self._drive(device.run_to(stepper, limit, self._ring.closed))
             return steps, Status.FINISHED if device.state.finished else _OK
         if limit == NO_LIMIT:
-            if stepper and device.state.finished:
-                return R_NONE, Status.FINISHED
-            return device.task(op, arg), _OK
+            if device.state.finished:
+                raise InputError("the program has finished, and takes no more tasks")
+            return device.task(op, arg), Status.FINISHED if device.state.finished else _OK
         if op == OP_COMMIT:
             self._commit(device, number)
         elif op == OP_EXPORT:
-            order, _ = self._owner.expect(messages.ExportTo)
+            while (order := self._owner.expect(messages.ExportTo)[0]).ticket != number:
+                pass  # another node took that one
             self._drive(device.export(Path(order.folder), lead=self._launch.rank == 0))
         return R_NONE, _OK
 

@@ -53,8 +53,9 @@ class Lend(Struct, frozen=True, tag=True):
 
 
 class ExportTo(Struct, frozen=True, tag=True):
-    """Goes before an export ticket."""
+    """Goes to every node before an export ticket."""
 
+    ticket: int
     folder: str
 
 

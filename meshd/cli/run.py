@@ -1,0 +1,139 @@
+"""`meshd run`: one group on a daemon of its own, inside this process."""
+
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import trio
+
+from meshd.cli.loop import run_trio
+from meshd.cli.show import Result, array_text, complain, group_text, show
+from meshd.core.status import State
+from meshd.daemon.chaos import Chaos
+from meshd.daemon.host import Host
+from meshd.daemon.service import PARTING_S, Daemon, Options, make_folder, open_daemon
+from meshd.errors import Error, InputError
+from meshd.program.spec import Wish
+from meshd.text import printable
+
+_SHOWN_ARRAY_BYTES = 32
+
+
+@dataclass
+class Run:
+    wish: Wish
+    out: Path | None
+    checkpoints: Path | None
+    chaos_seed: int | None
+    as_json: bool
+    _signal: int | None = None
+
+    def main(self) -> int:
+        """Returns the exit status."""
+        if self.out:
+            make_folder(self.out)  # now, not after hours of training
+        return run_trio(self._main)
+
+    # As the daemon's reporter.
+
+    def log(self, group: str, text: str) -> None:
+        complain(text)
+
+    def output(self, group: str, rank: int, lines: list[str]) -> None:
+        prefix = f"[{rank}] " * (self.wish.size > 1)
+        text = printable("\n".join(prefix + line for line in lines))
+        print(text, file=sys.stderr if self.as_json else sys.stdout, flush=True)
+
+    def failed(self, group: str, error: Error) -> None:
+        """Said once, at the end."""
+
+    async def _main(self) -> int:
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with open_daemon(self, Options()) as daemon, trio.open_nursery() as nursery:
+                nursery.start_soon(self._heed, signals, daemon, nursery.cancel_scope)
+                status = await self._run(daemon)
+                nursery.cancel_scope.cancel()
+                return status
+        complain("interrupted")
+        return 128 + (self._signal or signal.SIGINT)
+
+    async def _heed(
+        self, signals: AsyncIterator[int], daemon: Daemon, run: trio.CancelScope
+    ) -> None:
+        """The first signal stops the group between two steps. A second, or a long wait, ends it."""
+        self._signal = await anext(signals)
+        groups = [group for group in daemon.statuses() if group.state is not State.STARTING]
+
+        async def stop(name: str) -> None:
+            with trio.move_on_after(PARTING_S) as patience, suppress(Error):
+                await daemon.switch(name, running=False)
+            if patience.cancelled_caught:
+                run.cancel()
+
+        async with trio.open_nursery() as nursery:
+            for group in groups:
+                nursery.start_soon(stop, group.name)
+            if groups:
+                await anext(signals)
+            run.cancel()
+
+    async def _run(self, daemon: Daemon) -> int:
+        name = (await daemon.load(self.wish, checkpoints=self.checkpoints, unattended=True)).name
+        host = daemon.host(name)
+        chaos = None if self.chaos_seed is None else Chaos(host, self.chaos_seed, _say_chaos)
+        async with trio.open_nursery() as nursery:
+            if sys.stderr.isatty():
+                from meshd.cli.progress import show_progress
+
+                nursery.start_soon(show_progress, host)
+            if chaos:
+                chaos.kill()
+                nursery.start_soon(chaos.run)
+            await daemon.wait(name)
+            nursery.cancel_scope.cancel()
+        status = await daemon.wait(name)  # again, since a last blow may have landed meanwhile
+
+        error = host.group.error
+        if self.out and not error:
+            try:
+                await daemon.export(name, self.out.absolute())
+            except Error as failure:
+                error = failure
+        host.crew.read_output()
+        result: Result = msgspec.to_builtins(status)
+        lines = [group_text(result, with_error=False)]
+        if not self.as_json and not error:
+            lines += await _first_array(daemon, host)
+        if chaos:
+            result["chaos"] = {
+                "seed": self.chaos_seed,
+                "kills": chaos.kills,
+                "pauses": chaos.pauses,
+            }
+        show(result, "\n".join(lines), self.as_json)
+
+        if error:
+            complain(f"{name} failed: {error}")
+            return 2 if isinstance(error, InputError) else 1
+        return 128 + self._signal if self._signal and status.state is not State.DONE else 0
+
+
+def _say_chaos(text: str) -> None:
+    print(f"chaos: {text}", file=sys.stderr, flush=True)
+
+
+async def _first_array(daemon: Daemon, host: Host) -> list[str]:
+    """A program's first array is usually its result, so show it if it is short."""
+    import numpy as np
+
+    arrays = host.crew.arrays.get(0)
+    if not arrays or arrays[0].size_bytes > _SHOWN_ARRAY_BYTES:
+        return []
+    copy = await daemon.get(host.group.spec.name, arrays[0].name, 0)
+    values: Any = np.frombuffer(copy.values, copy.dtype).reshape(copy.shape)
+    return [f"  {line}" for line in array_text(arrays[0].name, values).split("\n")]

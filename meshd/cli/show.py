@@ -1,0 +1,83 @@
+"""Results as text for people, or as JSON for scripts."""
+
+import json
+import math
+import sys
+from typing import Any
+
+from meshd.errors import name_ranks
+from meshd.text import printable
+
+Result = dict[str, Any]
+
+
+def complain(text: str) -> None:
+    print(f"meshd: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def show(result: Result, text: str, as_json: bool) -> None:
+    print(json.dumps(_jsonable(result), default=str) if as_json else printable(text), flush=True)
+
+
+def _jsonable(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null; a complex number becomes a pair."""
+    if hasattr(value, "tolist"):
+        if value.dtype.char in "gG":  # tolist() leaves long doubles as they are
+            value = value.astype({"g": "d", "G": "D"}[value.dtype.char])
+        value = value.tolist()
+    match value:
+        case dict():
+            return {key: _jsonable(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_jsonable(item) for item in value]
+        case complex():
+            return _jsonable([value.real, value.imag])
+        case float() if not math.isfinite(value):
+            return None
+    return value
+
+
+def metrics_text(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.6g}" for name, value in metrics.items())
+
+
+def group_text(status: Result, *, with_error: bool = True) -> str:
+    members = status["members"]
+    head = f"{status['name']}: {status['state']}"
+    if status["committed_step"] is not None:
+        head += f" at step {status['step']}"
+    if status["metrics"]:
+        head += f", {metrics_text(status['metrics'])}"
+    if recoveries := status["recoveries"]:
+        head += f", after {recoveries} recover{'y' if recoveries == 1 else 'ies'}"
+    lines = [head, *(f"  rank {member['rank']}  {_member_text(member)}" for member in members)]
+    if len(members) > 1 and members[0]["digest"] and len({m["digest"] for m in members}) == 1:
+        lines.append(f"  all {len(members)} members hold the same bits")
+    if late := status["waiting_for"]:
+        lines.append(f"  waiting for {name_ranks(late)} for {status['waited_s']} s")
+    if status["checkpoint_error"]:
+        lines.append(f"  {status['checkpoint_error']}")
+    if status["error"] and with_error:
+        lines.append(status["error"])
+    return "\n".join(lines)
+
+
+def _member_text(member: Result) -> str:
+    parts = [f"digest {member['digest']}"] if member["digest"] else []
+    parts += [f"{name} {count}" for name, count in member["counters"].items() if count]
+    if member["restarts"]:
+        parts.append(f"restarts {member['restarts']}")
+    return "  ".join(parts)
+
+
+def array_text(name: str, values: Any) -> str:
+    """Short float32 arrays also get their bits, since equal bits are the whole point."""
+    import numpy as np
+
+    text = (
+        f"{name} = {np.array2string(values, floatmode='unique', separator=', ', max_line_width=96)}"
+    )
+    if values.dtype == np.float32 and 0 < values.size <= 8:
+        bits = " ".join(f"{word:08x}" for word in values.reshape(-1).view(np.uint32))
+        text += f"\n{'bits'.rjust(len(name))} = {bits}"
+    return text

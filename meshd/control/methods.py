@@ -1,0 +1,94 @@
+"""The table of methods. The socket, both clients and the reference page all follow it."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+U32 = Annotated[int, Meta(ge=0, le=0xFFFFFFFF)]
+
+
+class Params(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Load(Params, frozen=True):
+    """Load a program as a group and start it. Returns its status once init has run."""
+
+    program: str
+    n: int = 1
+    steps: int | None = None
+    name: str | None = None
+    link: str = "relay"
+    config: str | dict[str, Any] | None = None
+    set: list[str] | dict[str, Any] = []
+    cwd: str | None = None
+
+
+class Status(Params, frozen=True):
+    """One group's status or, with no name, `{"groups": [...]}`."""
+
+    name: str | None = None
+
+
+class Wait(Params, frozen=True):
+    """The group's status, once it is done or has failed."""
+
+    name: str
+
+
+class Task(Params, frozen=True):
+    """Run a task on every member. Returns rank 0's `result`, and the `step` it took effect at."""
+
+    name: str
+    op: U32
+    arg: U32 = 0
+
+
+class Get(Params, frozen=True):
+    """A named array from the last commit: `step`, `dtype`, `shape` and `values`."""
+
+    name: str
+    array: str
+    rank: int = 0
+
+
+class Advance(Params, frozen=True):
+    """Run steps of an `on_demand` step program. Returns its status afterwards."""
+
+    name: str
+    steps: Annotated[int, Meta(ge=0)]
+
+
+class Export(Params, frozen=True):
+    """Write `state.npz`, `metrics.csv` and the program's own files. Returns the absolute `dir`."""
+
+    name: str
+    dir: str
+    cwd: str | None = None
+
+
+class Start(Params, frozen=True):
+    """Let a stopped group go on. Returns its status."""
+
+    name: str
+
+
+class Stop(Params, frozen=True):
+    """Stop a group between two steps and commit. Returns its status."""
+
+    name: str
+
+
+class Unload(Params, frozen=True):
+    """End a group's workers and forget it. Returns its `name`."""
+
+    name: str
+
+
+class Shutdown(Params, frozen=True):
+    """End the daemon. Returns `{}` once its workers are gone and its socket is free."""
+
+
+METHODS: dict[str, type[Params]] = {
+    params.__name__.lower(): params for params in Params.__subclasses__()
+}

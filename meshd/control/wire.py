@@ -1,0 +1,105 @@
+"""MessagePack-RPC frames. No I/O: bytes in, frames out."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import msgpack
+
+from meshd.errors import Code, Error, InputError, error_for
+
+REQUEST, REPLY, NOTIFICATION = 0, 1, 2
+MAX_REQUEST_BYTES = 2 << 20
+MAX_REQUEST_ITEMS = 4096  # in one array or map; with the nesting limit, this bounds memory
+MAX_REPLY_BYTES = 2**31 - 1
+CHUNK_BYTES = 64 << 10
+
+
+class Requests:
+    """Cuts a client's bytes into frames."""
+
+    def __init__(self) -> None:
+        self._unpacker = msgpack.Unpacker(
+            max_buffer_size=MAX_REQUEST_BYTES + CHUNK_BYTES,
+            max_array_len=MAX_REQUEST_ITEMS,
+            max_map_len=MAX_REQUEST_ITEMS,
+            strict_map_key=False,
+            unicode_errors="replace",
+        )
+        self._received_bytes = 0
+        self._frame_start = 0
+
+    @property
+    def mid_frame(self) -> bool:
+        return self._received_bytes > self._frame_start
+
+    def feed(self, data: bytes) -> Iterator[object]:
+        """Raises InputError where the stream cannot be followed any further."""
+        too_large = InputError(f"a request may have at most {MAX_REQUEST_BYTES:,} bytes")
+        self._received_bytes += len(data)
+        try:
+            self._unpacker.feed(data)
+            for frame in self._unpacker:
+                start, self._frame_start = self._frame_start, self._unpacker.tell()
+                if self._frame_start - start > MAX_REQUEST_BYTES:
+                    raise too_large
+                yield frame
+        except (msgpack.UnpackException, ValueError, TypeError, OverflowError) as error:
+            reason = str(error) or type(error).__name__
+            raise InputError(
+                f"the request is not MessagePack within the limits: {reason}"
+            ) from None
+        if self._received_bytes - self._frame_start > MAX_REQUEST_BYTES:
+            raise too_large
+
+
+def reply(call_id: object, outcome: object) -> bytes:
+    if isinstance(outcome, Error):
+        frame = [REPLY, call_id, {"code": outcome.code.value, "message": str(outcome)}, None]
+    else:
+        frame = [REPLY, call_id, None, outcome]
+    packed: bytes = msgpack.packb(frame, unicode_errors="replace")
+    return packed
+
+
+def request(call_id: int, method: str, params: dict[str, Any]) -> bytes:
+    try:
+        packed: bytes = msgpack.packb([REQUEST, call_id, method, [params]], default=_plain)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{method}: cannot send these parameters: {error}") from None
+    if len(packed) > MAX_REQUEST_BYTES:
+        raise InputError(f"a request may have at most {MAX_REQUEST_BYTES:,} bytes")
+    return packed
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # numpy's scalars and arrays
+        return value.tolist()
+    raise TypeError(f"{value!r} is too large, or of a type that MessagePack lacks")
+
+
+def reply_reader() -> Any:
+    return msgpack.Unpacker(max_buffer_size=MAX_REPLY_BYTES)
+
+
+def result_of(method: str, frame: list[Any]) -> dict[str, Any]:
+    """A reply as the clients return it: an error is raised, and `get` gives a numpy array."""
+    _, _, error, result = frame
+    if error is not None:
+        known = error["code"] in tuple(Code)
+        raise error_for(Code(error["code"]) if known else Code.FAILED, error["message"])
+    if method == "get":
+        import numpy as np
+
+        values = np.frombuffer(bytearray(result["values"]), result["dtype"])
+        result["values"] = values.reshape(result["shape"])
+    return dict(result)
+
+
+def hung_up() -> Error:
+    return Error(
+        "the daemon closed the connection; the call may or may not have taken effect",
+        Code.UNREACHABLE,
+    )

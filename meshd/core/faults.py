@@ -1,0 +1,95 @@
+"""Whose fault a loss was, and how long to go on trying."""
+
+import signal
+from collections import Counter
+from dataclasses import dataclass
+
+from meshd.core.events import Exited, Place
+from meshd.worker.messages import name_exit
+
+MAX_FAILURES_AT_A_STEP = 3
+MAX_LOSSES_WITHOUT_PROGRESS = 25  # of any one rank
+
+_FIRST_BACK_OFF_S = 0.05
+_MAX_BACK_OFF_S = 5.0
+_HEALTHY_S = 10.0
+
+_SELF_INFLICTED = {
+    -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL, -signal.SIGSEGV,
+    -signal.SIGSYS, -signal.SIGTRAP,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Fault:
+    rank: int
+    step: int | None  # None for a program without steps
+    own: bool  # the program's doing, as opposed to a kill from outside
+    what: str
+    detail: str = ""
+
+    @property
+    def headline(self) -> str:
+        return f"rank {self.rank} {self.what}" + f" at step {self.step}" * (self.step is not None)
+
+    def __str__(self) -> str:
+        return f"{self.headline}:\n{self.detail}" if self.detail else self.headline
+
+
+def fault_of(exited: Exited, step: int | None, verdict: str | None) -> Fault:
+    """`verdict` is our reason, if it was we who killed it."""
+    own = verdict is not None or exited.status >= 0 or exited.status in _SELF_INFLICTED
+    detail = f"Its last output:\n{exited.last_output}" if exited.last_output else ""
+    return Fault(exited.place[0], step, own, verdict or name_exit(exited.status), detail)
+
+
+class Strikes:
+    """When recovering a step program has become pointless."""
+
+    def __init__(self) -> None:
+        self._failures: Counter[int | None] = Counter()  # by step
+        self._losses: Counter[int] = Counter()  # by rank
+        self._furthest = 0
+
+    def progressed(self, step: int) -> None:
+        if step > self._furthest:
+            self._furthest = step
+            self._losses.clear()
+            self._failures = Counter({s: n for s, n in self._failures.items() if (s or 0) >= step})
+
+    def reason_to_give_up(self, fault: Fault, *, new_epoch: bool) -> str | None:
+        """Several ranks may fail in one attempt; only the first, which ends the epoch, counts."""
+        self._losses[fault.rank] += 1
+        self._failures[fault.step] += fault.own and new_epoch
+        if self._failures[fault.step] >= MAX_FAILURES_AT_A_STEP:
+            return f"{fault}\nThat step failed {MAX_FAILURES_AT_A_STEP} times, so meshd gave up."
+        if self._losses[fault.rank] >= MAX_LOSSES_WITHOUT_PROGRESS:
+            return (
+                f"{fault}\nIt was lost {MAX_LOSSES_WITHOUT_PROGRESS} times with no progress in "
+                "between, so meshd gave up. Is the machine short of memory?"
+            )
+        return None
+
+
+class BackOff:
+    """When to respawn the workers of a program without steps. It never gives up."""
+
+    def __init__(self) -> None:
+        self.due_s: dict[Place, float] = {}
+        self._last: dict[
+            Place, tuple[float, float]
+        ] = {}  # when it was respawned, and after how long
+
+    def schedule(self, place: Place, now_s: float) -> float:
+        respawned_s, delay_s = self._last.get(place, (now_s, 0.0))
+        delay_s *= 2 * (now_s - respawned_s < _HEALTHY_S)
+        delay_s = min(max(delay_s, _FIRST_BACK_OFF_S), _MAX_BACK_OFF_S)
+        self.due_s[place] = now_s + delay_s
+        self._last[place] = now_s + delay_s, delay_s
+        return delay_s
+
+    def take_due(self, now_s: float) -> list[Place]:
+        due = [place for place, at_s in self.due_s.items() if at_s <= now_s]
+        for place in due:
+            del self.due_s[place]
+        return due

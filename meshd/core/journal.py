@@ -1,0 +1,55 @@
+"""The client tasks that a recovery must run again."""
+
+from dataclasses import dataclass
+
+from meshd.core.commits import Commit
+
+MAX_ENTRIES = 65_536
+
+
+@dataclass(frozen=True)
+class Entry:
+    serial: int
+    step: int
+    op: int
+    arg: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With a checkpoint that holds the tasks up to `trimmed`, this is all that was acknowledged."""
+
+    step: int = 0
+    trimmed: int = 0
+    entries: tuple[Entry, ...] = ()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a group starts from, and whether it leaves checkpoints behind."""
+
+    commit: Commit | None = None
+    progress: Progress = Progress()
+    durable: bool = False
+
+
+class Journal:
+    def __init__(self, origin: Origin) -> None:
+        self.entries = {entry.serial: entry for entry in origin.progress.entries}
+        self.trimmed = origin.progress.trimmed
+        self.serial = max(
+            [self.trimmed, origin.commit.tasks if origin.commit else 0, *self.entries]
+        )
+
+    def add(self, step: int, op: int, arg: int) -> Entry:
+        self.serial += 1
+        entry = self.entries[self.serial] = Entry(self.serial, step, op, arg)
+        return entry
+
+    def after(self, serial: int) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.serial > serial]
+
+    def trim(self, serial: int) -> None:
+        if serial > self.trimmed:
+            self.entries = {entry.serial: entry for entry in self.after(serial)}
+            self.trimmed = serial

@@ -1,0 +1,43 @@
+"""How much to grant at a time, and how often to commit and to save."""
+
+GRANT_S = 0.04  # long enough for the daemon to cost little, short enough for a prompt hold
+GRANTS_AHEAD = 2
+MAX_GRANT_STEPS = 1 << 18
+_MAX_GROWTH = 4
+
+
+class GrantSize:
+    def __init__(self) -> None:
+        self.steps = 1
+        self._since_s = 0.0
+
+    def started(self, now_s: float) -> None:
+        """The members were idle until now."""
+        self._since_s = now_s
+
+    def finished(self, steps: int, now_s: float) -> None:
+        took_s, self._since_s = now_s - self._since_s, now_s
+        fitting = steps * GRANT_S / max(took_s, 1e-6)
+        self.steps = int(
+            max(1, min(fitting, max(self.steps, steps * _MAX_GROWTH), MAX_GRANT_STEPS))
+        )
+
+
+class Spacing:
+    """Keeps a chore to a share of the time, and to a highest rate."""
+
+    def __init__(self, least_gap_s: float, share: float) -> None:
+        self.next_s = 0.0
+        self._least_gap_s = least_gap_s
+        self._share = share
+
+    def done(self, cost_s: float, now_s: float) -> None:
+        self.next_s = now_s + max(self._least_gap_s, cost_s / self._share)
+
+
+def commit_spacing() -> Spacing:
+    return Spacing(least_gap_s=0.2, share=0.015)
+
+
+def checkpoint_spacing() -> Spacing:
+    return Spacing(least_gap_s=1.0, share=0.05)

@@ -1,0 +1,146 @@
+"""What to publish for a program without `step`: client tasks first, then the policy's beats."""
+
+import math
+from dataclasses import dataclass
+
+from meshd.core.actions import Action, Log, Publish, Reply, TaskResult
+from meshd.core.beats import Beats
+from meshd.core.events import Advance, Call, Completed, Export, Request, Task
+from meshd.core.tickets import Tickets
+from meshd.core.work import Work, error_of
+from meshd.errors import Code, InputError
+from meshd.mailbox.tickets import OP_EXPORT, OP_INIT, OP_TASK, Status
+from meshd.program.manifest import Policy
+from meshd.program.spec import Spec
+
+_REST_AFTER_FAILED_BEAT_S = 1.0
+
+
+@dataclass(frozen=True)
+class _Init:
+    pass
+
+
+@dataclass(frozen=True)
+class _Beat:
+    pass
+
+
+_Purpose = _Init | _Beat | Task | Export
+
+
+class Pool(Work):
+    def __init__(self, spec: Spec, policy: Policy, actions: list[Action]) -> None:
+        super().__init__(spec, policy, actions)
+        self.tickets: Tickets[_Purpose] = Tickets(spec.size, actions)
+        self._beats = Beats(spec.manifest.hz or 1)
+        self._initialised = False
+        self._finished = False
+        self._resting_until_s = math.inf  # or not resting at all
+
+    @property
+    def initialised(self) -> bool:
+        return self._initialised
+
+    @property
+    def settled(self) -> bool:
+        return self._initialised and not self.tickets.open and not self.queue
+
+    @property
+    def done(self) -> bool:
+        return self._finished and self.settled
+
+    @property
+    def beats(self) -> tuple[int, int]:
+        return self._beats.published, self._beats.missed
+
+    @property
+    def wake_at_s(self) -> float:
+        return min(self._beats.next_s, self._resting_until_s)
+
+    def begin(self, view_bytes: int) -> None:
+        self.live = True
+        self.tickets.publish(_Init(), Publish(OP_INIT))
+
+    def suspend(self) -> None:
+        self.live = False
+        self.tickets = Tickets(self.spec.size, self.actions)
+
+    def abandon_calls(self) -> list[Call]:
+        calls = [p.call for p in self.tickets.purposes() if isinstance(p, Task | Export)]
+        self.suspend()
+        return calls + super().abandon_calls()
+
+    def submit(self, request: Request) -> None:
+        if isinstance(request, Advance):
+            message = f"{self.spec.name} has no `step` to advance; send it a task instead"
+            raise InputError(message, Code.WRONG_STATE)
+        self.enqueue(request)
+
+    def completed(self, reply: Completed, now_s: float) -> None:
+        failed = reply.status not in (Status.OK, Status.FINISHED)
+        if failed and not self._initialised:
+            raise error_of(reply)
+        self._finished |= reply.status is Status.FINISHED
+        if not (ticket := self.tickets.complete(reply)):
+            return
+        replies = ticket.by_rank()
+        errors = (error_of(r) for r in replies if r.status not in (Status.OK, Status.FINISHED))
+        error = next(errors, None)
+        match ticket.purpose:
+            case _Init():
+                self._initialised = True
+            case _Beat() if error and self._resting_until_s == math.inf and not self._finished:
+                self.actions.append(Log(f"a beat failed: {error}"))
+                self._resting_until_s = now_s + _REST_AFTER_FAILED_BEAT_S
+            case Task(call):
+                self.actions.append(Reply(call, error or TaskResult(replies[0].result, 0)))
+            case Export(call):
+                self.actions.append(Reply(call, error))
+
+    def advance(self, now_s: float, running: bool) -> None:
+        if now_s >= self._resting_until_s:
+            self._resting_until_s = math.inf
+        if not self._initialised:
+            return
+        while self.queue and self._can_publish(self.queue[0]):
+            request = self.queue.popleft()
+            if isinstance(request, Export):
+                self.tickets.publish(request, Publish(OP_EXPORT, limit=0, folder=request.folder))
+            else:
+                self.tickets.publish(request, Publish(request.op, request.arg))
+
+        running = running and not self._finished
+        if self.policy is Policy.PERIODIC:
+            if self._beats.take(now_s, running=running, ready=self._can_beat()):
+                self._beat()
+        elif self.policy is Policy.CONTINUOUS:
+            while running and self._resting_until_s == math.inf and self._can_beat():
+                self._beats.published += 1
+                self._beat()
+
+    def _can_publish(self, request: Task | Export) -> bool:
+        """An export or an init has the view to itself."""
+        if not self.tickets.open:
+            return True
+        return self.tickets.has_room() and not any(map(_is_exclusive, (request, self._oldest())))
+
+    def _oldest(self) -> _Purpose | None:
+        return next((ticket.purpose for ticket in self.tickets.open.values()), None)
+
+    def _can_beat(self) -> bool:
+        manifest = self.spec.manifest
+        if self.queue or _is_exclusive(self._oldest()):
+            return False
+        if manifest.in_flight == "batch" and _Beat() in self.tickets.purposes():
+            return False
+        return self.tickets.has_room(manifest.fanout)
+
+    def _beat(self) -> None:
+        manifest = self.spec.manifest
+        for index in range(manifest.fanout):
+            self.tickets.publish(_Beat(), Publish(OP_TASK, index, add_view_u32=manifest.arg_offset))
+
+
+def _is_exclusive(purpose: _Purpose | None) -> bool:
+    return isinstance(purpose, Export) or (isinstance(purpose, Task) and purpose.op == OP_INIT)

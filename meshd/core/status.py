@@ -1,0 +1,44 @@
+"""A group as its clients see it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class State(StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    RECOVERING = "recovering"
+    STOPPED = "stopped"
+    DONE = "done"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class MemberStatus:
+    rank: int
+    pid: int | None
+    restarts: int
+    digest: str | None
+    local_digest: str | None
+    counters: dict[str, int]
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    name: str
+    program: str
+    state: State
+    step: int
+    steps: int | None
+    committed_step: int | None
+    link: str
+    recoveries: int
+    error: str | None
+    last_fault: str | None
+    checkpoint_error: str | None
+    waiting_for: list[int]
+    waited_s: float
+    published: int
+    missed: int
+    metrics: dict[str, float]
+    members: list[MemberStatus]

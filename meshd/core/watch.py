@@ -1,0 +1,74 @@
+"""Who is late and who is hung, judged from samples of the members' gauges."""
+
+from collections.abc import Container, Sequence
+from typing import TypeVar
+
+from meshd.core.events import Place, Sample
+from meshd.relay.links import ROUND_BOUND_S
+
+Key = TypeVar("Key")
+
+SAMPLE_S = 0.1
+_LONGEST_TRUSTED_GAP_S = (
+    0.3  # after a longer one it was we who were away, and it counts for nothing
+)
+
+
+class Watch:
+    """One epoch's stopwatches. They only ever add up gaps between two samples that look alike."""
+
+    def __init__(self) -> None:
+        self.sampled_s: float | None = None
+        self.late: list[int] = []
+        self.waited_s = 0.0
+        self._behind: dict[int, tuple[object, float]] = {}
+        self._busy: dict[Place, tuple[object, float]] = {}
+
+    def observe(
+        self, members: Sequence[Sample], owed: Sequence[int], joining: set[Place], now_s: float
+    ) -> None:
+        """`owed` is each rank's open tickets, and `joining` the places that are not ready yet."""
+        gap_s = 0.0 if self.sampled_s is None else now_s - self.sampled_s
+        gap_s, self.sampled_s = gap_s * (gap_s <= _LONGEST_TRUSTED_GAP_S), now_s
+
+        positions = [(member.round, -count) for member, count in zip(members, owed, strict=True)]
+        front, rear_round = max(positions), min(positions)[0]
+        behind: dict[int, object] = {
+            rank: (member.round, member.step, member.tasks)
+            for rank, member in enumerate(members)
+            if positions[rank] < front
+        }
+        self._behind = _tick(self._behind, behind, gap_s)
+        waits = {rank: s for rank, (_, s) in self._behind.items() if s >= ROUND_BOUND_S * 0.9}
+        self.late, self.waited_s = sorted(waits), max(waits.values(), default=0.0)
+
+        busy: dict[Place, object] = {}
+        paused = set()
+        for rank, member in enumerate(members):
+            unclaimed = owed[rank] > sum(tasks % 2 for tasks in member.tasks)
+            for node, tasks in enumerate(member.tasks):
+                if (rank, node) in joining:
+                    busy[rank, node] = "joining"
+                elif tasks % 2 or unclaimed:
+                    busy[rank, node] = member.step, tasks
+                    if member.round > rear_round:  # waiting for a peer is not computing
+                        paused.add((rank, node))
+        self._busy = _tick(self._busy, busy, gap_s, paused)
+
+    def busy_s(self) -> dict[Place, float]:
+        """How long each node has spent on its current launch, step or task."""
+        return {place: seconds for place, (_, seconds) in self._busy.items()}
+
+
+def _tick(
+    before: dict[Key, tuple[object, float]],
+    marks: dict[Key, object],
+    gap_s: float,
+    paused: Container[Key] = (),
+) -> dict[Key, tuple[object, float]]:
+    """Run on each stopwatch whose mark is unchanged, and start the others afresh."""
+    after = {}
+    for key, mark in marks.items():
+        old_mark, seconds = before.get(key, (None, 0.0))
+        after[key] = mark, seconds + gap_s * (key not in paused) if mark == old_mark else 0.0
+    return after

@@ -1,0 +1,1 @@
+"""Processes, timers and files, on trio. It carries out what `meshd.core` decides."""

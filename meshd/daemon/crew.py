@@ -1,0 +1,298 @@
+"""A group's workers and shared memory: actions go in, and events come out."""
+
+import os
+import select
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
+
+from meshd.core import actions, events
+from meshd.core.commits import Commit
+from meshd.core.events import Place
+from meshd.daemon.buffers import Buffers
+from meshd.daemon.children import Child, Spares
+from meshd.mailbox.gauges import PULSE, STEP, TASKS
+from meshd.mailbox.mailbox import Mailbox
+from meshd.mailbox.region import Budget
+from meshd.mailbox.tickets import R_NONE, U32_MAX, Status
+from meshd.mailbox.view import Array
+from meshd.program.spec import Spec
+from meshd.relay.links import Links
+from meshd.worker import messages
+from meshd.worker.channel import close_all
+
+_MESSAGES_PER_TURN = 256  # more than a full ring can need explained
+_LAST_READS = 32  # enough to empty a pipe, even if a stray grandchild keeps writing to it
+
+
+class Crew:
+    def __init__(
+        self,
+        spec: Spec,
+        budget: Budget,
+        spares: Spares,
+        buffers: Buffers,
+        on_lines: Callable[[int, list[str]], None],
+    ) -> None:
+        self.children: dict[Place, Child] = {}
+        self.mailboxes: list[Mailbox] = []
+        self.arrays: dict[int, tuple[Array, ...]] = {}
+        self._spec = spec
+        self._budget = budget
+        self._spares = spares
+        self._buffers = buffers
+        self._on_lines = on_lines
+        self._epoch = -1
+        self._links: Links | None = None
+        self._memory = ExitStack()
+        self._view_bytes: dict[int, int] = {}
+        self._notes: dict[tuple[int, int], messages.Committed | messages.Trouble] = {}
+        self._news: list[events.Event] = []
+
+        # One descriptor stands for all of the group's, so one task serves it, in a fixed order.
+        self._poll = select.epoll()
+        self._watched: dict[int, tuple[Place, Callable[[Place], object]]] = {}
+        self._completion_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._poll.register(self._completion_fd, select.EPOLLIN)
+
+    def fileno(self) -> int:
+        """Readable when `gather` has something to do."""
+        return self._poll.fileno()
+
+    # Actions.
+
+    def launch(self, epoch: int, commit: Commit | None) -> None:
+        spec = self._spec
+        self._close_memory()
+        self._epoch = epoch
+        self._links = Links(spec.size, spec.link, self._budget, commit.round if commit else 0)
+        self._memory.callback(self._links.close)
+        self._links.start()
+        for rank in range(spec.size):
+            view_bytes = commit.snapshots[rank].view_bytes if commit else spec.manifest.view_bytes
+            self.mailboxes.append(
+                Mailbox(spec.manifest.nodes, view_bytes, self._budget, spin=False)
+            )
+            self._memory.callback(self.mailboxes[rank].close)  # rings close before links do
+        for place in product(range(spec.size), range(spec.manifest.nodes)):
+            self.launch_one(place, commit, relaunch=epoch > 0 or commit is not None)
+
+    def launch_one(self, place: Place, commit: Commit | None = None, *, relaunch: bool) -> None:
+        if self._links is None:
+            return
+        child, rank = self.children.get(place) or self._hire(place), place[0]
+        with ExitStack() as stack:
+            restore = None
+            if commit:
+                buffer_fd = self._buffers.get(commit.buffer, rank).reopen_read_only()
+                stack.callback(os.close, buffer_fd)
+                restore = commit.snapshots[rank], buffer_fd
+            stack.enter_context(_delivering(child))
+            child.launch(
+                self._spec, place, self.mailboxes[rank], self._links, epoch=self._epoch,
+                completion_fd=self._completion_fd, restore=restore, relaunch=relaunch,
+            )  # fmt: skip
+
+    def _hire(self, place: Place) -> Child:
+        child = self.children[place] = self._spares.take()
+        for fd, handler in (
+            (child.channel.socket.fileno(), self._read_messages),
+            (child.output_fd, self._read_output),
+            (child.exit_fd, self._bury),
+        ):
+            self._watched[fd] = place, handler
+            self._poll.register(fd, select.EPOLLIN)
+        return child
+
+    def make_buffers(self, count: int) -> None:
+        for index, rank in product(range(count), range(self._spec.size)):
+            self._buffers.make(index, rank, self._view_bytes[rank])
+
+    def publish(self, order: actions.Publish) -> None:
+        for rank, mailbox in enumerate(self.mailboxes):
+            arg = order.arg
+            if order.add_view_u32 is not None:
+                arg += int.from_bytes(mailbox.view.read(order.add_view_u32, 4), "little")
+            if order.buffer is not None:
+                self._tell((rank, 0), messages.Lend(), self._buffers.get(order.buffer, rank).fd)
+            if order.folder is not None:  # any node may take the ticket
+                for node in range(self._spec.manifest.nodes):
+                    ticket = mailbox.next_ticket & U32_MAX
+                    self._tell((rank, node), messages.ExportTo(ticket, order.folder))
+            mailbox.publish(order.op, arg & U32_MAX, order.limit)
+
+    def _tell(self, place: Place, message: messages.ToWorker, *fds: int) -> None:
+        if child := self.children.get(place):
+            with _delivering(child):
+                child.channel.send(message, fds)
+
+    def release(self) -> None:
+        for child in self.children.values():
+            child.kill()
+        for place in list(self.children):
+            self._dismiss(place)
+        self._close_memory()
+
+    def _close_memory(self) -> None:
+        self._memory.close()
+        self._links, self.mailboxes, self._notes = None, [], {}
+
+    def close(self) -> None:
+        self.release()
+        self._poll.close()
+        os.close(self._completion_fd)
+
+    # Events.
+
+    def gather(self) -> list[events.Event]:
+        for fd, _ in self._poll.poll(0):
+            if fd == self._completion_fd:
+                with suppress(BlockingIOError):
+                    os.eventfd_read(fd)
+                for rank in range(len(self.mailboxes)):
+                    self._collect(rank)
+            elif fd in self._watched:
+                place, handler = self._watched[fd]
+                handler(place)
+        news, self._news = self._news, []
+        return news
+
+    def sample(self) -> list[events.Event]:
+        if self._links is None or len(self.mailboxes) < self._spec.size:
+            return []
+        members = (
+            events.Sample(
+                round=self._links.relay.released(rank),
+                step=mailbox.gauges[0].words[STEP],
+                pulses=tuple(node.words[PULSE] for node in mailbox.gauges),
+                tasks=tuple(node.words[TASKS] for node in mailbox.gauges),
+                counters=mailbox.counters(self._spec.manifest.counter_names),
+                metrics=mailbox.metrics(),
+            )
+            for rank, mailbox in enumerate(self.mailboxes)
+        )
+        return [events.Sampled(tuple(members))]
+
+    def _collect(self, rank: int) -> None:
+        mailbox, nodes = self.mailboxes[rank], self._spec.manifest.nodes
+        completions = []
+        for ticket in list(mailbox.open):
+            if completion := mailbox.collect(ticket):
+                completions.append((ticket, *completion))
+            elif nodes == 1:
+                break  # never report a later ticket before an earlier one
+        if not completions:
+            return
+        for node in range(nodes):  # only now: a ticket is explained before it is completed
+            self._read_messages((rank, node))
+        for ticket, result, number in completions:
+            status = Status(number) if number < len(Status) else Status.LOST
+            match self._notes.pop((rank, ticket & U32_MAX), None):
+                case messages.Committed(snapshot=snapshot, cost_s=cost_s):
+                    event = events.Completed(rank, ticket, result, status, "", snapshot, cost_s)
+                case messages.Trouble(text=text):
+                    self._news += self.sample()  # which tells the step that it happened in
+                    event = events.Completed(rank, ticket, result, status, text)
+                case _:
+                    event = events.Completed(rank, ticket, result, status)
+            self._news.append(event)
+
+    def _read_messages(self, place: Place) -> None:
+        child = self.children.get(place)
+        if child is None or child.channel.socket.fileno() not in self._watched:
+            return
+        try:
+            for _ in range(_MESSAGES_PER_TURN):
+                message, fds = child.channel.receive()
+                close_all(fds)
+                self._on_message(place, message)
+        except BlockingIOError:
+            pass
+        except (EOFError, OSError):  # it is exiting, and `_bury` will say how
+            self._unwatch(child.channel.socket.fileno())
+        except ValueError as error:
+            self._unwatch(child.channel.socket.fileno())
+            self._news.append(events.Babbled(place, str(error)))
+
+    def _on_message(self, place: Place, message: messages.FromWorker) -> None:
+        rank = place[0]
+        if message.epoch != self._epoch or rank >= len(self.mailboxes):
+            return  # if it waits for an answer, the next launch is that
+        mailbox = self.mailboxes[rank]
+        match message:
+            case messages.Reserve():
+                self._tell(place, messages.Reserved(mailbox.grow(message.view_bytes)))
+            case messages.Ready():
+                _check_layout(message.arrays, message.view_bytes, mailbox.view.reserved_bytes)
+                self.arrays[rank], self._view_bytes[rank] = message.arrays, message.view_bytes
+                self._news.append(events.Ready(place, message.has_step, message.view_bytes))
+            case messages.Trouble(ticket=None):
+                self._news.append(events.LaunchFailed(place, Status(message.status), message.text))
+            case messages.Committed(ticket=ticket) | messages.Trouble(ticket=int(ticket)):
+                if isinstance(message, messages.Committed):
+                    saved = message.snapshot
+                    _check_layout(saved.arrays, saved.view_bytes, self._view_bytes.get(rank, 0))
+                if len(self._notes) > _MESSAGES_PER_TURN * self._spec.size:
+                    raise ValueError("it explains tickets that it was never given")
+                self._notes[rank, ticket] = message
+
+    def _read_output(self, place: Place) -> bool:
+        child = self.children[place]
+        data = child.read_output() if child.output_fd in self._watched else None
+        if data == b"":
+            self._unwatch(child.output_fd)
+        if data is not None and (lines := child.output.feed(data)):
+            self._on_lines(place[0], lines)
+        return bool(data)
+
+    def read_output(self) -> None:
+        """Catch up with everything printed so far."""
+        for place in self.children:
+            self._drain_output(place)
+
+    def _drain_output(self, place: Place) -> None:
+        for _ in range(_LAST_READS):
+            if not self._read_output(place):
+                break
+
+    def _bury(self, place: Place) -> None:
+        rank, node = place
+        self._read_messages(place)
+        self._collect(rank)
+        output = self.children[place].output
+        status = self._dismiss(place)
+        self._news += [*self.sample(), events.Exited(place, status, output.last_words())]
+        text = (
+            f"rank {rank} {messages.name_exit(status)} during the task, which may have run in part"
+        )
+        for ticket in self.mailboxes[rank].bury(node):
+            self._news.append(events.Completed(rank, ticket, R_NONE, Status.LOST, text))
+
+    def _dismiss(self, place: Place) -> int:
+        child = self.children[place]
+        child.kill()
+        self._drain_output(place)
+        if lines := child.output.feed(b""):
+            self._on_lines(place[0], lines)
+        for fd in (child.channel.socket.fileno(), child.output_fd, child.exit_fd):
+            self._unwatch(fd)
+        return self.children.pop(place).close()
+
+    def _unwatch(self, fd: int) -> None:
+        if self._watched.pop(fd, None):
+            self._poll.unregister(fd)
+
+
+@contextmanager
+def _delivering(child: Child) -> Iterator[None]:
+    """A worker that cannot be told something is dead or has stopped reading. Its exit follows."""
+    try:
+        yield
+    except (BlockingIOError, ConnectionError):
+        child.kill()
+
+
+def _check_layout(arrays: tuple[Array, ...], view_bytes: int, reserved_bytes: int) -> None:
+    inside = (0 <= a.offset <= a.end <= view_bytes for a in arrays)
+    if not 0 <= view_bytes <= reserved_bytes or not all(inside):
+        raise ValueError("it reports arrays outside its view")

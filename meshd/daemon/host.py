@@ -1,0 +1,182 @@
+"""One group, hosted: the loop between its core and its crew."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import trio
+
+from meshd.core import actions, events
+from meshd.core.commits import Commit
+from meshd.core.group import Group
+from meshd.core.status import GroupStatus
+from meshd.daemon.buffers import Buffers
+from meshd.daemon.checkpoints import Checkpoints
+from meshd.daemon.children import Spares
+from meshd.daemon.crew import Crew
+from meshd.errors import Code, Error, InputError
+from meshd.mailbox.region import Budget
+
+
+class Reporter(Protocol):
+    """Where the daemon's words and its workers' go."""
+
+    def log(self, group: str, text: str) -> None: ...
+    def output(self, group: str, rank: int, lines: list[str]) -> None: ...
+    def failed(self, group: str, error: Error) -> None: ...
+
+
+@dataclass(frozen=True)
+class Facilities:
+    """What all groups share."""
+
+    budget: Budget
+    spares: Spares
+    reporter: Reporter
+    nursery: trio.Nursery
+
+
+@dataclass
+class _Caller:
+    answered: trio.Event
+    outcome: actions.TaskResult | Error | None = None
+
+
+class Host:
+    def __init__(
+        self, group: Group, buffers: Buffers, checkpoints: Checkpoints | None, shared: Facilities
+    ) -> None:
+        name = group.spec.name
+        self.group = group
+        self.buffers = buffers
+        self.crew = Crew(
+            group.spec, shared.budget, shared.spares, buffers,
+            lambda rank, lines: shared.reporter.output(name, rank, lines),
+        )  # fmt: skip
+        self._checkpoints = checkpoints
+        self._shared = shared
+        self._calls = itertools.count()
+        self._callers: dict[events.Call, _Caller] = {}
+        self._nap = trio.CancelScope()
+        self._saving = trio.Lock()
+        self._closing = False
+        self._closed = trio.Event()
+        shared.nursery.start_soon(self._serve, name=name)
+
+    async def ask(
+        self, command: Callable[[events.Call], events.Command]
+    ) -> actions.TaskResult | None:
+        """Give the core a command, and wait for its reply."""
+        if self._closing:
+            raise self._unloaded()
+        call = next(self._calls)
+        caller = self._callers[call] = _Caller(trio.Event())
+        try:
+            self.feed([command(call)])
+            await caller.answered.wait()
+        finally:
+            del self._callers[call]
+            if not caller.answered.is_set():
+                self.feed([events.Forget(call)])
+        if isinstance(caller.outcome, Error):
+            raise type(caller.outcome)(caller.outcome, caller.outcome.code)
+        if self._closing:
+            raise self._unloaded()
+        return caller.outcome
+
+    async def reach(self, milestone: events.Milestone) -> None:
+        await self.ask(lambda call: events.Await(call, milestone))
+
+    def status(self) -> GroupStatus:
+        self.poll()
+        pids = {rank: child.pid for (rank, node), child in self.crew.children.items() if node == 0}
+        return self.group.status(pids)
+
+    def poll(self) -> None:
+        if not self._closing:
+            self.feed(self.crew.gather())
+            self.feed(self.crew.sample())
+
+    async def close(self) -> None:
+        self.feed([events.Abort(self._unloaded())], quietly=True)
+        self._closing = True
+        self._nap.cancel()
+        await self._closed.wait()
+
+    def _unloaded(self) -> Error:
+        return InputError(f"{self.group.spec.name} was unloaded", Code.NOT_FOUND)
+
+    async def _serve(self) -> None:
+        try:
+            self.feed([])
+            while not self._closing:
+                with trio.CancelScope(deadline=self.group.wake_at_s) as self._nap:
+                    await trio.lowlevel.wait_readable(self.crew)
+                if self._nap.cancel_called:
+                    self.poll()
+                else:
+                    self.feed(self.crew.gather())
+        finally:
+            self._closing = True
+            self.crew.close()
+            with trio.CancelScope(shield=True):
+                async with self._saving:
+                    self.buffers.close()
+            if self._checkpoints:
+                self._checkpoints.close()
+            self._closed.set()
+
+    def feed(self, batch: list[events.Event], *, quietly: bool = False) -> None:
+        if self._closing:
+            return
+        healthy = self.group.error is None
+        trouble: Error | None = None
+        for action in self.group.handle(batch, trio.current_time()):
+            try:
+                if trouble is None or isinstance(action, actions.Reply | actions.Release):
+                    self._carry_out(action)
+            except InputError as error:
+                trouble = error
+            except OSError as error:
+                trouble = Error(f"the system refused what the group needs: {error}")
+        if trouble:
+            self.feed([events.Abort(trouble)])
+        elif healthy and self.group.error and not quietly:
+            self._shared.reporter.failed(self.group.spec.name, self.group.error)
+        # Most feeds move nothing earlier, and moving a trio deadline is not free.
+        if (wake_at_s := self.group.wake_at_s) < self._nap.deadline:
+            self._nap.deadline = wake_at_s
+
+    def _carry_out(self, action: actions.Action) -> None:
+        match action:
+            case actions.Publish():
+                self.crew.publish(action)
+            case actions.Reply(call, outcome):
+                if caller := self._callers.get(call):
+                    caller.outcome = outcome
+                    caller.answered.set()
+            case actions.Launch(epoch, commit):
+                self.crew.launch(epoch, commit)
+                if epoch:
+                    self._shared.spares.refill()
+            case actions.Respawn(place):
+                self.crew.launch_one(place, relaunch=True)
+                self._shared.spares.refill()
+            case actions.Kill(place):
+                if child := self.crew.children.get(place):
+                    child.kill()
+            case actions.MakeBuffers(count):
+                self.crew.make_buffers(count)
+            case actions.Save(commit):
+                self._shared.nursery.start_soon(self._save, commit)
+            case actions.Release():
+                self.crew.release()
+            case actions.Log(text):
+                self._shared.reporter.log(self.group.spec.name, text)
+
+    async def _save(self, commit: Commit) -> None:
+        async with self._saving:
+            if self._checkpoints and not self._closing:
+                saved = await trio.to_thread.run_sync(self._checkpoints.save, commit, self.buffers)
+                self.feed([saved])
