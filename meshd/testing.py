@@ -90,12 +90,7 @@ class Member:
 
     def publish(self, op: int, arg: int = 0) -> int:
         """Publish a task and return its ticket. At most 64 can be waiting to be collected."""
-        if not self._workers:
-            raise Error("the group has ended; use it inside its `with` block")
-        try:
-            return self._mailbox.publish(op, arg)
-        except OverflowError:
-            raise InputError(f"op and arg must be from 0 to {U32_MAX}: {op}, {arg}") from None
+        return self._mailbox.publish(op, arg)
 
     def wait(self, ticket: int, timeout: float = 60.0) -> int:
         """Collect a ticket's result.
@@ -114,7 +109,8 @@ class Member:
 
     def call(self, op: int, arg: int = 0, timeout: float = 60.0) -> int:
         """Publish a task and wait for its result."""
-        return self.wait(self.publish(op, arg), timeout)
+        result = self._mailbox.try_call(op, arg)
+        return self.wait(self._mailbox.next_ticket - 1, timeout) if result is None else result
 
     def _fail(self, ticket: int | None) -> int:
         self._listen()
@@ -124,6 +120,8 @@ class Member:
         raise Error(f"rank {self.rank}: {trouble.text if trouble else 'an earlier step failed'}")
 
     def _listen(self) -> None:
+        if not self._workers:
+            raise Error("the group has ended; use it inside its `with` block")
         for worker in self._workers:
             while self._receive(worker, 0):
                 pass

@@ -104,7 +104,9 @@ class Lockstep(Work):
 
     @property
     def wake_at_s(self) -> float:
-        commit_s = self.ledger.commits.next_s if self._can_commit else math.inf
+        # While grants are completing, they wake us often enough.
+        idle = not self.tickets.open
+        commit_s = self.ledger.commits.next_s if idle and self._can_commit else math.inf
         return min(commit_s, self.ledger.next_save_s, self._beats.next_s)
 
     def progress(self) -> Progress:
@@ -225,7 +227,7 @@ class Lockstep(Work):
                 self.actions.append(Reply(self._callers.pop(serial), outcome))
             case Export(call):
                 self.actions.append(Reply(call, refusal))
-        if any(reply.status is Status.FINISHED for reply in replies):
+        if all(reply.status is Status.FINISHED for reply in replies):
             self._finish()
 
     def _finish(self) -> None:

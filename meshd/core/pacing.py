@@ -36,7 +36,8 @@ class Spacing:
 
 
 def commit_spacing() -> Spacing:
-    return Spacing(least_gap_s=0.2, share=0.015)
+    """A small view is committed after every grant, so a recovery has little to redo."""
+    return Spacing(least_gap_s=GRANT_S / 2, share=0.015)
 
 
 def checkpoint_spacing() -> Spacing:

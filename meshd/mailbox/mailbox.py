@@ -32,18 +32,27 @@ class Mailbox:
         self.next_ticket = first_ticket
         self.open: dict[int, None] = {}  # published and not collected, oldest first
 
-    @property
-    def full(self) -> bool:
-        return self.next_ticket - _RING_ENTRIES in self.open
-
     def publish(self, op: int, arg: int, limit: int = NO_LIMIT) -> int:
         ticket = self.next_ticket
-        if self.full:
+        if ticket - _RING_ENTRIES in self.open:
             raise Error(f"the ring already holds {_RING_ENTRIES} open tickets", Code.BUSY)
         self._ring.publish(ticket & U32_MAX, op, arg, limit)
         self.next_ticket = ticket + 1
         self.open[ticket] = None
         return ticket
+
+    def try_call(self, op: int, arg: int) -> int | None:
+        """`publish` and `collect` in one native call, if the task is quick and ends well.
+        Otherwise None, and its ticket, the newest, is open."""
+        if self.open:
+            self.publish(op, arg)
+            return None
+        ticket = self.next_ticket
+        result = self._ring.call(ticket & U32_MAX, op, arg)
+        self.next_ticket = ticket + 1
+        if result is None:
+            self.open[ticket] = None
+        return result
 
     def collect(self, ticket: int, timeout_s: float = 0.0) -> tuple[int, int] | None:
         """An open ticket's result and status, if it completes in time. That closes it."""

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from meshd import native
+
 U32_MAX = 0xFFFFFFFF
 
 OP_TASK = 0
@@ -16,7 +18,7 @@ R_BAD_OP = U32_MAX
 
 # The daemon's own tickets carry the step limit in force. That turns op 0 into a grant, and is
 # what tells a commit or an export from a client's unknown op. All other tickets carry this.
-NO_LIMIT = 2**63 - 1
+NO_LIMIT = native.NO_LIMIT
 
 
 class Status(IntEnum):

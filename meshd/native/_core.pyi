@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 RING_BYTES: Final[int]
 RING_ENTRIES: Final[int]
+NO_LIMIT: Final[int]
 MAX_NODES: Final[int]
 WARP_LANES: Final[int]
 
@@ -40,6 +41,8 @@ class Publisher:
     def publish(self, ticket: int, op: int, arg: int, limit: int, /) -> None: ...
     def collect(self, ticket: int, timeout_s: float, /) -> tuple[int, int] | None:
         """The ticket's result and status, if it completes in time."""
+    def call(self, ticket: int, op: int, arg: int, /) -> int | None:
+        """Publish, and give the result if it is OK and comes before we would have to sleep."""
     def claimant(self, ticket: int, /) -> int | None: ...
     def forget_node(self, index: int, /) -> None:
         """Stop relying on a node that has died to look for tickets."""

@@ -1,5 +1,6 @@
 #include "binding.h"
 #include "fold.h"
+#include "ring.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -70,6 +71,7 @@ static int add_names(PyObject *module) {
     }
 #define ADD(name) PyModule_AddIntConstant(module, #name, name)
     return PyModule_AddIntConstant(module, "RING_BYTES", sizeof(struct ring)) ||
+                   ADD(NO_LIMIT) ||
                    ADD(RING_ENTRIES) || ADD(MAX_NODES) || ADD(WARP_LANES) || ADD(TIMED_OUT) ||
                    ADD(MISMATCH) || ADD(CLOSED) || ADD(DONE) || ADD(SUM) || ADD(MIN) || ADD(MAX) ||
                    ADD(GATHER) || ADD(BROADCAST) || ADD(BARRIER)

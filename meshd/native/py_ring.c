@@ -57,6 +57,22 @@ static PyObject *publisher_collect(Publisher *self, PyObject *const *args, Py_ss
     return Py_BuildValue("II", completion.result, completion.status);
 }
 
+static PyObject *publisher_call(Publisher *self, PyObject *const *args, Py_ssize_t count) {
+    struct ticket ticket = {.limit = NO_LIMIT};
+    if (!check_arity(count, 3) || !as_u32(args[0], &ticket.number) ||
+        !as_u32(args[1], &ticket.op) || !as_u32(args[2], &ticket.arg))
+        return NULL;
+    struct completion completion;
+    bool done;
+    ring_publish(self->ring, ticket);
+    Py_BEGIN_ALLOW_THREADS
+    done = ring_linger(self->ring, ticket.number, &self->patience) &&
+           ring_collect(self->ring, ticket.number, &completion);
+    Py_END_ALLOW_THREADS
+    if (!done || completion.status != 0) Py_RETURN_NONE;
+    return PyLong_FromUnsignedLong(completion.result);
+}
+
 static PyObject *publisher_claimant(Publisher *self, PyObject *number) {
     uint32_t ticket;
     if (!as_u32(number, &ticket)) return NULL;
@@ -79,6 +95,7 @@ static PyObject *publisher_close(Publisher *self, PyObject *unused) {
 static PyMethodDef publisher_methods[] = {
     METHOD("publish", publisher_publish, METH_FASTCALL),
     METHOD("collect", publisher_collect, METH_FASTCALL),
+    METHOD("call", publisher_call, METH_FASTCALL),
     METHOD("claimant", publisher_claimant, METH_O),
     METHOD("forget_node", publisher_forget_node, METH_O),
     METHOD("close", publisher_close, METH_NOARGS),
@@ -122,8 +139,14 @@ static void node_dealloc(Node *self) {
 }
 
 static PyObject *ticket_tuple(struct ticket ticket) {
-    return Py_BuildValue("IIIK", ticket.number, ticket.op, ticket.arg,
-                         (unsigned long long)ticket.limit);
+    /* By hand, since this is on every call's path and Py_BuildValue parses a format. */
+    uint64_t fields[] = {ticket.number, ticket.op, ticket.arg, ticket.limit};
+    PyObject *tuple = PyTuple_New(4);
+    for (Py_ssize_t i = 0; tuple && i < 4; i++) {
+        PyObject *field = PyLong_FromUnsignedLongLong(fields[i]);
+        if (!field || PyTuple_SetItem(tuple, i, field) < 0) Py_CLEAR(tuple);
+    }
+    return tuple;
 }
 
 static PyObject *node_claim(Node *self, PyObject *unused) {

@@ -57,11 +57,15 @@ static bool is_complete(void *subject) {
     return ring_collect(awaited->ring, awaited->ticket, &(struct completion){0});
 }
 
+bool ring_linger(struct ring *ring, uint32_t ticket, struct patience *patience) {
+    return linger(patience, is_complete, &(struct awaited){ring, ticket});
+}
+
 enum outcome ring_await(struct ring *ring, uint32_t ticket, struct patience *patience,
                         int64_t deadline_ns) {
-    struct awaited awaited = {ring, ticket};
-    if (linger(patience, is_complete, &awaited)) return DONE;
+    if (ring_linger(ring, ticket, patience)) return DONE;
 
+    struct awaited awaited = {ring, ticket};
     enum outcome outcome = DONE;
     while (outcome == DONE) {
         uint32_t heard = bell_read(&ring->result_bell);

@@ -4,6 +4,8 @@
 
 #include "wait.h"
 
+#define NO_LIMIT INT64_MAX
+
 struct ticket {
     uint32_t number, op, arg;
     uint64_t limit;
@@ -25,6 +27,7 @@ struct node {
 void ring_format(struct ring *, uint32_t first_ticket);
 void ring_publish(struct ring *, struct ticket);
 bool ring_collect(struct ring *, uint32_t ticket, struct completion *);
+bool ring_linger(struct ring *, uint32_t ticket, struct patience *); /* never sleeps */
 enum outcome ring_await(struct ring *, uint32_t ticket, struct patience *, int64_t deadline_ns);
 int ring_claimant(struct ring *, uint32_t ticket); /* a node's index, or -1 */
 void ring_forget_node(struct ring *, uint32_t index);

@@ -52,6 +52,8 @@ class Device:
             raise InputError("program.toml: a `resizable` program cannot have local arrays")
 
     def task(self, op: int, arg: int) -> int:
+        if self.state.finished:
+            raise InputError("the program has finished, and takes no more tasks")
         if self._task is None or (op != OP_TASK and op not in PROGRAM_OPS):
             return R_BAD_OP
         result = self._task(op, arg)

@@ -32,7 +32,7 @@ from meshd.worker.stepper import Work, check_parked
 MAX_TROUBLE_CHARS = 16_000
 _RESERVE_STEP_BYTES = 64 << 10
 _RUNTIME = str(Path(__file__).parent.parent)
-_OK = int(Status.OK)
+_OK, _FINISHED = int(Status.OK), int(Status.FINISHED)
 
 Expected = TypeVar("Expected")
 
@@ -69,6 +69,7 @@ def work(owner: Owner) -> None:
         launch, fds = owner.next_launch()
         with suppress(Abandoned):
             Residence(owner, launch, fds).serve()
+        native.flush_subnormals(False)
         close_all(fds)
         gc.collect()  # a program is often a cycle, and it holds the old view's memory
 
@@ -163,49 +164,46 @@ class Residence:
     def _take_tickets(self, device: Device) -> None:
         take, complete, words = self._ring.take, self._ring.complete, self._gauges.words
         flushes = self._launch.spec.manifest.flushes_subnormals
-        broken = False
+        state, task, broken = device.state, device.task, False
+        runtime_ops = {OP_INIT, OP_TASK} if device.stepper else {OP_INIT}
         while ticket := take():
             number, op, arg, limit = ticket
             if broken:
                 complete(number, R_NONE, Status.LOST)
                 continue
             words[TASKS] += 1
-            native.flush_subnormals(flushes)
+            if flushes:
+                native.flush_subnormals(True)
             try:
-                result, status = self._perform(device, number, op, arg, limit)
+                if limit == NO_LIMIT and op not in runtime_ops:
+                    result = task(op, arg)
+                else:
+                    result = self._perform(device, number, op, limit)
+                status = _FINISHED if state.finished else _OK
             except (Exception, rounds.Mismatch) as error:
                 result, status = R_NONE, self._report(number, error)
                 # Half a step cannot be stepped on from. Only a recovery mends that.
                 in_step = op == OP_TASK and device.stepper is not None
                 broken = in_step or status is Status.MISMATCH
-            finally:
+            if flushes:
                 native.flush_subnormals(False)
             words[TASKS] += 1
             complete(number, result, status)
 
-    def _perform(
-        self, device: Device, number: int, op: int, arg: int, limit: int
-    ) -> tuple[int, int]:
-        stepper = device.stepper
+    def _perform(self, device: Device, number: int, op: int, limit: int) -> int:
         if op == OP_INIT:
-            return self._drive(device.init()), _OK
-        if op == OP_TASK and stepper:
-            if limit == NO_LIMIT:
-                steps = stepper.run_batch(limit)
-            else:
-                steps = self._drive(device.run_to(stepper, limit, self._ring.closed))
-            return steps, Status.FINISHED if device.state.finished else _OK
-        if limit == NO_LIMIT:
-            if device.state.finished:
-                raise InputError("the program has finished, and takes no more tasks")
-            return device.task(op, arg), Status.FINISHED if device.state.finished else _OK
-        if op == OP_COMMIT:
-            self._commit(device, number)
-        elif op == OP_EXPORT:
+            return self._drive(device.init())
+        if op == OP_TASK and device.stepper and limit == NO_LIMIT:
+            return device.stepper.run_batch(limit)
+        if op == OP_TASK and device.stepper:
+            return self._drive(device.run_to(device.stepper, limit, self._ring.closed))
+        if op == OP_EXPORT:
             while (order := self._owner.expect(messages.ExportTo)[0]).ticket != number:
                 pass  # another node took that one
-            self._drive(device.export(Path(order.folder), lead=self._launch.rank == 0))
-        return R_NONE, _OK
+            return self._drive(device.export(Path(order.folder), lead=self._launch.rank == 0))
+        if op == OP_COMMIT:
+            self._commit(device, number)
+        return R_NONE
 
     def _drive(self, work: Work) -> int:
         """Resume `work` each time that it parks, until it ends or the epoch does."""

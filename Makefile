@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
+
+.PHONY: run test lint sanitize install-check soak bench clean
+
+run: .venv/installed  ## Train a group of two
+	@$(BIN)/meshd run train -n 2 --steps 20000
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+sanitize:  ## The C code under ThreadSanitizer and AddressSanitizer
+	CC="$(CC)" bash tests/native/sanitize.sh
+
+install-check: .venv/installed-dev  ## A wheel and a git URL, each run outside the checkout
+	bash tests/install_check.sh
+
+soak: .venv/installed-dev  ## 1,000 worker kills and 50 daemon kills
+	$(BIN)/pytest -m soak -s
+
+bench: .venv/installed-bench  ## Measure beside the peers; ONLY=word picks measures by name
+	PATH="$(CURDIR)/.venv/openmpi/bin:$$PATH" $(BIN)/python tests/benchmarks/run.py $(ONLY)
+
+clean:
+	rm -rf .venv build dist meshd.egg-info meshd/native/*.so
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "meshd needs Python 3.11 or later: make PYTHON=...")'
+	@$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/pip
+	@echo "Building meshd in .venv" >&2
+	@$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml $(NATIVE) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/installed
+
+.venv/installed-bench: .venv/installed-dev
+	bash tests/benchmarks/install_open_mpi.sh .venv/openmpi
+	$(BIN)/pip install --quiet mpi4py
+	@touch $@

@@ -1,0 +1,96 @@
+"""What the measures share: a daemon, the MPI peer, and taking turns."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import meshd
+
+HERE = Path(__file__).parent
+PROGRAMS = HERE / "programs"
+TURNS = 7
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    ours: str
+    peer: str
+    figure: float
+    target: float
+    unit: str = " x"
+
+
+def in_turns(measure, ours, peer, target, unit="µs"):
+    """Each side returns nanoseconds per call. The ratio is the median of the turns' ratios."""
+    turns = [(np.asarray(ours()), np.asarray(peer())) for _ in range(TURNS)]
+    ratio = np.median([np.median(a) / np.median(b) for a, b in turns])
+
+    def spell(side):
+        times = np.concatenate([turn[side] for turn in turns]) / {"µs": 1e3, "ms": 1e6}[unit]
+        return f"{np.median(times):.2f} {unit} (p99 {np.percentile(times, 99):.1f})"
+
+    return Row(measure, spell(0), spell(1), ratio, target)
+
+
+def warm(times):
+    return times[len(times) // 10 :]
+
+
+def until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.001)
+    return value
+
+
+@contextmanager
+def daemon(prelude=""):
+    """Gives a client and the daemon's pid. `prelude` is Python that the daemon runs first."""
+    with tempfile.TemporaryDirectory() as folder:
+        socket = Path(folder, "socket")
+        code = f"{prelude}\nfrom meshd.cli import main; main()"
+        command = [sys.executable, "-c", code, "serve", "--socket", socket]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            try:
+                until(socket.exists)
+                time.sleep(0.5)  # for the spare worker's imports
+                with meshd.Client(socket) as client:
+                    yield client, process.pid
+            finally:
+                process.terminate()
+
+
+# Open MPI probes every interface, so it gets a network namespace that has only loopback.
+_ISOLATE = """
+import fcntl, os, socket, struct, sys
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+socket.sethostname("localhost")
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
+def open_mpi(kind, calls, transport):
+    btl = {"shared memory": "self,vader", "TCP": "self,tcp"}[transport]  # 5.0 calls vader "sm" too
+    command = [
+        *("unshare", "--net", "--uts", *(["--map-root-user"] if os.getuid() else [])),
+        *(sys.executable, "-c", _ISOLATE, "mpirun", "--allow-run-as-root", "-n", "2"),
+        *("--mca", "pml", "ob1", "--mca", "btl", btl, "--mca", "btl_tcp_if_include", "lo"),
+        *(sys.executable, HERE / "mpi_peer.py", kind, str(calls)),
+    ]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    if (libraries := Path(sys.prefix, "openmpi/lib")).exists():
+        environment["LD_LIBRARY_PATH"] = str(libraries)
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True, timeout=120)
+    return warm(json.loads(done.stdout))

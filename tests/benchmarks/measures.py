@@ -1,0 +1,159 @@
+"""Each function yields rows of the table. docs/performance.md explains the methods."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from time import perf_counter_ns
+
+import numpy as np
+import psutil
+from bench import PROGRAMS, TURNS, Row, daemon, in_turns, open_mpi, until, warm
+
+import meshd
+
+CALLS = 30_000
+
+
+def allreduce():
+    def ours(link):
+        with daemon() as (client, _):
+            client.load(PROGRAMS / "sum", n=2, steps=1, link=link, set={"calls": CALLS})
+            client.wait("sum")
+            return warm(client.get("sum", "times")["values"])
+
+    for link, transport in (("direct", "shared memory"), ("relay", "TCP")):
+        measure = f"allreduce, 20 B, 2 members, {link}; Open MPI over {transport}"
+        peer = partial(open_mpi, "sum", CALLS, transport)
+        yield in_turns(measure, partial(ours, link), peer, 1.0)
+
+
+def call():
+    def ours():
+        times = [0] * CALLS
+        with meshd.testing.launch(PROGRAMS / "echo") as (member,):
+            for i in range(CALLS):
+                began = perf_counter_ns()
+                member.call(0, 5)
+                times[i] = perf_counter_ns() - began
+        return warm(times)
+
+    peer = partial(open_mpi, "ping-pong", CALLS, "shared memory")
+    yield in_turns("call on a busy mailbox; an Open MPI ping-pong", ours, peer, 1.0)
+
+
+def _cpu_ns(processes):
+    total = 0
+    for process in processes:
+        for thread in process.threads():
+            with open(f"/proc/{process.pid}/task/{thread.id}/schedstat") as file:
+                total += int(file.read().split()[0])
+    return total
+
+
+def _cpu_percent(pid, activity, seconds=4):
+    """Of one core, for the daemon and all its workers, while `activity(seconds)` runs."""
+    processes = [psutil.Process(pid), *psutil.Process(pid).children()]
+    before, began = _cpu_ns(processes), perf_counter_ns()
+    activity(seconds)
+    return 100 * (_cpu_ns(processes) - before) / (perf_counter_ns() - began)
+
+
+def cpu():
+    def row(measure, percent, target):
+        return Row(measure, f"{percent:.2f}% of a core", "", percent, target, "%")
+
+    def send_tasks(rate, seconds):
+        for _ in range(rate * seconds):
+            client.task("hello", 0, 1)
+            time.sleep(1 / rate)
+
+    with daemon() as (client, pid):
+        client.load("hello")
+        pids = [member["pid"] for member in client.load("train", n=2)["members"]]
+        client.stop("train")
+        time.sleep(1)
+        yield row("a daemon with 4 resting workers", _cpu_percent(pid, time.sleep), 1)
+        for rate in (10, 100):
+            percent = _cpu_percent(pid, partial(send_tasks, rate))
+            yield row(f"the same at {rate} tasks a second", percent, np.inf)
+        os.kill(pids[1], signal.SIGSTOP)
+        client.start("train")
+        yield row("the same while a member is late", _cpu_percent(pid, time.sleep), 2)
+
+
+def recovery():
+    def ours():
+        times = []
+        for rank in (0, 1, 0):
+            time.sleep(0.7)  # until the next spare is warm
+            before = client.status("train")
+            began = perf_counter_ns()
+            os.kill(before["members"][rank]["pid"], signal.SIGKILL)
+            killed_at = client.status("train")["step"]
+
+            def progressed(before=before, killed_at=killed_at):
+                now = client.status("train")
+                recovered = now["recoveries"] > before["recoveries"] and now["state"] == "running"
+                return recovered and now["step"] > (killed_at if beyond else now["committed_step"])
+
+            until(progressed)
+            times.append(perf_counter_ns() - began)
+        return times
+
+    def peer():
+        client.stop("train")
+        time.sleep(0.5)
+        began = perf_counter_ns()
+        subprocess.run([sys.executable, "-c", "import numpy"], check=True)
+        took = perf_counter_ns() - began
+        client.start("train")
+        return [took]
+
+    with daemon() as (client, _):
+        client.load("train", n=2)
+        for beyond, target in ((False, 0.5), (True, 0.5)):
+            until_what = "a step never reached before" if beyond else "stepping again"
+            measure = f"train, SIGKILL to {until_what}; python -c 'import numpy'"
+            yield in_turns(measure, ours, peer, target, "ms")
+
+
+# SIGUSR1 switches the commits that nobody waits for off and on, so that the very same processes,
+# on the same cores and pages, are measured both ways.
+_SWITCH = """
+import math, signal
+from meshd.core import pacing
+off = False
+def switch(*_):
+    global off
+    off = not off
+signal.signal(signal.SIGUSR1, switch)
+pacing.Spacing.next_s = property(
+    lambda self: math.inf if off else self.due, lambda self, due: setattr(self, "due", due)
+)
+"""
+
+
+def commits():
+    def rate(seconds):
+        os.kill(pid, signal.SIGUSR1)
+        first, began = client.status("it")["step"], time.monotonic()
+        time.sleep(seconds)
+        return (client.status("it")["step"] - first) / (time.monotonic() - began)
+
+    for label, program, seconds, turns in (
+        ("train", "train", 0.5, 6 * TURNS),
+        ("a 64 MiB view", PROGRAMS / "ballast", 2.5, 2 * TURNS),
+    ):
+        with daemon(_SWITCH) as (client, pid):
+            client.load(program, n=2, name="it", link="direct")
+            time.sleep(1)
+            without, with_ = np.transpose([(rate(seconds), rate(seconds)) for _ in range(turns)])
+        cost = 100 * (1 - np.median(with_ / without))
+        rates = (f"{np.median(side):,.0f} steps/s" for side in (with_, without))
+        yield Row(f"the cost of commits, {label}; the same without", *rates, cost, 3, "%")
+
+
+MEASURES = (allreduce, call, cpu, recovery, commits)

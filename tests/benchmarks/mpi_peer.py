@@ -1,0 +1,34 @@
+"""Under mpirun: rank 0 prints the nanoseconds that each call took, as JSON."""
+
+import json
+import sys
+from time import perf_counter_ns
+
+import numpy as np
+from mpi4py import MPI
+
+world = MPI.COMM_WORLD
+kind, calls = sys.argv[1], int(sys.argv[2])
+times = [0] * calls
+
+if kind == "sum":
+    x, out = np.ones(5, np.float32), np.empty(5, np.float32)
+    for i in range(calls):
+        began = perf_counter_ns()
+        world.Allreduce(x, out)
+        times[i] = perf_counter_ns() - began
+else:
+    word = bytearray(8)  # the quickest buffer for mpi4py
+    if world.rank == 0:
+        for i in range(calls):
+            began = perf_counter_ns()
+            world.Send(word, 1)
+            world.Recv(word, 1)
+            times[i] = perf_counter_ns() - began
+    else:
+        for _ in range(calls):
+            world.Recv(word, 0)
+            world.Send(word, 0)
+
+if world.rank == 0:
+    print(json.dumps(times))

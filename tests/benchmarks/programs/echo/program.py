@@ -1,0 +1,6 @@
+import meshd
+
+
+class Echo(meshd.Program):
+    def task(self, op, arg):
+        return arg

@@ -1,0 +1,85 @@
+import shutil
+import signal
+
+import pytest
+
+import meshd
+from support.daemons import CHAIN, cli, until
+from support.scalar_chain import check_chain
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_the_next_daemon_brings_back_everything_acknowledged(serve, tmp_path, number):
+    source = shutil.copytree(CHAIN, tmp_path / "source")
+    daemon, tasks = serve("--state", "state"), []
+    client = daemon.client
+    client.load(source, n=2, set={"rounds": 3})
+    client.load(source, name="stopped")
+    client.load(source, name="done", steps=77)
+    client.load("hello")
+    client.load("hello", name="unloaded")
+    client.unload("unloaded")
+    client.wait("done")
+    stopped_at = client.stop("stopped")["step"]
+    shutil.rmtree(source)
+
+    for turn in range(3):
+        tasks += [(client.task("chain", 3, turn + n)["step"], turn + n) for n in range(2)]
+        daemon.process.send_signal(number)
+        daemon.process.wait(30)
+        daemon = serve("--state", "state")
+        client = daemon.client
+
+    expected = {"chain": "running", "stopped": "stopped", "done": "done", "hello": "running"}
+    until(lambda: {g["name"]: g["state"] for g in client.status()["groups"]} == expected)
+    assert client.stop("chain")["step"] >= tasks[-1][0]
+    check_chain(client, tasks=tasks, rounds=3)
+    for name, step in (("stopped", stopped_at), ("done", 77)):
+        assert client.status(name)["step"] == step
+        check_chain(client, name)
+    assert client.task("hello", 0, 1)["result"] == 10
+    assert len(list((tmp_path / "state.d/images").iterdir())) == 4
+
+
+def test_the_journal_mends_a_damaged_newest_checkpoint(serve, tmp_path):
+    daemon = serve("--state", "state")
+    daemon.client.load(CHAIN)
+    tasks = [(daemon.client.task("chain", 3, 5)["step"], 5)]
+    step = daemon.client.stop("chain")["step"]
+    daemon.kill()
+    max(tmp_path.glob("state.d/checkpoints/*/step-*")).write_bytes(b"damaged")
+    daemon = serve("--state", "state")
+    assert daemon.status_when("chain", lambda status: status["state"] == "stopped")["step"] == step
+    check_chain(daemon.client, tasks=tasks)
+
+
+def test_a_group_that_cannot_come_back_is_kept_for_a_later_daemon(serve, write_program):
+    daemon = serve("--state", "state")
+    daemon.client.load(write_program("async def step(self): pass", "view_bytes = 2_000_000"))
+    daemon.close()
+    daemon = serve("--state", "state", "--memory-mb", 1)
+    assert "shared memory" in daemon.client.wait("it")["error"]
+    daemon.close()
+    serve("--state", "state").status_when("it", lambda status: status["state"] == "running")
+
+
+def test_what_cannot_be_written_is_not_acknowledged(serve, tmp_path):
+    client = serve("--state", "state").client
+    client.load(CHAIN)
+    (tmp_path / "state.d/.partial").symlink_to("/dev/full")
+    with pytest.raises(meshd.Error, match=r"a crash would undo that.*No space left"):
+        client.task("chain", 3, 1)
+
+
+@pytest.mark.parametrize("text", ['{"version": 1, "gro', '{"version": 2, "groups": []}', "[]"])
+def test_an_unreadable_state_file_is_left_as_it_is(tmp_path, text):
+    (tmp_path / "state").write_text(text)
+    done = cli("serve", "--state", tmp_path / "state")
+    assert done.returncode == 1 and "cannot read the state file" in done.stderr
+    assert (tmp_path / "state").read_text() == text
+
+
+def test_two_daemons_cannot_share_a_state_file(serve, tmp_path):
+    serve("--state", "state")
+    done = cli("serve", "--state", tmp_path / "state")
+    assert done.returncode == 1 and "another meshd is using" in done.stderr

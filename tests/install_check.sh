@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs the committed tree from a wheel (built from the sdist) and from a git URL, and runs each
+# outside the checkout.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=$PWD/.venv/bin/python
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+git clone --quiet . "$work/clone"
+cd "$work"
+"$python" -m build --outdir dist clone >build.log 2>&1 || { cat build.log; exit 1; }
+
+for source in dist/meshd-*-abi3-*.whl "git+file://$work/clone"; do
+    rm -rf venv
+    "$python" -m venv venv
+    venv/bin/pip install --quiet "$source"
+    venv/bin/meshd run train -n 2 --steps 384 | grep "b91e8262 3f22aed1 b91df764 3dedeaae"
+    names=$(cat venv/lib/*/site-packages/meshd-*.dist-info/top_level.txt)
+    [ "$names" = meshd ] || { echo "the install adds these names: $names" >&2; exit 1; }
+done

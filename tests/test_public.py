@@ -1,0 +1,95 @@
+import inspect
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+import meshd
+from meshd.control.methods import METHODS
+from meshd.testing import launch
+
+
+def test_the_public_surface_is_exactly_this():
+    assert dir(meshd) == [
+        "AsyncClient", "Client", "Context", "Error", "InputError", "OP_INIT", "OP_REQUEST",
+        "OP_TASK", "Program", "R_BAD_OP", "R_NONE", "testing", "warp_sum",
+    ]  # fmt: skip
+    assert all(getattr(meshd, name) is not None for name in dir(meshd))
+
+
+@pytest.mark.parametrize("client", [meshd.Client, meshd.AsyncClient])
+def test_the_clients_follow_the_table_of_methods(client):
+    for name, params in METHODS.items():
+        keywords = list(inspect.signature(getattr(client, name)).parameters)[1:]
+        assert keywords == list(params.__struct_fields__)
+
+
+@pytest.mark.parametrize(("module", "heavy"), [("worker.loop", "trio"), ("cli", "numpy")])
+def test_imports_stay_light(module, heavy):
+    code = f"import sys, meshd.{module}; sys.exit({heavy!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_kept_view_outlives_its_group():
+    with launch("hello") as (member,):
+        member.call(meshd.OP_INIT)
+        view = member.view
+    del member
+    assert bytes(view[:4]) == b"HELO"
+
+
+def test_the_harness_reports_refusals_exceptions_and_deaths(write_program):
+    folder = write_program("""
+        def task(self, op, arg):
+            if op == 3: raise meshd.InputError("not today")
+            if op == 4: return 1 // 0
+            os._exit(9)
+    """)
+    with launch(folder) as (member,):
+        with pytest.raises(meshd.InputError, match=r"^not today$"):
+            member.call(3)
+        with pytest.raises(meshd.Error, match="ZeroDivisionError"):
+            member.call(4)
+        with pytest.raises(meshd.Error, match="rank 0 exited with status 9"):
+            member.call(5)
+
+
+@pytest.fixture
+def stuck(write_program):
+    with launch(write_program("def task(self, op, arg): time.sleep(1000)")) as (member,):
+        yield member, member.publish(0)
+
+
+def test_ctrl_c_ends_a_native_wait(stuck):
+    member, ticket = stuck
+    timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        member._mailbox.collect(ticket, 1000)  # one long wait: `wait` takes many short ones
+    timer.join()
+
+
+def test_other_signals_neither_end_nor_extend_a_native_wait(stuck):
+    member, ticket = stuck
+    heard, over = [], threading.Event()
+    before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(1))
+
+    def pester():  # a wait that began anew at each signal would never end
+        while not over.wait(0.01):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    thread = threading.Thread(target=pester)
+    thread.start()
+    try:
+        began = time.monotonic()
+        assert member._mailbox.collect(ticket, 0.5) is None
+        assert time.monotonic() - began >= 0.5
+        assert heard
+    finally:
+        over.set()
+        thread.join()
+        signal.signal(signal.SIGUSR1, before)
