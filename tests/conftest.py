@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def leave_nothing_behind(monkeypatch):
+def leave_nothing_behind(monkeypatch, tmp_path):
     """Each test has its own temporary folder and default socket, and must end what it starts."""
     with tempfile.TemporaryDirectory(prefix="meshd-test-") as folder:
         monkeypatch.setenv("TMPDIR", folder)

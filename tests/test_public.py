@@ -66,6 +66,7 @@ def stuck(write_program):
 
 def test_ctrl_c_ends_a_native_wait(stuck):
     member, ticket = stuck
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     timer = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         timer.start()

@@ -12,14 +12,13 @@ import msgspec
 import trio
 
 from meshd.cli.loop import run_trio
-from meshd.cli.show import Result, array_text, complain, group_text, show
+from meshd.cli.show import Result, array_text, complain, group_text, say, show
 from meshd.core.status import State
 from meshd.daemon.chaos import Chaos
 from meshd.daemon.host import Host
 from meshd.daemon.service import PARTING_S, Daemon, Options, make_folder, open_daemon
 from meshd.errors import Error, InputError
 from meshd.program.spec import Wish
-from meshd.text import printable
 
 _SHOWN_ARRAY_BYTES = 32
 
@@ -46,8 +45,8 @@ class Run:
 
     def output(self, group: str, rank: int, lines: list[str]) -> None:
         prefix = f"[{rank}] " * (self.wish.size > 1)
-        text = printable("\n".join(prefix + line for line in lines))
-        print(text, file=sys.stderr if self.as_json else sys.stdout, flush=True)
+        text = "\n".join(prefix + line for line in lines)
+        say(text, sys.stderr if self.as_json else sys.stdout)
 
     def failed(self, group: str, error: Error) -> None:
         """Said once, at the end."""
@@ -124,7 +123,7 @@ class Run:
 
 
 def _say_chaos(text: str) -> None:
-    print(f"chaos: {text}", file=sys.stderr, flush=True)
+    say(f"chaos: {text}", sys.stderr)
 
 
 async def _first_array(daemon: Daemon, host: Host) -> list[str]:

@@ -2,8 +2,9 @@
 
 import json
 import math
+import os
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 from meshd.errors import name_ranks
 from meshd.text import printable
@@ -11,12 +12,21 @@ from meshd.text import printable
 Result = dict[str, Any]
 
 
+def say(text: str, stream: TextIO) -> None:
+    """A reader that has gone, such as `head`, is no reason to stop working."""
+    try:
+        print(printable(text), file=stream, flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def complain(text: str) -> None:
-    print(f"meshd: {printable(text)}", file=sys.stderr, flush=True)
+    say(f"meshd: {text}", sys.stderr)
 
 
 def show(result: Result, text: str, as_json: bool) -> None:
-    print(json.dumps(_jsonable(result), default=str) if as_json else printable(text), flush=True)
+    say(json.dumps(_jsonable(result), default=str) if as_json else text, sys.stdout)
 
 
 def _jsonable(value: Any) -> Any:

@@ -46,7 +46,7 @@ class Publish:
     limit: int = NO_LIMIT
     add_view_u32: int | None = None  # add the word at this offset of the member's view to `arg`
     buffer: int | None = None  # lend this buffer first
-    folder: str | None = None  # name this folder first
+    folder: str | None = None  # where an export goes
 
 
 @dataclass(frozen=True)

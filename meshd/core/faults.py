@@ -57,6 +57,10 @@ class Strikes:
             self._losses.clear()
             self._failures = Counter({s: n for s, n in self._failures.items() if (s or 0) >= step})
 
+    def rested(self) -> None:
+        """A group with nothing left to do is not stuck, whatever its step."""
+        self._losses.clear()
+
     def reason_to_give_up(self, fault: Fault, *, new_epoch: bool) -> str | None:
         """Several ranks may fail in one attempt; only the first, which ends the epoch, counts."""
         self._losses[fault.rank] += 1

@@ -54,6 +54,7 @@ class Group:
         self._launch_due = True
         self._joining = set(self._places)
         self._veterans: set[Place] = set()  # their processes have been ready before
+        self._attached: set[Place] = set()  # they have left the previous epoch behind
         self._condemned: dict[Place, str] = {}
         self._view_bytes = 0
 
@@ -262,9 +263,9 @@ class Group:
         work = self._work
         owed = work.tickets.owed if work else [0] * self.spec.size
         self._watch.observe(members, owed, self._joining, now_s)
+        self._attached = {(r, node) for r, node in self._places if members[r].pulses[node]}
         for place, busy_s in self._watch.busy_s().items():
-            limit_s = self._deadline_s(place, attached=members[place[0]].pulses[place[1]] > 0)
-            if busy_s > limit_s and place not in self._back_off.due_s:
+            if busy_s > self._deadline_s(place) and place not in self._back_off.due_s:
                 doing = "did not start in time" if place in self._joining else "passed its deadline"
                 task_ms = self.spec.manifest.task_ms
                 self._condemn(place, f"{doing} (`task_ms` is {task_ms}) and was killed")
@@ -283,11 +284,15 @@ class Group:
                 "must make the same calls, and call ctx.finish() in the same step",
             )
 
-    def _deadline_s(self, place: Place, *, attached: bool) -> float:
+    def _straggles(self, place: Place) -> bool:
+        """Whether it is still inside a step or task of an epoch that is over."""
+        return place in self._joining & self._veterans and place not in self._attached
+
+    def _deadline_s(self, place: Place) -> float:
         task_s = self.spec.manifest.task_ms / 1000
         if place not in self._joining:
             return task_s + self._view_bytes / _SLOWEST_COMMIT_BYTES_PER_S
-        if place in self._veterans and not attached:  # still inside the old epoch's step
+        if self._straggles(place):
             return task_s + _REJOIN_GRACE_S
         return max(task_s, LAUNCH_DEADLINE_S)
 
@@ -314,6 +319,7 @@ class Group:
     def _exited(self, event: events.Exited, now_s: float) -> None:
         place = event.place
         fault = fault_of(event, self._step_of(place[0]), self._condemned.pop(place, None))
+        straggler = self._straggles(place)
         self._veterans.discard(place)
         self._restarts[fault.rank] += 1
         if self._keeps_mailboxes:
@@ -322,18 +328,21 @@ class Group:
             delay_s = self._back_off.schedule(place, now_s)
             self._actions.append(Log(f"restarting in {delay_s:g} s, because {fault}"))
         else:
-            self._recover(fault)
+            self._recover(fault, straggler=straggler)
 
-    def _recover(self, fault: Fault) -> None:
+    def _recover(self, fault: Fault, *, straggler: bool = False) -> None:
         if fault.own and not self._loaded:
             raise Error(str(fault))
         work = self._work
         blamed = fault.own and isinstance(work, Lockstep) and work.blame_request(fault)
         if not blamed and (
-            reason := self._strikes.reason_to_give_up(fault, new_epoch=not self._launch_due)
+            reason := self._strikes.reason_to_give_up(
+                fault, new_epoch=not (self._launch_due or straggler)
+            )
         ):
             raise Error(reason)
-        self._last_fault = str(fault)
+        if not straggler or not self._last_fault:
+            self._last_fault = str(fault)
         step = self.commit.step if self.commit else 0
         self._actions.append(Log(f"{fault.headline}; going back to step {step}"))
         self._end_epoch()
@@ -341,7 +350,7 @@ class Group:
     def _end_epoch(self) -> None:
         self._recoveries += not self._joining
         self._launch_due = True
-        self._joining = set(self._places)
+        self._joining, self._attached = set(self._places), set()
         if self._work:
             self._work.suspend()
 
@@ -365,6 +374,8 @@ class Group:
         if self._work:
             self._loaded |= self._work.initialised and self._work.live
             self._work.advance(now_s, self.running)
+            if self._work.settled:
+                self._strikes.rested()
 
     def _answer_waiters(self) -> None:
         if not self._waiters:
@@ -373,7 +384,7 @@ class Group:
         reached = {
             Milestone.LOADED: self._loaded,
             Milestone.FRESH: self._loaded,
-            Milestone.SETTLED: state in (State.STOPPED, State.DONE) or self.running,
+            Milestone.SETTLED: self.running or bool(self._work and self._work.settled),
             Milestone.ENDED: state is State.DONE or (self._unattended and state is State.STOPPED),
         }
         for call, milestone in list(self._waiters.items()):

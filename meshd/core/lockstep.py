@@ -258,6 +258,8 @@ class Lockstep(Work):
             self.actions.append(Reply(waiter.call, result))
 
     def _publish_next(self, now_s: float, running: bool) -> bool:
+        if self._exporting:  # ranks may leave it at different rounds, and must not meet in the next
+            return False
         if self._can_commit and (
             now_s >= self.ledger.commits.next_s or self._needs_commit(running)
         ):
@@ -302,6 +304,10 @@ class Lockstep(Work):
         self._goal = max(self._goal, self._limit)
         self.tickets.publish(_Grant(), Publish(OP_TASK, 0, self._limit))
         return True
+
+    @property
+    def _exporting(self) -> bool:
+        return any(isinstance(purpose, Export) for purpose in self.tickets.purposes())
 
     @property
     def _dirty(self) -> bool:

@@ -63,7 +63,7 @@ class Pool(Work):
         self.tickets.publish(_Init(), Publish(OP_INIT))
 
     def suspend(self) -> None:
-        self.live = False
+        self.live = self._initialised = False
         self.tickets = Tickets(self.spec.size, self.actions)
 
     def abandon_calls(self) -> list[Call]:

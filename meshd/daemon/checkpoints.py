@@ -26,7 +26,7 @@ from meshd.worker.messages import Snapshot
 
 VERSION = 1
 KEPT = 3
-_NAME = re.compile(r"step-(\d+)\.npz")
+_NAME = re.compile(r"step-(\d+)(?:-tasks-(\d+))?\.npz")
 _CONTENTS = "meshd:contents"  # no array's name has a colon
 
 
@@ -57,14 +57,16 @@ class Checkpoints:
         except OSError as error:
             raise InputError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
         found = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
-        # Oldest first, each with the client tasks that it is known to hold.
-        self._kept = {path: 0 for _, path in sorted((int(m[1]), p) for m, p in found if m)}
+        # Oldest first, each with the number of client tasks that it holds.
+        in_order = sorted((int(m[1]), int(m[2] or 0), path) for m, path in found if m)
+        self._kept = {path: tasks for _, tasks, path in in_order}
 
     def close(self) -> None:
         os.close(self._lock_fd)
 
     def save(self, commit: Commit, buffers: Buffers) -> Saved:
-        path = self._folder / f"step-{commit.step:012d}.npz"
+        tasks = f"-tasks-{commit.tasks}" if commit.tasks else ""
+        path = self._folder / f"step-{commit.step:012d}{tasks}.npz"
         try:
             self._write(path, commit, buffers)
         except OSError as error:
@@ -107,16 +109,13 @@ class Checkpoints:
         """Read the newest sound checkpoint into buffer 0."""
         for path in reversed(list(self._kept)):
             try:
-                commit = self._read(path, buffers)
+                return self._read(path, buffers)
             except (Error, MemoryError):
                 raise
             except Exception as error:  # zipfile and numpy raise a dozen kinds for a damaged file
                 warn(f"passing over the damaged checkpoint {path}: {error or type(error).__name__}")
                 del self._kept[path]
                 buffers.close()
-            else:
-                self._kept[path] = commit.tasks
-                return commit
         return None
 
     def _read(self, path: Path, buffers: Buffers) -> Commit:

@@ -28,6 +28,7 @@ class Child(Worker):
         os.set_blocking(self.output_fd, False)
         self.channel.socket.setblocking(False)
         self.output = Output()
+        self.has_joined = False
 
     def read_output(self) -> bytes | None:
         """Empty at the end of its output, and None if there is nothing just now."""

@@ -43,6 +43,7 @@ class Crew:
         self._buffers = buffers
         self._on_lines = on_lines
         self._epoch = -1
+        self._export_folder = ""
         self._links: Links | None = None
         self._memory = ExitStack()
         self._view_bytes: dict[int, int] = {}
@@ -109,16 +110,13 @@ class Crew:
             self._buffers.make(index, rank, self._view_bytes[rank])
 
     def publish(self, order: actions.Publish) -> None:
+        self._export_folder = order.folder or self._export_folder
         for rank, mailbox in enumerate(self.mailboxes):
             arg = order.arg
             if order.add_view_u32 is not None:
                 arg += int.from_bytes(mailbox.view.read(order.add_view_u32, 4), "little")
             if order.buffer is not None:
                 self._tell((rank, 0), messages.Lend(), self._buffers.get(order.buffer, rank).fd)
-            if order.folder is not None:  # any node may take the ticket
-                for node in range(self._spec.manifest.nodes):
-                    ticket = mailbox.next_ticket & U32_MAX
-                    self._tell((rank, node), messages.ExportTo(ticket, order.folder))
             mailbox.publish(order.op, arg & U32_MAX, order.limit)
 
     def _tell(self, place: Place, message: messages.ToWorker, *fds: int) -> None:
@@ -222,7 +220,10 @@ class Crew:
         match message:
             case messages.Reserve():
                 self._tell(place, messages.Reserved(mailbox.grow(message.view_bytes)))
+            case messages.WhereTo():
+                self._tell(place, messages.ExportTo(self._export_folder))
             case messages.Ready():
+                self.children[place].has_joined = True
                 _check_layout(message.arrays, message.view_bytes, mailbox.view.reserved_bytes)
                 self.arrays[rank], self._view_bytes[rank] = message.arrays, message.view_bytes
                 self._news.append(events.Ready(place, message.has_step, message.view_bytes))
@@ -259,14 +260,18 @@ class Crew:
         rank, node = place
         self._read_messages(place)
         self._collect(rank)
-        output = self.children[place].output
+        child = self.children[place]
         status = self._dismiss(place)
-        self._news += [*self.sample(), events.Exited(place, status, output.last_words())]
+        self._news += [*self.sample(), events.Exited(place, status, child.output.last_words())]
         text = (
             f"rank {rank} {messages.name_exit(status)} during the task, which may have run in part"
         )
         for ticket in self.mailboxes[rank].bury(node):
             self._news.append(events.Completed(rank, ticket, R_NONE, Status.LOST, text))
+        if not child.has_joined and all(other != rank for other, _ in self.children):
+            text = f"rank {rank} cannot start again, so the task did not run; see the daemon's log"
+            for ticket in self.mailboxes[rank].withdraw():
+                self._news.append(events.Completed(rank, ticket, R_NONE, Status.LOST, text))
 
     def _dismiss(self, place: Place) -> int:
         child = self.children[place]

@@ -119,13 +119,15 @@ class Host:
                     self.feed(self.crew.gather())
         finally:
             self._closing = True
-            self.crew.close()
-            with trio.CancelScope(shield=True):
-                async with self._saving:
-                    self.buffers.close()
-            if self._checkpoints:
-                self._checkpoints.close()
-            self._closed.set()
+            try:
+                self.crew.close()
+                with trio.CancelScope(shield=True):
+                    async with self._saving:
+                        self.buffers.close()
+                if self._checkpoints:
+                    self._checkpoints.close()
+            finally:
+                self._closed.set()
 
     def feed(self, batch: list[events.Event], *, quietly: bool = False) -> None:
         if self._closing:

@@ -204,6 +204,8 @@ class Daemon:
         host = self.host(name)
         if not 0 <= rank < (size := host.group.spec.size):
             raise InputError(f"{name} has ranks 0 to {size - 1}, not {rank}", Code.NOT_FOUND)
+        with suppress(Error):  # a failed group's last commit can still be read
+            await self._loaded(name)
         await host.reach(Milestone.FRESH)
         if commit := host.group.commit:
             step, arrays = commit.step, commit.snapshots[rank].arrays

@@ -86,6 +86,11 @@ class Mailbox:
             del self.open[ticket]
         return lost
 
+    def withdraw(self) -> list[int]:
+        """Close and return all open tickets. Only while no node is attached."""
+        tickets, self.open = list(self.open), {}
+        return tickets
+
     def close(self) -> None:
         """Tell the nodes to leave. The memory goes when the last of them has."""
         self._ring.close()

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
@@ -10,14 +9,21 @@ from meshd.errors import InputError
 from meshd.program.base import Program
 
 
-@cache
 def load_class(image: str, source: str) -> type[Program]:
-    """The one subclass of `Program` in the image's `program.py`. Errors name `source`."""
+    """The one subclass of `Program` in the image's `program.py`. Errors name `source`.
+
+    The image's modules are run anew each time, so that a worker which survives a recovery starts
+    out exactly as a replacement does.
+    """
     shown = Path(source, "program.py")
     spec = spec_from_file_location("program", Path(image, "program.py"))
     if spec is None or spec.loader is None:
         raise InputError(f"{shown} cannot be imported")
-    sys.path.insert(0, image)
+    if image not in sys.path:
+        sys.path.insert(0, image)
+    for name, old in list(sys.modules.items()):
+        if str(getattr(old, "__dict__", {}).get("__file__")).startswith(f"{image}/"):
+            del sys.modules[name]
     module = sys.modules["program"] = module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

@@ -11,7 +11,7 @@ import xxhash
 
 from meshd import native
 from meshd.errors import InputError
-from meshd.mailbox.gauges import STEP
+from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.region import write_from
 from meshd.mailbox.tickets import OP_TASK, PROGRAM_OPS, R_BAD_OP, R_NONE, U32_MAX
 from meshd.program.base import Program
@@ -62,11 +62,11 @@ class Device:
         except TypeError:
             raise TypeError(f"task() must return an int, not {type(result).__name__}") from None
 
-    async def init(self) -> int:
+    async def init(self, nodes: list[Gauges]) -> int:
         state, gauges = self.state, self.state.gauges
         if self.stepper and self.stepper.parked:
             raise InputError("init cannot run while a step is parked; finish that step first")
-        if gauges.counters[_INITS] or self._ctx.step:  # a second init gets a fresh view too
+        if any(node.counters[_INITS] for node in nodes):  # a second init gets a fresh view too
             np.frombuffer(state.view, np.uint8, state.layout.size_bytes)[:] = 0
             self._ctx._step = gauges.words[STEP] = 0
             state.finished = False

@@ -92,6 +92,8 @@ class Residence:
         )
         self._gauges = Gauges(control, launch.node)
         self._gauges.words[PULSE] = 1
+        self._gauges.words[TASKS] = 0  # a predecessor may have died in the middle of one
+        self._nodes = [Gauges(control, node) for node in range(launch.spec.manifest.nodes)]
 
     def serve(self) -> None:
         if self._ring.closed():
@@ -192,14 +194,14 @@ class Residence:
 
     def _perform(self, device: Device, number: int, op: int, limit: int) -> int:
         if op == OP_INIT:
-            return self._drive(device.init())
+            return self._drive(device.init(self._nodes))
         if op == OP_TASK and device.stepper and limit == NO_LIMIT:
             return device.stepper.run_batch(limit)
         if op == OP_TASK and device.stepper:
             return self._drive(device.run_to(device.stepper, limit, self._ring.closed))
         if op == OP_EXPORT:
-            while (order := self._owner.expect(messages.ExportTo)[0]).ticket != number:
-                pass  # another node took that one
+            self._owner.send(messages.WhereTo(self._launch.epoch))
+            order, _ = self._owner.expect(messages.ExportTo)
             return self._drive(device.export(Path(order.folder), lead=self._launch.rank == 0))
         if op == OP_COMMIT:
             self._commit(device, number)

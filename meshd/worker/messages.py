@@ -53,9 +53,8 @@ class Lend(Struct, frozen=True, tag=True):
 
 
 class ExportTo(Struct, frozen=True, tag=True):
-    """Goes to every node before an export ticket."""
+    """Answers `WhereTo`."""
 
-    ticket: int
     folder: str
 
 
@@ -68,6 +67,12 @@ ToWorker = Launch | Reserved | Lend | ExportTo
 class Reserve(Struct, frozen=True, tag=True):
     epoch: int
     view_bytes: int
+
+
+class WhereTo(Struct, frozen=True, tag=True):
+    """From the node that has taken an export ticket."""
+
+    epoch: int
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -93,7 +98,7 @@ class Trouble(Struct, frozen=True, tag=True):
     text: str
 
 
-FromWorker = Reserve | Ready | Committed | Trouble
+FromWorker = Reserve | WhereTo | Ready | Committed | Trouble
 
 
 def name_exit(status: int) -> str:

@@ -129,3 +129,4 @@ def test_each_command_drives_the_daemon(daemon, write_program, tmp_path):
     assert run("status")["groups"] == [run("status", "g")]
     assert run("unload", "g") == {"name": "g"}
     assert run("shutdown") == {}
+    assert daemon.process.wait(30) == 0

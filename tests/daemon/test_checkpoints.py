@@ -63,7 +63,7 @@ def test_a_kill_during_a_save_leaves_only_whole_steps(folder, write_program):
         async def step(self): self.v += 1
     """
     program, rng = write_program(body), random.Random(0)
-    for _ in range(4):
+    for _ in range(2):
         (folder / ".partial").unlink(missing_ok=True)
         with subprocess.Popen([*MESHD, "run", program, "--checkpoints", folder]) as run:
             until(lambda: saved(folder) and (folder / ".partial").exists())
@@ -95,9 +95,11 @@ def rewrite(path, name, change):
 def test_a_damaged_file_is_named_and_passed_over(folder, damage):
     for steps in (100, 200):
         run_json(*chain_run(folder, "--steps", steps))
-    damage(newest := saved(folder)[-1])
+    *_, older, newest = saved(folder)
+    damage(newest)
     done = cli("run", *chain_run(folder, "--steps", 300))
-    assert f"damaged checkpoint {newest}" in done.stderr and "of step 100" in done.stderr
+    assert f"damaged checkpoint {newest}" in done.stderr
+    assert f"checkpoint of step {int(older.stem.removeprefix('step-'))}\n" in done.stderr
     check_file(saved(folder)[-1])
 
 

@@ -64,7 +64,7 @@ here = lambda ctx, step=100: ctx.rank == 1 and ctx.step >= step
 plain_step = Chain.step
 """
 PHASES = {
-    "before a round": "trap(Chain, 'step', lambda p: here(p.ctx))",
+    "before a round": "trap(meshd.Context, 'allreduce', lambda ctx, _: here(ctx))",
     "released and waiting": """
 async def step(self):
     if self.ctx.step == 100 and self.ctx.rank == 0: time.sleep(0.3)
@@ -300,3 +300,59 @@ def test_unload_does_not_wait_for_a_back_off(daemon, client, write_program, tmp_
     assert client.status("it")["state"] == "recovering"
     client.unload("it")
     assert client.status() == {"groups": []}
+
+
+def test_survivors_run_the_programs_module_anew_as_replacements_do(client, write_program):
+    body = """
+        shared = np.random.default_rng(0)
+        def __init__(self, ctx):
+            self.ctx, self.v, self.data = ctx, ctx.array("v", 1, int), self.shared.integers(2**30)
+        async def step(self):
+            if (self.ctx.step, self.ctx.rank) == (5, 1) and first_time("died"):
+                os.kill(os.getpid(), signal.SIGKILL)
+            self.v += await self.ctx.allreduce(self.data)
+    """
+    folder = write_program(body)
+    for name in ("rough", "calm"):
+        client.load(folder, n=2, steps=10, name=name)
+        client.wait(name)
+    assert digests(client.status("rough")) == digests(client.status("calm"))
+
+
+def test_one_task_that_ends_every_rank_in_turn_is_one_failure(client, write_program):
+    body = """
+        async def step(self): pass
+        def task(self, op, arg):
+            time.sleep(self.ctx.rank / 10)
+            os._exit(1)
+    """
+    client.load(write_program(body), n=5)
+    with pytest.raises(meshd.Error, match="rolled back"):
+        client.task("it", 3)
+    assert client.stop("it")["state"] == "stopped"
+
+
+def test_an_idle_group_outlives_any_number_of_kills(daemon, client):
+    client.load(CHAIN, steps=1)
+    status = client.wait("chain")
+    for _ in range(27):
+        kill(pids(status)[0])
+        status = recovered(daemon, "chain", status)
+    check_chain(client)
+
+
+def test_calls_are_answered_while_a_worker_is_down(daemon, client, write_program, tmp_path):
+    body = """
+        def __init__(self, ctx): assert not (TMP / "broken").exists()
+        def task(self, op, arg): os._exit(1)
+    """
+    client.load(write_program(body))
+    with pytest.raises(meshd.Error, match="may have run in part"):
+        client.task("it", 3)
+    client.export("it", tmp_path / "out")
+    (tmp_path / "broken").touch()
+    with pytest.raises(meshd.Error, match="may have run in part"):
+        client.task("it", 3)
+    with pytest.raises(meshd.Error, match="did not run"):
+        client.task("it", 3)
+    client.stop("it")

@@ -83,3 +83,12 @@ def test_two_daemons_cannot_share_a_state_file(serve, tmp_path):
     serve("--state", "state")
     done = cli("serve", "--state", tmp_path / "state")
     assert done.returncode == 1 and "another meshd is using" in done.stderr
+
+
+def test_get_waits_for_the_tasks_to_be_run_again(serve, write_program):
+    body = "async def step(self): pass\ndef task(self, op, arg): self.v += arg"
+    daemon = serve("--state", "state")
+    daemon.client.load(write_program(body, "policy = 'on_demand'"))
+    daemon.client.task("it", 3, 7)
+    daemon.kill()
+    assert serve("--state", "state").client.get("it", "v")["values"][0] == 7

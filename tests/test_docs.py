@@ -1,0 +1,74 @@
+"""The docs' examples run, and their tables match the code.
+
+A fenced block with `file=PATH` is written there. `sh` and `python` blocks are run in order, with a
+daemon up. Other blocks are only shown.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from meshd.control.methods import METHODS
+from meshd.core.status import GroupStatus, MemberStatus
+from meshd.program.manifest import Manifest
+from support.daemons import cli
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w+)(?: file=(\S+))?\n(.*?)^```", re.MULTILINE | re.DOTALL)
+RUNNERS = {"sh": ["bash", "-euc"], "python": [sys.executable, "-c"]}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if any(b[0] in RUNNERS for b in BLOCK.findall(page.read_text()))],
+    ids=lambda page: page.name,
+)
+def test_the_examples_run(page, daemon, tmp_path):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | {"MESHD_SOCKET": str(daemon.socket), "PATH": path}
+    for language, file, text in BLOCK.findall(page.read_text()):
+        if file:
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            (tmp_path / file).write_text(text)
+        elif language in RUNNERS:
+            subprocess.run([*RUNNERS[language], text], cwd=tmp_path, env=environment, check=True)
+
+
+def test_the_readme_shows_what_make_run_prints():
+    output = re.sub(r"  timeouts \d+", "", cli("run", "train", "-n", 2, "--steps", 20000).stdout)
+    assert f"$ make run\n{output}$" in PAGES[0].read_text()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+                assert anchor in [h.lower().replace(" ", "-") for h in headings], (page, anchor)
+
+
+def methods_table():
+    rows = ["| Method | Parameters, with optional ones in brackets | Does |", "|---|---|---|"]
+    for name, params in METHODS.items():
+        fields = msgspec.structs.fields(params)
+        spelled = ", ".join(f"`{f.name}`" if f.required else f"[`{f.name}`]" for f in fields)
+        rows.append(f"| `{name}` | {spelled} | {params.__doc__} |")
+    return "\n".join(rows)
+
+
+def test_the_reference_is_complete():
+    control = (ROOT / "docs/control.md").read_text()
+    assert methods_table() in control, f"docs/control.md should have:\n{methods_table()}"
+    for field in (*GroupStatus.__dataclass_fields__, *MemberStatus.__dataclass_fields__):
+        assert f"`{field}`" in control
+    manifest = (ROOT / "docs/programs.md").read_text()
+    for key in Manifest.__struct_encode_fields__:
+        assert f"`{key}`" in manifest
