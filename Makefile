@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
 
-.PHONY: run test lint sanitize install-check soak bench clean
+.PHONY: run test lint sanitize install-check soak fuzz bench clean
 
 run: .venv/installed  ## Train a group of two
 	@$(BIN)/meshd run train -n 2 --steps 20000
@@ -24,6 +24,10 @@ install-check: .venv/installed-dev  ## A wheel and a git URL, each run outside t
 
 soak: .venv/installed-dev  ## 1,000 worker kills and 50 daemon kills
 	$(BIN)/pytest -m soak -s
+
+fuzz: .venv/installed-dev  ## The parsers under atheris, for SECONDS
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python tests/fuzz.py -max_total_time=$(or $(SECONDS),300) -timeout=5 -rss_limit_mb=1024
 
 bench: .venv/installed-bench  ## Measure beside the peers; ONLY=word picks measures by name
 	PATH="$(CURDIR)/.venv/openmpi/bin:$$PATH" $(BIN)/python tests/benchmarks/run.py $(ONLY)

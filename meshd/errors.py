@@ -32,6 +32,10 @@ class InputError(Error):
     code = Code.INVALID
 
 
+class Reshaped(InputError):
+    """A program does not declare the arrays of the view that it was to take over."""
+
+
 def error_for(code: Code, message: str) -> Error:
     ours = code in (Code.FAILED, Code.BUSY, Code.UNREACHABLE)
     return (Error if ours else InputError)(message, code)

@@ -137,6 +137,8 @@ class Member:
             raise Error(f"rank {self.rank} {messages.name_exit(worker.close())}") from None
         if isinstance(message, messages.Trouble):
             self._troubles[message.ticket] = message
+        elif isinstance(message, messages.Read):
+            worker.channel.send(messages.Copied(None))  # no other group is loaded
         return message
 
     def _await_ready(self) -> None:
@@ -146,6 +148,6 @@ class Member:
                     raise TimeoutError(f"rank {self.rank} did not start in {_LAUNCH_TIMEOUT_S} s")
                 if isinstance(said, messages.Reserve):
                     worker.channel.send(messages.Reserved(self._mailbox.grow(said.view_bytes)))
-                else:
+                elif isinstance(said, messages.Trouble):
                     self._fail(None)
             self.view = np.frombuffer(self._mailbox.view.map(), np.uint8, said.view_bytes)

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from meshd.cli import meshd
 from meshd.control.methods import METHODS
 from meshd.core.status import GroupStatus, MemberStatus
 from meshd.program.manifest import Manifest
@@ -69,6 +70,20 @@ def test_the_reference_is_complete():
     assert methods_table() in control, f"docs/control.md should have:\n{methods_table()}"
     for field in (*GroupStatus.__dataclass_fields__, *MemberStatus.__dataclass_fields__):
         assert f"`{field}`" in control
-    manifest = (ROOT / "docs/programs.md").read_text()
+    manual = (ROOT / "docs/commands.md").read_text()
+    for name, command in meshd.commands.items():
+        assert f"`meshd {name}" in manual and "For example" in command.epilog
+        assert all(f"{p.opts[-1]}" in manual for p in command.params if p.opts[-1][0] == "-")
+    manifest = (ROOT / "docs/manifest.md").read_text()
     for key in Manifest.__struct_encode_fields__:
         assert f"`{key}`" in manifest
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = " ".join(
+        path.read_text() for d in ("meshd", "relay") for path in (ROOT / d).rglob("*.py")
+    )
+    quoted = re.findall(
+        r"^\| ``? ?(.+?) ?``? \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M
+    )
+    assert len(quoted) > 15 and [message for message in quoted if message not in source] == []

@@ -5,16 +5,27 @@ from typing import NoReturn
 
 import click
 
-from meshd.cli.commands import meshd
+from meshd.cli import commands, tools  # noqa: F401 (they add their subcommands)
+from meshd.cli.options import meshd
 from meshd.cli.show import complain
 from meshd.errors import Error, InputError
 
 INTERRUPTED = 130
 
+# The original meshd has no subcommands: started with one of these, it serves.
+_ORIGINAL_FLAGS = (
+    "--programs", "--autoload", "--state", "--control", "--http", "--logs", "--backend",
+    "--cluster", "--peer",
+)  # fmt: skip
+_ORIGINAL_PORT = "127.0.0.1:7700"
+
 
 def main() -> NoReturn:
+    args = sys.argv[1:]
+    if args and args[0].partition("=")[0] in _ORIGINAL_FLAGS:
+        args = ["serve", "--control", _ORIGINAL_PORT, *args]  # a later --control wins
     try:
-        status = meshd.main(prog_name="meshd", standalone_mode=False)
+        status = meshd.main(args, prog_name="meshd", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         status = 2

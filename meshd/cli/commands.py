@@ -1,230 +1,214 @@
-"""Every subcommand's arguments and help."""
+"""The subcommands that talk to a daemon."""
 
-from collections.abc import Callable
+import os
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import click
 
-from meshd.cli.show import Result, array_text, complain, group_text, show
-
-if TYPE_CHECKING:
-    from meshd.control.client import Client
-
-Command = TypeVar("Command", bound=Callable[..., Any])
-
-
-def _all(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def apply(command: Command) -> Command:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
-def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
-    """These options may stand before the subcommand or after it."""
-    if value:
-        context.meta[f"meshd.{option.name}"] = value
+from meshd.cli.options import (
+    U32,
+    any_group_name,
+    chosen,
+    connect,
+    group_name,
+    program_options,
+    report,
+    subcommand,
+)
+from meshd.cli.plot import plot_metrics
+from meshd.cli.show import array_text, catalog_text, complain, group_text, hex_text
+from meshd.errors import Code, Error
+from meshd.text import log_line
 
 
-def _chosen(option: str) -> Any:
-    return click.get_current_context().meta.get(f"meshd.{option}")
-
-
-_socket = click.option(
-    "--socket", metavar="PATH", expose_value=False, callback=_remember,
-    help="The daemon's socket. [default: $MESHD_SOCKET, else a private one]",
-)  # fmt: skip
-_json = click.option(
-    "--json", is_flag=True, expose_value=False, callback=_remember,
-    help="Print one JSON value on stdout, and nothing else there.",
-)  # fmt: skip
-_program = _all(
-    click.argument("program"),
-    click.option("-n", type=int, default=1, metavar="N", help="Members, 1 to 64. [default: 1]"),
-    click.option("--steps", type=int, metavar="S", help="End after this many steps."),
-    click.option(
-        "--link", type=click.Choice(["relay", "direct"]), default="relay",
-        help="How members exchange; the results are the same. [default: relay]",
-    ),
-    click.option("--config", metavar="FILE", help="Settings, as TOML, JSON or YAML."),
-    click.option("--set", multiple=True, metavar="KEY=VALUE", help="One setting. Repeatable."),
-)  # fmt: skip
-_name = click.argument("name")
-
-
-class _U32(click.ParamType):  # type: ignore[type-arg]
-    name = "u32"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        text = str(value).lower()
-        try:
-            number = int(text, 16 if text.startswith("0x") else 10)
-        except ValueError:
-            number = -1
-        if not 0 <= number <= 0xFFFFFFFF:
-            self.fail(f"{value!r} is not a number from 0 to 0xffffffff.", param, ctx)
-        return number
-
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="meshd", message="meshd %(version)s")
-@_socket
-@_json
-def meshd() -> None:
-    """Run device programs and data-parallel training without the hardware.
-
-    \b
-    meshd run train -n 2 --steps 20000     one group, start to end
-    meshd serve &                          or a daemon that holds many
-    meshd load train -n 2 && meshd status
-    """
-
-
-def _command(function: Callable[..., Any]) -> click.Command:
-    return meshd.command()(_all(_socket, _json)(function))
-
-
-def _client() -> "Client":
-    from meshd.control.client import Client
-
-    return click.get_current_context().with_resource(Client(_chosen("socket")))
-
-
-def _show(result: Result, text: str | None = None) -> None:
-    show(result, group_text(result) if text is None else text, _chosen("json"))
-
-
-@_command
-@_program
-@click.option("--out", type=Path, metavar="DIR", help="Write the results here.")
-@click.option("--checkpoints", type=Path, metavar="DIR", help="Save here, and resume from here.")
-@click.option("--chaos", type=int, metavar="SEED", help="Kill and pause workers along the way.")
-def run(
-    program: str, n: int, steps: int | None, link: str, config: str | None, set: tuple[str, ...],
-    out: Path | None, checkpoints: Path | None, chaos: int | None,
-) -> int:  # fmt: skip
-    """Run one group to its end, on a daemon of its own.
-
-    PROGRAM is a catalog name, such as train, or a folder.
-    """
-    from meshd.cli.run import Run
-    from meshd.program.spec import Wish
-
-    wish = Wish(program, Path.cwd(), n, steps, None, link, config, list(set))
-    return Run(wish, out, checkpoints, chaos, bool(_chosen("json"))).main()
-
-
-@_command
-@click.option(
-    "--programs", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    metavar="DIR", help="A folder of program folders, to add to the catalog.",
-)  # fmt: skip
-@click.option("--state", type=Path, metavar="FILE", help="Bring groups back after a restart.")
-@click.option(
-    "--memory-mb", type=click.IntRange(1), metavar="MB",
-    help="The budget for shared memory. [default: 3/4 of the machine's]",
-)  # fmt: skip
-def serve(programs: Path | None, state: Path | None, memory_mb: int | None) -> None:
-    """Run the daemon, until `meshd shutdown`, Ctrl-C or SIGTERM."""
-    from meshd.cli.serve import main
-    from meshd.daemon.service import Options
-
-    main(_chosen("socket"), Options(programs, state, memory_mb and memory_mb << 20))
-
-
-@_command
-@_program
+@subcommand("meshd load train -n 2 --name first")
+@program_options
 @click.option("--name", metavar="NAME", help="The group's name. [default: the program's]")
 def load(program: str, **options: Any) -> None:
     """Load a group and start it.
 
     PROGRAM is a catalog name, such as train, or a folder.
     """
-    _show(_client().load(program, **options))
+    report(connect().load(program, **options))
 
 
-@_command
-@click.argument("name", required=False)
+@subcommand("meshd status train --json")
+@any_group_name
 def status(name: str | None) -> None:
     """Show one group, or all."""
-    result = _client().status(name)
+    result = connect().status(name)
     groups = [result] if name is not None else result["groups"]
-    _show(result, "\n".join(map(group_text, groups)) or "no groups are loaded")
+    report(result, "\n".join(map(group_text, groups)) or "no groups are loaded")
 
 
-@_command
-@_name
+@subcommand("meshd wait train && meshd export train results")
+@group_name
 def wait(name: str) -> int:
     """Wait until a group is done (exit 0) or has failed (exit 1)."""
-    result = _client().wait(name)
-    _show(result, group_text(result, with_error=False))
+    result = connect().wait(name)
+    report(result, group_text(result, with_error=False))
     if result["error"]:
         complain(f"{name} failed: {result['error']}")
     return int(result["state"] == "failed")
 
 
-@_command
-@_name
-@click.argument("op", type=_U32())
-@click.argument("arg", type=_U32(), default=0)
+@subcommand("meshd task hello 0 5")
+@group_name
+@click.argument("op", type=U32())
+@click.argument("arg", type=U32(), default=0)
 def task(name: str, op: int, arg: int) -> None:
     """Run a task on every member. OP and ARG are decimal, or hex with 0x."""
-    result = _client().task(name, op, arg)
-    _show(result, f"result {result['result']} at step {result['step']}")
+    result = connect().task(name, op, arg)
+    report(result, f"result {result['result']} at step {result['step']}")
 
 
-@_command
-@_name
+@subcommand("meshd get train params --rank 1")
+@group_name
 @click.argument("array")
 @click.option("--rank", type=int, default=0, metavar="R", help="Whose copy. [default: 0]")
 def get(name: str, array: str, rank: int) -> None:
     """Print a named array from the last commit."""
-    result = _client().get(name, array, rank)
-    _show(result, f"step {result['step']}\n{array_text(array, result['values'])}")
+    result = connect().get(name, array, rank)
+    report(result, f"step {result['step']}\n{array_text(array, result['values'])}")
 
 
-@_command
-@_name
+@subcommand("meshd advance mine 100")
+@group_name
 @click.argument("steps", type=int)
 def advance(name: str, steps: int) -> None:
     """Run steps of an on_demand step program."""
-    _show(_client().advance(name, steps))
+    report(connect().advance(name, steps))
 
 
-@_command
-@_name
+@subcommand("meshd export train results")
+@group_name
 @click.argument("dir")
 def export(name: str, dir: str) -> None:
     """Write what `run --out` would."""
-    result = _client().export(name, dir)
-    _show(result, f"exported {name} to {result['dir']}")
+    result = connect().export(name, dir)
+    plot_metrics(Path(result["dir"]))
+    report(result, f"exported {name} to {result['dir']}")
 
 
-@_command
-@_name
+@subcommand("meshd start train")
+@group_name
 def start(name: str) -> None:
     """Let a stopped group go on."""
-    _show(_client().start(name))
+    report(connect().start(name))
 
 
-@_command
-@_name
+@subcommand("meshd stop train")
+@group_name
 def stop(name: str) -> None:
     """Stop a group between two steps."""
-    _show(_client().stop(name))
+    report(connect().stop(name))
 
 
-@_command
-@_name
+@subcommand("meshd reset train")
+@group_name
+def reset(name: str) -> None:
+    """Start again on a zeroed view. Counters stay."""
+    report(connect().reset(name))
+
+
+@subcommand("meshd upgrade mine ./mine-v2")
+@group_name
+@click.argument("program", required=False)
+def upgrade(name: str, program: str | None) -> None:
+    """Switch all members to new code, at one step.
+
+    PROGRAM defaults to the folder that the group came from. The view is kept if `view_abi` and
+    the arrays are unchanged.
+    """
+    result = connect().upgrade(name, program)
+    report(result, f"view {result['view']}\n{group_text(result)}")
+
+
+@subcommand("meshd rollback train")
+@group_name
+def rollback(name: str) -> None:
+    """Go back to the code before the last upgrade."""
+    result = connect().rollback(name)
+    report(result, f"view {result['view']}\n{group_text(result)}")
+
+
+def _bytes_of(text: str | None) -> bytes:
+    """One byte past the daemon's limit is enough for it to refuse."""
+    return sys.stdin.buffer.read(2**20 + 1) if text in (None, "-") else os.fsencode(text or "")
+
+
+@subcommand("meshd req mine < query.bin > answer.bin")
+@group_name
+@click.argument("body", required=False)
+def req(name: str, body: str | None) -> None:
+    """Send a request, BODY or else stdin, and print the response."""
+    result = connect().req(name, _bytes_of(body))
+    if chosen("json") or sys.stdout.isatty():
+        report(result, result["response"].decode(errors="backslashreplace"))
+    else:
+        sys.stdout.buffer.write(result["response"])
+
+
+@subcommand("meshd input mine 'some text'")
+@group_name
+@click.argument("text", required=False)
+def input(name: str, text: str | None) -> None:
+    """Add TEXT, or else stdin, to a program's input queue."""
+    result = connect().input(name, _bytes_of(text))
+    report(result, f"queued {result['bytes']} bytes at step {result['step']}")
+
+
+@subcommand("meshd peek train 0x10 4")
+@group_name
+@click.argument("offset", type=U32())
+@click.argument("length", type=U32())
+@click.option("--rank", type=int, default=0, metavar="R", help="Whose view. [default: 0]")
+def peek(name: str, offset: int, length: int, rank: int) -> None:
+    """Print live bytes of a view. OFFSET is a multiple of 4."""
+    result = connect().peek(name, offset, length, rank)
+    report(result, hex_text(offset, result["data"]))
+
+
+@subcommand("meshd catalog")
+def catalog() -> None:
+    """List the programs that can be loaded by name, with their settings."""
+    try:
+        result = connect().catalog()
+    except Error as error:
+        if error.code is not Code.UNREACHABLE:
+            raise
+        from meshd.program.catalog import describe
+
+        result = {"programs": describe()}  # what `meshd run` can run
+    report(result, catalog_text(result["programs"]))
+
+
+@subcommand("meshd logs train -f")
+@any_group_name
+@click.option("-n", "--lines", type=click.IntRange(0), default=50, help="How many. [default: 50]")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing new lines.")
+def logs(name: str | None, lines: int, follow: bool) -> None:
+    """Print the daemon's log and what workers wrote, for one group or all."""
+    client = connect()
+    result = client.logs(name, lines)
+    while True:
+        if result["lines"] or chosen("json"):
+            report(result, "\n".join(log_line(**line) for line in result["lines"]))
+        if not follow or os.path.samestat(os.fstat(1), os.stat(os.devnull)):  # its reader has gone
+            return
+        result = client.logs(name, after=result["next"])
+
+
+@subcommand("meshd unload train")
+@group_name
 def unload(name: str) -> None:
     """End a group's workers, and forget it."""
-    _show(_client().unload(name), f"unloaded {name}")
+    report(connect().unload(name), f"unloaded {name}")
 
 
-@_command
+@subcommand("meshd shutdown")
 def shutdown() -> None:
     """End the daemon and its workers."""
-    _show(_client().shutdown(), "the daemon has shut down")
+    report(connect().shutdown(), "the daemon has shut down")

@@ -12,11 +12,13 @@ import msgspec
 import trio
 
 from meshd.cli.loop import run_trio
+from meshd.cli.plot import plot_metrics
 from meshd.cli.show import Result, array_text, complain, group_text, say, show
 from meshd.core.status import State
 from meshd.daemon.chaos import Chaos
 from meshd.daemon.host import Host
-from meshd.daemon.service import PARTING_S, Daemon, Options, make_folder, open_daemon
+from meshd.daemon.roster import PARTING_S
+from meshd.daemon.service import Daemon, Options, make_folder, open_daemon
 from meshd.errors import Error, InputError
 from meshd.program.spec import Wish
 
@@ -101,6 +103,7 @@ class Run:
         if self.out and not error:
             try:
                 await daemon.export(name, self.out.absolute())
+                plot_metrics(self.out)
             except Error as failure:
                 error = failure
         host.crew.read_output()

@@ -1,92 +1,115 @@
 """`meshd serve`."""
 
 import os
-import queue
 import signal
-import threading
-import time
-from contextlib import suppress
+import socket
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
 import trio
 
 from meshd.cli.loop import run_trio
+from meshd.control import methods, tcp
 from meshd.control.address import SocketPath, socket_path
+from meshd.control.dispatch import Desk
 from meshd.control.server import Server, claim
-from meshd.daemon.service import Options, open_daemon
+from meshd.control.text_port import TextPort
+from meshd.daemon.log import Log
+from meshd.daemon.service import Options, make_folder, open_daemon
 from meshd.errors import Error
-from meshd.text import printable
-
-_MAX_QUEUED_WRITES = 256
-_FLUSH_S = 1.0
+from meshd.program.catalog import catalog
+from meshd.program.manifest import read_manifest
 
 
-class Log:
-    """Writes to stderr from a thread, so that a reader who stalls cannot stall the daemon."""
+@dataclass(frozen=True)
+class Serve:
+    socket_flag: SocketPath
+    options: Options
+    autoload: bool
+    control: str | None
+    control_open: bool
+    http: str | None
+    logs: Path | None
+    json_logs: bool
 
-    def __init__(self) -> None:
-        self._queue: queue.Queue[tuple[str, list[str]] | None] = queue.Queue(_MAX_QUEUED_WRITES)
-        self._dropped = 0
-        self._thread = threading.Thread(target=self._write, daemon=True)
-        self._thread.start()
-
-    def log(self, group: str, text: str) -> None:
-        self._put(group, text.split("\n"))
-
-    def output(self, group: str, rank: int, lines: list[str]) -> None:
-        self._put(f"{group}[{rank}]", lines)
-
-    def failed(self, group: str, error: Error) -> None:
-        self.log(group, f"failed: {error}")
-
-    def _put(self, source: str, lines: list[str]) -> None:
-        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+    def main(self) -> None:
+        if self.logs:
+            make_folder(self.logs)
+        log = Log(self.logs and self.logs.absolute(), as_json=self.json_logs)
         try:
-            if self._dropped:
-                note = f"dropped {self._dropped} lines, which came faster than stderr took them"
-                self._queue.put_nowait((f"{stamp} meshd", [note]))
-                self._dropped = 0
-            self._queue.put_nowait((f"{stamp} {source}", lines))
-        except queue.Full:
-            self._dropped += len(lines)
+            run_trio(lambda: self._serve(log))
+        finally:
+            log.close()
 
-    def _write(self) -> None:
-        while item := self._queue.get():
-            prefix, lines = item
-            data = printable("".join(f"{prefix}: {line}\n" for line in lines)).encode()
-            with suppress(OSError):
-                while data:
-                    data = data[os.write(2, data) :]
+    async def _serve(self, log: Log) -> None:
+        path, systemd = socket_path(self.socket_flag), os.environ.pop("NOTIFY_SOCKET", None)
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            with ExitStack() as stack:
+                control = http = None
+                if self.control:
+                    control = tcp.listen(
+                        self.control, "--control", loopback_only=not self.control_open
+                    )
+                    stack.enter_context(control)
+                if self.http:
+                    http = stack.enter_context(tcp.listen(self.http, "--http"))
+                listener = stack.enter_context(claim(path))
 
-    def close(self) -> None:
-        with suppress(queue.Full):
-            self._queue.put(None, timeout=_FLUSH_S)
-            self._thread.join(_FLUSH_S)
+                async with open_daemon(log, self.options) as daemon, trio.open_nursery() as nursery:
+                    server = Server(Desk(daemon, log))
+
+                    async def end_on_signal() -> None:
+                        await anext(signals)
+                        server.ending.set()
+
+                    async def open_up() -> None:
+                        """Clients queue meanwhile, so none of them sees a catalog half loaded."""
+                        if self.autoload:
+                            await self._autoload(server.desk)
+                        daemon.spares.refill()
+                        self._open_ports(nursery, server.desk, control, http)
+                        nursery.start_soon(server.serve, listener)
+                        log.log("meshd", f"serving {path}")
+                        _notify(systemd, b"READY=1")
+
+                    nursery.start_soon(end_on_signal)
+                    nursery.start_soon(open_up)
+                    await server.ending.wait()
+                    _notify(systemd, b"STOPPING=1")
+                    await daemon.roster.part()
+                    nursery.cancel_scope.cancel()
+            server.say_farewell()
+
+    def _open_ports(
+        self, nursery: trio.Nursery, desk: Desk, control: socket.socket | None,
+        http: socket.socket | None,
+    ) -> None:  # fmt: skip
+        if control:
+            desk.log.log("meshd", f"text port at {tcp.spell(control)}")
+            nursery.start_soon(TextPort(desk, open_to_all=self.control_open).serve, control)
+        if http:
+            from meshd.control import http_port
+
+            desk.log.log("meshd", f"HTTP at http://{tcp.spell(http)}")
+            nursery.start_soon(http_port.serve, desk.daemon, http)
+
+    async def _autoload(self, desk: Desk) -> None:
+        """From --programs if that is given, and else from the shipped programs."""
+        root = self.options.programs
+        for program, folder in sorted(catalog(root).items()):
+            if root in (None, folder.parent):
+                try:
+                    manifest = read_manifest(folder)
+                    if manifest.autostart and manifest.name not in desk.daemon.roster.seats:
+                        await desk.perform(methods.Load(program))
+                except Error as error:
+                    desk.log.log("meshd", f"cannot autoload {program}: {error}")
 
 
-def main(socket: SocketPath, options: Options) -> None:
-    log = Log()
-    try:
-        run_trio(lambda: _serve(socket, options, log))
-    finally:
-        log.close()
-
-
-async def _serve(socket: SocketPath, options: Options, log: Log) -> None:
-    path = socket_path(socket)
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        with claim(path) as listener:
-            async with open_daemon(log, options) as daemon, trio.open_nursery() as nursery:
-                server = Server(daemon, lambda text: log.log("meshd", text))
-
-                async def end_on_signal() -> None:
-                    await anext(signals)
-                    server.ending.set()
-
-                nursery.start_soon(end_on_signal)
-                nursery.start_soon(server.serve, listener)
-                daemon.warm_up()
-                log.log("meshd", f"serving {path}")
-                await server.ending.wait()
-                await daemon.part()
-                nursery.cancel_scope.cancel()
-        server.say_farewell()
+def _notify(address: str | None, state: bytes) -> None:
+    """See sd_notify(3)."""
+    if address:
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            target = f"\0{address[1:]}" if address.startswith("@") else address
+            sock.sendto(state, socket.MSG_DONTWAIT, target)

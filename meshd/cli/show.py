@@ -30,7 +30,7 @@ def show(result: Result, text: str, as_json: bool) -> None:
 
 
 def _jsonable(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null; a complex number becomes a pair."""
+    """JSON has no NaN or infinity, so they become null; bytes and complex numbers become lists."""
     if hasattr(value, "tolist"):
         if value.dtype.char in "gG":  # tolist() leaves long doubles as they are
             value = value.astype({"g": "d", "G": "D"}[value.dtype.char])
@@ -40,6 +40,8 @@ def _jsonable(value: Any) -> Any:
             return {key: _jsonable(item) for key, item in value.items()}
         case list() | tuple():
             return [_jsonable(item) for item in value]
+        case bytes():
+            return list(value)
         case complex():
             return _jsonable([value.real, value.imag])
         case float() if not math.isfinite(value):
@@ -48,7 +50,27 @@ def _jsonable(value: Any) -> Any:
 
 
 def metrics_text(metrics: dict[str, float]) -> str:
-    return ", ".join(f"{name} {value:.6g}" for name, value in metrics.items())
+    return ", ".join(
+        f"{name} {value:{'.6g' * isinstance(value, float)}}" for name, value in metrics.items()
+    )
+
+
+def catalog_text(programs: list[Result]) -> str:
+    width = max((len(program["name"]) for program in programs), default=0)
+    lines = []
+    for program in programs:
+        settings = "  ".join(f"{k}={json.dumps(v)}" for k, v in program["settings"].items())
+        lines.append(f"{program['name']:{width}}  {program['error'] or program['description']}")
+        lines += [f"{'':{width}}    {settings}"] * bool(settings)
+    return "\n".join(lines)
+
+
+def hex_text(offset: int, data: bytes) -> str:
+    rows = ((offset + at, data[at : at + 16]) for at in range(0, len(data), 16))
+    return "\n".join(
+        f"{at:08x}  {row.hex(' ', -4):35}  {''.join(chr(b) if 32 <= b < 127 else '.' for b in row)}"
+        for at, row in rows
+    )
 
 
 def group_text(status: Result, *, with_error: bool = True) -> str:
@@ -63,6 +85,8 @@ def group_text(status: Result, *, with_error: bool = True) -> str:
     lines = [head, *(f"  rank {member['rank']}  {_member_text(member)}" for member in members)]
     if len(members) > 1 and members[0]["digest"] and len({m["digest"] for m in members}) == 1:
         lines.append(f"  all {len(members)} members hold the same bits")
+    if status["fields"]:
+        lines.append(f"  {metrics_text(status['fields'])}")
     if late := status["waiting_for"]:
         lines.append(f"  waiting for {name_ranks(late)} for {status['waited_s']} s")
     if status["checkpoint_error"]:

@@ -56,6 +56,32 @@ class Calls(ABC, Generic[Result]):
     def stop(self, name: str) -> Result:
         return self._call("stop", name=name)
 
+    def reset(self, name: str) -> Result:
+        return self._call("reset", name=name)
+
+    def upgrade(
+        self, name: str, program: StrPath | None = None, *, cwd: StrPath | None = None
+    ) -> Result:
+        return self._call("upgrade", name=name, program=program, cwd=cwd or os.getcwd())
+
+    def rollback(self, name: str) -> Result:
+        return self._call("rollback", name=name)
+
+    def req(self, name: str, body: bytes | str = b"") -> Result:
+        return self._call("req", name=name, body=body)
+
+    def input(self, name: str, text: bytes | str) -> Result:
+        return self._call("input", name=name, text=text)
+
+    def peek(self, name: str, offset: int, length: int, rank: int = 0) -> Result:
+        return self._call("peek", name=name, offset=offset, length=length, rank=rank)
+
+    def catalog(self) -> Result:
+        return self._call("catalog")
+
+    def logs(self, name: str | None = None, lines: int = 50, after: int | None = None) -> Result:
+        return self._call("logs", name=name, lines=lines, after=after)
+
     def unload(self, name: str) -> Result:
         return self._call("unload", name=name)
 

@@ -1,13 +1,25 @@
-"""From a method's name and parameters to the daemon, and back to plain values."""
+"""From a method's name and parameters to the daemon, and back to plain values, for every port."""
 
+import traceback
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from meshd.control import methods
+from meshd.core.status import GroupStatus
+from meshd.daemon.log import Log
 from meshd.daemon.service import Daemon
-from meshd.errors import Code, InputError, suggest
+from meshd.errors import Code, Error, InputError, name_bytes, suggest
+from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
+from meshd.program import catalog
+from meshd.program.manifest import MAX_BODY_BYTES
 from meshd.program.spec import Wish
+
+_LOGGED = (
+    methods.Load, methods.Unload, methods.Start, methods.Stop, methods.Reset, methods.Upgrade,
+    methods.Rollback,
+)  # fmt: skip
 
 
 def parse(method: object, params: object) -> methods.Params:
@@ -18,39 +30,104 @@ def parse(method: object, params: object) -> methods.Params:
         )
     if not isinstance(params, list) or len(params) > 1:
         raise InputError(f"{method}: params must be an array that holds one map")
+    given = params[0] if params else {}
+    if method in ("req", "input") and isinstance(given, dict):  # text stands for its UTF-8
+        given = given | {
+            k: given[k].encode() for k in ("body", "text") if type(given.get(k)) is str
+        }
     try:
-        return msgspec.convert(params[0] if params else {}, methods.METHODS[method])
+        return msgspec.convert(given, methods.METHODS[method])
     except msgspec.ValidationError as error:
         raise InputError(f"{method}: {str(error).replace('`$.', '`')[:300]}") from None
 
 
-async def dispatch(daemon: Daemon, call: methods.Params) -> object:
-    return msgspec.to_builtins(await _perform(daemon, call), builtin_types=(bytearray,))
+def _plain(value: object) -> Any:
+    return msgspec.to_builtins(value, builtin_types=(bytes, bytearray))
 
 
-async def _perform(daemon: Daemon, call: methods.Params) -> object:
-    match call:
-        case methods.Task(name, op, arg):
-            return await daemon.task(name, op, arg)
-        case methods.Status(name):
-            return {"groups": daemon.statuses()} if name is None else daemon.host(name).status()
-        case methods.Load(program, n, steps, name, link, config, assignments, cwd):
-            wish = Wish(
-                program, Path(cwd or ".").absolute(), n, steps, name, link, config, assignments
-            )
-            return await daemon.load(wish)
-        case methods.Wait(name):
-            return await daemon.wait(name)
-        case methods.Get(name, array, rank):
-            return await daemon.get(name, array, rank)
-        case methods.Advance(name, steps):
-            return await daemon.advance(name, steps)
-        case methods.Export(name, folder, cwd):
-            await daemon.export(name, path := Path(cwd or ".", folder).absolute())
-            return {"dir": str(path)}
-        case methods.Start(name) | methods.Stop(name):
-            return await daemon.switch(name, running=isinstance(call, methods.Start))
-        case methods.Unload(name):
-            await daemon.unload(name)
-            return {"name": name}
-    raise InputError(f"{type(call).__name__.lower()} is not for the daemon's groups")
+class Desk:
+    def __init__(self, daemon: Daemon, log: Log) -> None:
+        self.daemon = daemon
+        self.log = log
+
+    async def perform(self, call: methods.Params, *, running: bool = True) -> dict[str, Any]:
+        """Raises nothing but `Error`. `running` says whether a load also starts the group."""
+        try:
+            result = await self._perform(call, running)
+        except Error:
+            raise
+        except Exception as error:
+            self.log.log("meshd", f"internal error:\n{traceback.format_exc()}")
+            raise Error(f"internal error: {error!r}; the daemon's log has the traceback") from None
+        if isinstance(call, _LOGGED):
+            outcome = f"{result['state']} at step {result['step']}" if "state" in result else "gone"
+            self.log.log(result["name"], f"{type(call).__name__.lower()}: {outcome}")
+        return result
+
+    async def _perform(self, call: methods.Params, running: bool) -> dict[str, Any]:
+        daemon = self.daemon
+        match call:
+            case methods.Task(name, op, arg):
+                done = await daemon.task(name, op, arg)
+                return {"result": done.result, "step": done.step}
+            case methods.Req(name, body):
+                done = await daemon.task(name, OP_REQUEST, len(body), _bounded(body))
+                return {"response": done.response or b"", "step": done.step}
+            case methods.Input(name, text):
+                done = await daemon.task(name, OP_INPUT, len(text), _bounded(text))
+                return {"bytes": done.result, "step": done.step}
+            case methods.Status(None):
+                return {"groups": _plain(daemon.statuses())}
+            case methods.Get(name, array, rank):
+                return dict(_plain(await daemon.get(name, array, rank)))
+            case methods.Peek(name, offset, length, rank):
+                return {"data": await daemon.peek(name, offset, length, rank)}
+            case methods.Export(name, folder, cwd):
+                await daemon.export(name, path := Path(cwd or ".", folder).absolute())
+                return {"dir": str(path)}
+            case methods.Upgrade(name, program, cwd):
+                return _upgraded(*await daemon.upgrade(name, program, Path(cwd or ".").absolute()))
+            case methods.Rollback(name):
+                return _upgraded(*await daemon.rollback(name))
+            case methods.Unload(name):
+                await daemon.roster.unload(name)
+                return {"name": name}
+            case methods.Catalog():
+                return {"programs": catalog.describe(daemon.programs)}
+            case methods.Logs(name, count, after):
+                lines, position = await self.log.read(name, count, after)
+                if name is not None and not lines and name != "meshd":
+                    daemon.host(name)  # a misspelt name is an error, not an empty log
+                return {"lines": _plain(lines), "next": position}
+        return dict(_plain(await self._status_after(call, running)))
+
+    async def _status_after(self, call: methods.Params, running: bool) -> GroupStatus:
+        daemon = self.daemon
+        match call:
+            case methods.Status(str(name)):
+                return daemon.host(name).status()
+            case methods.Load(program, n, steps, alias, link, config, assignments, cwd):
+                folder = Path(cwd or ".").absolute()
+                wish = Wish(program, folder, n, steps, alias, link, config, assignments)
+                return await daemon.load(wish, running=running)
+            case methods.Wait(name):
+                return await daemon.wait(name)
+            case methods.Advance(name, count):
+                return await daemon.advance(name, count)
+            case methods.Start(name) | methods.Stop(name):
+                return await daemon.switch(name, running=isinstance(call, methods.Start))
+            case methods.Reset(name):
+                return await daemon.reset(name)
+        raise InputError(f"{type(call).__name__.lower()} works only on the control socket")
+
+
+def _bounded(data: bytes) -> bytes:
+    if len(data) > MAX_BODY_BYTES:
+        raise InputError(
+            f"that is {len(data):,} bytes, and the limit is {name_bytes(MAX_BODY_BYTES)}"
+        )
+    return data
+
+
+def _upgraded(status: GroupStatus, kept: bool) -> dict[str, Any]:
+    return {**_plain(status), "view": "kept" if kept else "reset"}

@@ -79,6 +79,61 @@ class Stop(Params, frozen=True):
     name: str
 
 
+class Reset(Params, frozen=True):
+    """Start again on a zeroed view, keeping the counters. Returns the group's status."""
+
+    name: str
+
+
+class Upgrade(Params, frozen=True):
+    """Switch all members to new code at one step. Returns the status, and `view`: kept or reset."""
+
+    name: str
+    program: str | None = None
+    cwd: str | None = None
+
+
+class Rollback(Params, frozen=True):
+    """Swap with the image before the last upgrade. Returns what `upgrade` does."""
+
+    name: str
+
+
+class Req(Params, frozen=True):
+    """Send a request to every member. Returns rank 0's `response`, and the `step`."""
+
+    name: str
+    body: bytes = b""
+
+
+class Input(Params, frozen=True):
+    """Queue all of `text`, or none. Returns the count of `bytes`, and the `step`."""
+
+    name: str
+    text: bytes
+
+
+class Peek(Params, frozen=True):
+    """Live bytes of a view, which may be in the middle of a step: `data`."""
+
+    name: str
+    offset: Annotated[int, Meta(ge=0, multiple_of=4)]
+    length: Annotated[int, Meta(ge=0)]
+    rank: int = 0
+
+
+class Catalog(Params, frozen=True):
+    """`programs`: each one's `name`, `description`, `settings`, `folder` and any `error`."""
+
+
+class Logs(Params, frozen=True):
+    """The last `lines` of the log, and `next`. With that as `after`, it waits for newer ones."""
+
+    name: str | None = None
+    lines: Annotated[int, Meta(ge=0)] = 50
+    after: int | None = None
+
+
 class Unload(Params, frozen=True):
     """End a group's workers and forget it. Returns its `name`."""
 

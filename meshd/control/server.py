@@ -6,7 +6,7 @@ import socket
 import stat
 import struct
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -14,9 +14,8 @@ import trio
 
 from meshd.control import methods, wire
 from meshd.control.address import short_address
-from meshd.control.dispatch import dispatch, parse
+from meshd.control.dispatch import Desk, parse
 from meshd.daemon import disk
-from meshd.daemon.service import Daemon
 from meshd.errors import Code, Error, InputError
 
 MAX_CONNECTIONS = 1024
@@ -65,9 +64,8 @@ def _clear_leftover(path: Path, address: str) -> None:
 
 
 class Server:
-    def __init__(self, daemon: Daemon, log: Callable[[str], None]) -> None:
-        self.daemon = daemon
-        self.log = log
+    def __init__(self, desk: Desk) -> None:
+        self.desk = desk
         self.ending = trio.Event()
         self._farewells: list[tuple[socket.socket, object]] = []
         self._connections = 0
@@ -96,7 +94,9 @@ class Server:
             else:
                 await _Connection(self, sock).run()
         except Exception:
-            self.log(f"dropped a client after an internal error:\n{traceback.format_exc()}")
+            self.desk.log.log(
+                "meshd", f"dropped a client after an internal error:\n{traceback.format_exc()}"
+            )
         finally:
             self._connections -= 1
             sock.close()
@@ -185,15 +185,12 @@ class _Connection:
                 if isinstance(call, methods.Shutdown):
                     self._server.shut_down(self._sock, call_id)
                     return
-                if isinstance(call, methods.Wait):
+                if isinstance(call, methods.Wait | methods.Logs):
                     outcome = await self._wait(call)
                 else:
-                    outcome = await dispatch(self._server.daemon, call)
+                    outcome = await self._server.desk.perform(call)
             except Error as error:
                 outcome = error
-            except Exception as error:
-                self._server.log(f"internal error:\n{traceback.format_exc()}")
-                outcome = Error(f"internal error: {error!r}; the daemon's log has the traceback")
             if call_id is not _NO_REPLY:
                 await self._send(wire.reply(call_id, outcome))
         finally:
@@ -204,7 +201,7 @@ class _Connection:
         with trio.CancelScope() as scope:
             self._waits.add(scope)
             try:
-                return await dispatch(self._server.daemon, call)
+                return await self._server.desk.perform(call)
             finally:
                 self._waits.remove(scope)
         return Error("the wait was given up, because the connection is closing")

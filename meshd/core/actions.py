@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from meshd.core.commits import Commit
 from meshd.core.events import Call, Place
 from meshd.errors import Error
-from meshd.mailbox.tickets import NO_LIMIT
+from meshd.mailbox.tickets import NO_LIMIT, OP_EXPORT
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Launch:
 
     epoch: int
     commit: Commit | None
+    counters: tuple[dict[str, int], ...] = ()  # by rank: where they start on a fresh view
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,15 @@ class Publish:
     limit: int = NO_LIMIT
     add_view_u32: int | None = None  # add the word at this offset of the member's view to `arg`
     buffer: int | None = None  # lend this buffer first
-    folder: str | None = None  # where an export goes
+    attachment: bytes | None = None  # for whichever node takes it
+
+    @classmethod
+    def task(cls, op: int, arg: int, data: bytes | None) -> "Publish":
+        return cls(op, arg, NO_LIMIT if data is None else 0, attachment=data)
+
+    @classmethod
+    def export(cls, folder: str) -> "Publish":
+        return cls(OP_EXPORT, limit=0, attachment=folder.encode(errors="surrogateescape"))
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,7 @@ class Release:
 class TaskResult:
     result: int
     step: int
+    response: bytes | None = None
 
 
 @dataclass(frozen=True)

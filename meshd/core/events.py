@@ -47,6 +47,7 @@ class Task:
     call: Call
     op: int
     arg: int
+    data: bytes | None = None  # makes it one of the runtime's ops: a request, input or readings
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Completed:
     text: str = ""
     snapshot: Snapshot | None = None
     cost_s: float = 0.0
+    response: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ class Sample:
     tasks: tuple[int, ...]
     counters: dict[str, int]
     metrics: dict[str, float]
+    slept_s: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ from meshd.core.pool import Pool
 from meshd.core.status import GroupStatus, MemberStatus, State
 from meshd.core.watch import SAMPLE_S, Watch
 from meshd.core.work import Work
-from meshd.errors import Code, Error, InputError, name_ranks
-from meshd.mailbox.tickets import Status
+from meshd.errors import Code, Error, InputError, Reshaped, name_ranks
+from meshd.mailbox.tickets import OP_READINGS, Status
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
 
@@ -103,7 +103,9 @@ class Group:
 
     @property
     def commit(self) -> Commit | None:
-        return self._work.ledger.last if isinstance(self._work, Lockstep) else self._origin.commit
+        if isinstance(self._work, Lockstep):
+            return self._work.ledger.last
+        return None if self._loaded else self._origin.commit
 
     @property
     def progress(self) -> Progress:
@@ -119,7 +121,11 @@ class Group:
             times.append((self._watch.sampled_s or 0.0) + SAMPLE_S)
         return min(times)
 
-    def status(self, pids: Mapping[int, int]) -> GroupStatus:
+    @property
+    def policy(self) -> Policy | None:
+        return self._work.policy if self._work else self.spec.manifest.policy
+
+    def status(self, pids: Mapping[int, int], fields: dict[str, float]) -> GroupStatus:
         commit, samples, work = self.commit, self._samples, self._work
         published, missed = work.beats if work else (0, 0)
         late = [] if self.error else self._watch.late
@@ -140,6 +146,7 @@ class Group:
             published=published,
             missed=missed,
             metrics=samples[0].metrics if samples else {},
+            fields=fields,
             members=[
                 MemberStatus(
                     rank=rank,
@@ -148,6 +155,7 @@ class Group:
                     digest=commit.digest(rank, local=False) if commit else None,
                     local_digest=commit.digest(rank, local=True) if commit else None,
                     counters=samples[rank].counters if samples else {},
+                    round_wait_s=round(samples[rank].slept_s, 6) if samples else 0.0,
                 )
                 for rank in range(self.spec.size)
             ],
@@ -168,7 +176,10 @@ class Group:
             case events.Switch():
                 self._switch(event)
             case events.Task() | events.Advance() | events.Export():
-                self._usable(needs_running=not isinstance(event, events.Export)).submit(event)
+                passive = isinstance(event, events.Export) or (
+                    isinstance(event, events.Task) and event.op == OP_READINGS and bool(event.data)
+                )
+                self._usable(needs_running=not passive).submit(event)
             case events.Saved() if isinstance(self._work, Lockstep):
                 self._work.saved(event, now_s)
             case _ if self.error:
@@ -193,7 +204,7 @@ class Group:
     def _usable(self, *, needs_running: bool) -> Work:
         name, state = self.spec.name, self.state
         if self.error:
-            raise Error(f"{name} has failed; see `meshd status {name}`, then unload it")
+            raise Error(f"{name} has failed; see `meshd status {name}`, then reset or unload it")
         if self._work is None or state is State.STARTING:
             raise InputError(f"{name} is still starting; try again shortly", Code.WRONG_STATE)
         if needs_running and state is State.DONE:
@@ -227,14 +238,14 @@ class Group:
         if not has_step:
             if self._unattended and policy in (None, Policy.ON_DEMAND):
                 self.running = False
-            return Pool(self.spec, policy or Policy.ON_DEMAND, self._actions)
+            return Pool(self.spec, policy or Policy.ON_DEMAND, self._origin, self._actions)
         if policy is None or (self._unattended and policy is Policy.ON_DEMAND):
             policy = Policy.CONTINUOUS
         return Lockstep(self.spec, policy, self._origin, self._actions)
 
     def _launch_failed(self, event: events.LaunchFailed) -> None:
-        if event.status is Status.REFUSED:
-            raise InputError(event.text)
+        if event.status in (Status.REFUSED, Status.RESHAPED):
+            raise (InputError if event.status is Status.REFUSED else Reshaped)(event.text)
         if self._keeps_mailboxes:
             self._condemn(event.place, f"could not start again:\n{event.text}")
         else:
@@ -367,7 +378,7 @@ class Group:
             self._launch_due = False
             self._epoch += 1
             self._watch = Watch()
-            self._actions.append(Launch(self._epoch, self.commit))
+            self._actions.append(Launch(self._epoch, self.commit, self._origin.counters))
         if self._watch.sampled_s is None or self._launch_due:
             self._watch.sampled_s = now_s
         self._actions += map(Respawn, self._back_off.take_due(now_s))

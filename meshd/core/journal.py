@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from meshd.core.commits import Commit
 
 MAX_ENTRIES = 65_536
+MAX_DATA_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Entry:
     step: int
     op: int
     arg: int
+    data: bytes | None = None
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,27 @@ class Origin:
     commit: Commit | None = None
     progress: Progress = Progress()
     durable: bool = False
+    inherited: bool = False  # the commit comes from a predecessor, and no checkpoint holds it yet
+    counters: tuple[dict[str, int], ...] = ()
 
 
 class Journal:
     def __init__(self, origin: Origin) -> None:
         self.entries = {entry.serial: entry for entry in origin.progress.entries}
+        self._data_bytes = 0
         self.trimmed = origin.progress.trimmed
         self.serial = max(
             [self.trimmed, origin.commit.tasks if origin.commit else 0, *self.entries]
         )
 
-    def add(self, step: int, op: int, arg: int) -> Entry:
+    @property
+    def full(self) -> bool:
+        return len(self.entries) >= MAX_ENTRIES or self._data_bytes >= MAX_DATA_BYTES
+
+    def add(self, step: int, op: int, arg: int, data: bytes | None) -> Entry:
+        self._data_bytes += len(data or b"")
         self.serial += 1
-        entry = self.entries[self.serial] = Entry(self.serial, step, op, arg)
+        entry = self.entries[self.serial] = Entry(self.serial, step, op, arg, data)
         return entry
 
     def after(self, serial: int) -> list[Entry]:
@@ -52,4 +62,5 @@ class Journal:
     def trim(self, serial: int) -> None:
         if serial > self.trimmed:
             self.entries = {entry.serial: entry for entry in self.after(serial)}
+            self._data_bytes = sum(len(entry.data or b"") for entry in self.entries.values())
             self.trimmed = serial

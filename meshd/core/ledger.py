@@ -19,7 +19,7 @@ class Ledger:
         self.save_error: str | None = None
         self._saves = pacing.checkpoint_spacing()
         self._saving: tuple[Commit, float] | None = None
-        self._tried = origin.commit  # the newest commit that we have tried to save
+        self._tried = None if origin.inherited else origin.commit  # the last that we tried to save
         self._actions = actions
 
     def free_buffer(self) -> int:

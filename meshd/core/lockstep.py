@@ -21,12 +21,12 @@ from meshd.core.beats import Beats
 from meshd.core.commits import camps
 from meshd.core.events import Advance, Call, Completed, Export, Request, Saved, Task
 from meshd.core.faults import Fault
-from meshd.core.journal import MAX_ENTRIES, Entry, Journal, Origin, Progress
+from meshd.core.journal import Entry, Journal, Origin, Progress
 from meshd.core.ledger import Ledger
 from meshd.core.tickets import Ticket, Tickets
 from meshd.core.work import Work, error_of
 from meshd.errors import Code, Error, InputError, name_ranks
-from meshd.mailbox.tickets import OP_COMMIT, OP_EXPORT, OP_INIT, OP_TASK, Status
+from meshd.mailbox.tickets import OP_COMMIT, OP_INIT, OP_TASK, Status
 from meshd.program.manifest import Policy
 from meshd.program.spec import MAX_STEPS, Spec
 
@@ -176,9 +176,9 @@ class Lockstep(Work):
             case Task(call, op) if op == OP_TASK:
                 self._go(call, batch - self._goal % batch, self._goal)
             case Task(_, op) if op == OP_INIT:
-                raise InputError(f"{name} is a step program, whose init runs once; load it anew")
-            case Task() if len(self._journal.entries) >= MAX_ENTRIES:
-                raise Error(f"{name} has {MAX_ENTRIES} tasks that no checkpoint holds", Code.BUSY)
+                raise InputError(f"{name} is a step program, so use `meshd reset {name}` for that")
+            case Task() if self._journal.full:
+                raise Error(f"{name} has too many tasks that no checkpoint holds yet", Code.BUSY)
             case _:
                 self.enqueue(request)
 
@@ -223,7 +223,7 @@ class Lockstep(Work):
                     self._journal.trim(tasks)
             case Entry(serial, step) if serial in self._callers:
                 self._promised_step, self._promised_tasks = self._reached, serial
-                outcome = refusal or TaskResult(replies[0].result, step)
+                outcome = refusal or TaskResult(replies[0].result, step, replies[0].response)
                 self.actions.append(Reply(self._callers.pop(serial), outcome))
             case Export(call):
                 self.actions.append(Reply(call, refusal))
@@ -272,11 +272,9 @@ class Lockstep(Work):
         elif self.queue and not self._replay and self._limit == self._horizon:
             request = self.queue.popleft()
             if isinstance(request, Export):
-                self.tickets.publish(
-                    request, Publish(OP_EXPORT, 0, self._limit, folder=request.folder)
-                )
+                self.tickets.publish(request, Publish.export(request.folder))
             else:
-                entry = self._journal.add(self._limit, request.op, request.arg)
+                entry = self._journal.add(self._limit, request.op, request.arg, request.data)
                 self._callers[entry.serial] = request.call
                 self._publish_task(entry)
         else:
@@ -285,7 +283,7 @@ class Lockstep(Work):
 
     def _publish_task(self, entry: Entry) -> None:
         self._published_tasks = entry.serial
-        self.tickets.publish(entry, Publish(entry.op, entry.arg))
+        self.tickets.publish(entry, Publish.task(entry.op, entry.arg, entry.data))
 
     def _publish_grant(self, now_s: float, running: bool) -> bool:
         if self._replay:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from meshd.core.actions import Action, Log, Publish, Reply, TaskResult
 from meshd.core.beats import Beats
 from meshd.core.events import Advance, Call, Completed, Export, Request, Task
+from meshd.core.journal import Origin
 from meshd.core.tickets import Tickets
 from meshd.core.work import Work, error_of
 from meshd.errors import Code, InputError
-from meshd.mailbox.tickets import OP_EXPORT, OP_INIT, OP_TASK, Status
+from meshd.mailbox.tickets import OP_INIT, OP_TASK, Status
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
 
@@ -30,10 +31,11 @@ _Purpose = _Init | _Beat | Task | Export
 
 
 class Pool(Work):
-    def __init__(self, spec: Spec, policy: Policy, actions: list[Action]) -> None:
+    def __init__(self, spec: Spec, policy: Policy, origin: Origin, actions: list[Action]) -> None:
         super().__init__(spec, policy, actions)
         self.tickets: Tickets[_Purpose] = Tickets(spec.size, actions)
         self._beats = Beats(spec.manifest.hz or 1)
+        self._inherits_view = origin.commit is not None
         self._initialised = False
         self._finished = False
         self._resting_until_s = math.inf  # or not resting at all
@@ -60,7 +62,9 @@ class Pool(Work):
 
     def begin(self, view_bytes: int) -> None:
         self.live = True
-        self.tickets.publish(_Init(), Publish(OP_INIT))
+        self._initialised = self._inherits_view
+        if not self._initialised:
+            self.tickets.publish(_Init(), Publish(OP_INIT))
 
     def suspend(self) -> None:
         self.live = self._initialised = False
@@ -94,7 +98,8 @@ class Pool(Work):
                 self.actions.append(Log(f"a beat failed: {error}"))
                 self._resting_until_s = now_s + _REST_AFTER_FAILED_BEAT_S
             case Task(call):
-                self.actions.append(Reply(call, error or TaskResult(replies[0].result, 0)))
+                result = TaskResult(replies[0].result, 0, replies[0].response)
+                self.actions.append(Reply(call, error or result))
             case Export(call):
                 self.actions.append(Reply(call, error))
 
@@ -106,9 +111,9 @@ class Pool(Work):
         while self.queue and self._can_publish(self.queue[0]):
             request = self.queue.popleft()
             if isinstance(request, Export):
-                self.tickets.publish(request, Publish(OP_EXPORT, limit=0, folder=request.folder))
+                self.tickets.publish(request, Publish.export(request.folder))
             else:
-                self.tickets.publish(request, Publish(request.op, request.arg))
+                self.tickets.publish(request, Publish.task(request.op, request.arg, request.data))
 
         running = running and not self._finished
         if self.policy is Policy.PERIODIC:

@@ -21,6 +21,7 @@ class MemberStatus:
     digest: str | None
     local_digest: str | None
     counters: dict[str, int]
+    round_wait_s: float
 
 
 @dataclass(frozen=True)
@@ -41,4 +42,5 @@ class GroupStatus:
     published: int
     missed: int
     metrics: dict[str, float]
+    fields: dict[str, float]
     members: list[MemberStatus]

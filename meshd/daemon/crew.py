@@ -7,21 +7,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 
 from meshd.core import actions, events
-from meshd.core.commits import Commit
 from meshd.core.events import Place
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.children import Child, Spares
+from meshd.errors import InputError
 from meshd.mailbox.gauges import PULSE, STEP, TASKS
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import Budget
 from meshd.mailbox.tickets import R_NONE, U32_MAX, Status
-from meshd.mailbox.view import Array
+from meshd.mailbox.view import Array, ViewCopy
 from meshd.program.spec import Spec
 from meshd.relay.links import Links
 from meshd.worker import messages
 from meshd.worker.channel import close_all
 
 _MESSAGES_PER_TURN = 256  # more than a full ring can need explained
+_Note = messages.Committed | messages.Response | messages.Trouble
 _LAST_READS = 32  # enough to empty a pipe, even if a stray grandchild keeps writing to it
 
 
@@ -33,21 +34,24 @@ class Crew:
         spares: Spares,
         buffers: Buffers,
         on_lines: Callable[[int, list[str]], None],
+        look_up: Callable[[str], ViewCopy | None],
     ) -> None:
         self.children: dict[Place, Child] = {}
         self.mailboxes: list[Mailbox] = []
         self.arrays: dict[int, tuple[Array, ...]] = {}
+        self.last_exit = 0
         self._spec = spec
         self._budget = budget
         self._spares = spares
         self._buffers = buffers
         self._on_lines = on_lines
+        self._look_up = look_up
         self._epoch = -1
-        self._export_folder = ""
+        self._attachments: dict[tuple[int, int], bytes] = {}  # by rank and ticket, as are notes
         self._links: Links | None = None
         self._memory = ExitStack()
-        self._view_bytes: dict[int, int] = {}
-        self._notes: dict[tuple[int, int], messages.Committed | messages.Trouble] = {}
+        self.view_bytes: dict[int, int] = {}
+        self._notes: dict[tuple[int, int], _Note] = {}
         self._news: list[events.Event] = []
 
         # One descriptor stands for all of the group's, so one task serves it, in a fixed order.
@@ -62,8 +66,8 @@ class Crew:
 
     # Actions.
 
-    def launch(self, epoch: int, commit: Commit | None) -> None:
-        spec = self._spec
+    def launch(self, order: actions.Launch) -> None:
+        spec, epoch, commit = self._spec, order.epoch, order.commit
         self._close_memory()
         self._epoch = epoch
         self._links = Links(spec.size, spec.link, self._budget, commit.round if commit else 0)
@@ -76,9 +80,11 @@ class Crew:
             )
             self._memory.callback(self.mailboxes[rank].close)  # rings close before links do
         for place in product(range(spec.size), range(spec.manifest.nodes)):
-            self.launch_one(place, commit, relaunch=epoch > 0 or commit is not None)
+            self.launch_one(place, order)
 
-    def launch_one(self, place: Place, commit: Commit | None = None, *, relaunch: bool) -> None:
+    def launch_one(self, place: Place, order: actions.Launch | None = None) -> None:
+        """Without an order, it joins a mailbox that is in use."""
+        commit = order.commit if order else None
         if self._links is None:
             return
         child, rank = self.children.get(place) or self._hire(place), place[0]
@@ -91,7 +97,9 @@ class Crew:
             stack.enter_context(_delivering(child))
             child.launch(
                 self._spec, place, self.mailboxes[rank], self._links, epoch=self._epoch,
-                completion_fd=self._completion_fd, restore=restore, relaunch=relaunch,
+                completion_fd=self._completion_fd, restore=restore,
+                counters=order.counters[rank] if order and order.counters else None,
+                relaunch=order is None or order.epoch > 0 or commit is not None,
             )  # fmt: skip
 
     def _hire(self, place: Place) -> Child:
@@ -107,17 +115,18 @@ class Crew:
 
     def make_buffers(self, count: int) -> None:
         for index, rank in product(range(count), range(self._spec.size)):
-            self._buffers.make(index, rank, self._view_bytes[rank])
+            self._buffers.make(index, rank, self.view_bytes[rank])
 
     def publish(self, order: actions.Publish) -> None:
-        self._export_folder = order.folder or self._export_folder
         for rank, mailbox in enumerate(self.mailboxes):
             arg = order.arg
             if order.add_view_u32 is not None:
                 arg += int.from_bytes(mailbox.view.read(order.add_view_u32, 4), "little")
             if order.buffer is not None:
                 self._tell((rank, 0), messages.Lend(), self._buffers.get(order.buffer, rank).fd)
-            mailbox.publish(order.op, arg & U32_MAX, order.limit)
+            ticket = mailbox.publish(order.op, arg & U32_MAX, order.limit)
+            if order.attachment is not None:
+                self._attachments[rank, ticket & U32_MAX] = order.attachment
 
     def _tell(self, place: Place, message: messages.ToWorker, *fds: int) -> None:
         if child := self.children.get(place):
@@ -133,7 +142,7 @@ class Crew:
 
     def _close_memory(self) -> None:
         self._memory.close()
-        self._links, self.mailboxes, self._notes = None, [], {}
+        self._links, self.mailboxes, self._notes, self._attachments = None, [], {}, {}
 
     def close(self) -> None:
         self.release()
@@ -166,6 +175,7 @@ class Crew:
                 tasks=tuple(node.words[TASKS] for node in mailbox.gauges),
                 counters=mailbox.counters(self._spec.manifest.counter_names),
                 metrics=mailbox.metrics(),
+                slept_s=self._links.relay.slept_s(rank),
             )
             for rank, mailbox in enumerate(self.mailboxes)
         )
@@ -188,6 +198,8 @@ class Crew:
             match self._notes.pop((rank, ticket & U32_MAX), None):
                 case messages.Committed(snapshot=snapshot, cost_s=cost_s):
                     event = events.Completed(rank, ticket, result, status, "", snapshot, cost_s)
+                case messages.Response(data=data):
+                    event = events.Completed(rank, ticket, result, status, response=data)
                 case messages.Trouble(text=text):
                     self._news += self.sample()  # which tells the step that it happened in
                     event = events.Completed(rank, ticket, result, status, text)
@@ -220,19 +232,28 @@ class Crew:
         match message:
             case messages.Reserve():
                 self._tell(place, messages.Reserved(mailbox.grow(message.view_bytes)))
-            case messages.WhereTo():
-                self._tell(place, messages.ExportTo(self._export_folder))
+            case messages.Fetch(ticket=ticket):
+                self._tell(place, messages.Attachment(self._attachments.pop((rank, ticket), b"")))
+            case messages.Read(group=group):
+                try:
+                    self._tell(place, messages.Copied(self._look_up(group)))
+                except InputError as refusal:
+                    self._tell(place, messages.Copied(None, str(refusal)))
             case messages.Ready():
                 self.children[place].has_joined = True
                 _check_layout(message.arrays, message.view_bytes, mailbox.view.reserved_bytes)
-                self.arrays[rank], self._view_bytes[rank] = message.arrays, message.view_bytes
+                self.arrays[rank], self.view_bytes[rank] = message.arrays, message.view_bytes
                 self._news.append(events.Ready(place, message.has_step, message.view_bytes))
             case messages.Trouble(ticket=None):
                 self._news.append(events.LaunchFailed(place, Status(message.status), message.text))
-            case messages.Committed(ticket=ticket) | messages.Trouble(ticket=int(ticket)):
+            case (
+                messages.Committed(ticket=ticket)
+                | messages.Response(ticket=ticket)
+                | messages.Trouble(ticket=int(ticket))
+            ):
                 if isinstance(message, messages.Committed):
                     saved = message.snapshot
-                    _check_layout(saved.arrays, saved.view_bytes, self._view_bytes.get(rank, 0))
+                    _check_layout(saved.arrays, saved.view_bytes, self.view_bytes.get(rank, 0))
                 if len(self._notes) > _MESSAGES_PER_TURN * self._spec.size:
                     raise ValueError("it explains tickets that it was never given")
                 self._notes[rank, ticket] = message
@@ -261,7 +282,7 @@ class Crew:
         self._read_messages(place)
         self._collect(rank)
         child = self.children[place]
-        status = self._dismiss(place)
+        status = self.last_exit = self._dismiss(place)
         self._news += [*self.sample(), events.Exited(place, status, child.output.last_words())]
         text = (
             f"rank {rank} {messages.name_exit(status)} during the task, which may have run in part"

@@ -1,6 +1,7 @@
 """One group, hosted: the loop between its core and its crew."""
 
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,8 +16,10 @@ from meshd.daemon.buffers import Buffers
 from meshd.daemon.checkpoints import Checkpoints
 from meshd.daemon.children import Spares
 from meshd.daemon.crew import Crew
+from meshd.daemon.views import Views
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.region import Budget
+from meshd.mailbox.view import ViewCopy
 
 
 class Reporter(Protocol):
@@ -35,6 +38,7 @@ class Facilities:
     spares: Spares
     reporter: Reporter
     nursery: trio.Nursery
+    look_up: Callable[[str], ViewCopy | None]  # a group's view, for those that read it
 
 
 @dataclass
@@ -48,12 +52,14 @@ class Host:
         self, group: Group, buffers: Buffers, checkpoints: Checkpoints | None, shared: Facilities
     ) -> None:
         name = group.spec.name
+        self.opened_s = time.monotonic()
         self.group = group
         self.buffers = buffers
         self.crew = Crew(
             group.spec, shared.budget, shared.spares, buffers,
-            lambda rank, lines: shared.reporter.output(name, rank, lines),
+            lambda rank, lines: shared.reporter.output(name, rank, lines), shared.look_up,
         )  # fmt: skip
+        self.views = Views(group, self.crew, buffers)
         self._checkpoints = checkpoints
         self._shared = shared
         self._calls = itertools.count()
@@ -91,7 +97,11 @@ class Host:
     def status(self) -> GroupStatus:
         self.poll()
         pids = {rank: child.pid for (rank, node), child in self.crew.children.items() if node == 0}
-        return self.group.status(pids)
+        return self.group.status(pids, self.views.fields())
+
+    @property
+    def closed(self) -> bool:
+        return self._closing
 
     def poll(self) -> None:
         if not self._closing:
@@ -102,7 +112,8 @@ class Host:
         self.feed([events.Abort(self._unloaded())], quietly=True)
         self._closing = True
         self._nap.cancel()
-        await self._closed.wait()
+        with trio.CancelScope(shield=True):
+            await self._closed.wait()
 
     def _unloaded(self) -> Error:
         return InputError(f"{self.group.spec.name} was unloaded", Code.NOT_FOUND)
@@ -153,17 +164,18 @@ class Host:
     def _carry_out(self, action: actions.Action) -> None:
         match action:
             case actions.Publish():
+                self.views.before_publishing()
                 self.crew.publish(action)
             case actions.Reply(call, outcome):
                 if caller := self._callers.get(call):
                     caller.outcome = outcome
                     caller.answered.set()
-            case actions.Launch(epoch, commit):
-                self.crew.launch(epoch, commit)
+            case actions.Launch(epoch):
+                self.crew.launch(action)
                 if epoch:
                     self._shared.spares.refill()
             case actions.Respawn(place):
-                self.crew.launch_one(place, relaunch=True)
+                self.crew.launch_one(place)
                 self._shared.spares.refill()
             case actions.Kill(place):
                 if child := self.crew.children.get(place):

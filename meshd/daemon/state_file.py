@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,7 @@ class Record(Struct, frozen=True):
     spec: Spec
     running: bool
     progress: Progress
+    previous: Spec | None = None  # for `rollback`
 
 
 class _Contents(Struct, frozen=True):
@@ -39,6 +41,7 @@ class StateFile:
         self.images, self._checkpoints = folder / "images", folder / "checkpoints"
         self._partial = folder / ".partial"
         self._writing = trio.Lock()
+        self.imported: list[tuple[str, str, bool]] = []  # name, program and whether it was running
         self._asked = self._written = 0
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -62,17 +65,20 @@ class StateFile:
         try:
             if not self._path.exists() or not (text := self._path.read_bytes()).strip():
                 return []
+            if not text.lstrip().startswith((b"{", b"[")):
+                self.imported = _read_original(text.decode("utf-8-sig"))
+                return []
             document = json.loads(text)
             if (version := document["version"]) != VERSION:
                 raise ValueError(f"it has format version {version}, and this meshd reads {VERSION}")
             records = msgspec.convert(document, _Contents).groups
         except (OSError, ValueError, LookupError, TypeError, RecursionError, InputError) as error:
             raise Error(f"cannot read the state file {self._path}: {error}\n{remedy}") from None
-        wanted = {record.spec.image for record in records}
+        wanted = {spec.image for r in records for spec in (r.spec, r.previous) if spec}
         for folder in (*self.images.iterdir(), *self._checkpoints.iterdir()):
             if folder.name not in wanted:
                 shutil.rmtree(folder, ignore_errors=True)
-        return [_with_image(r, str(self.images / Path(r.spec.image).name)) for r in records]
+        return [_rebased(record, self.images) for record in records]
 
     def sync_image(self, spec: Spec) -> None:
         for path in (*Path(spec.image).rglob("*"), Path(spec.image), self.images):
@@ -84,7 +90,7 @@ class StateFile:
         async with self._writing:
             if self._written < asked:
                 covered = self._asked
-                groups = [_with_image(r, Path(r.spec.image).name) for r in records()]
+                groups = [_rebased(record, Path()) for record in records()]
                 await trio.to_thread.run_sync(self._write, _Contents(VERSION, groups))
                 self._written = covered
 
@@ -96,6 +102,23 @@ class StateFile:
             raise Error(f"cannot write the state file {self._path}: {error.strerror}") from None
 
 
-def _with_image(record: Record, image: str) -> Record:
+def _read_original(text: str) -> list[tuple[str, str, bool]]:
+    """The original meshd's form: lines of `NAME DIR 0|1`, and comments."""
+    groups = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if line.strip() and not line.lstrip().startswith("#"):
+            if not (parts := re.fullmatch(r"\s*(\S+)\s+(\S.*?)\s+([01])\s*(#.*)?", line)):
+                raise ValueError(f"it is not JSON, and line {number} is not `NAME DIR 0|1`")
+            groups.append((parts[1], parts[2], parts[3] == "1"))
+    return groups
+
+
+def _rebased(record: Record, images: Path) -> Record:
     """The file names an image without its folder, so FILE and FILE.d can be moved together."""
-    return replace(record, spec=replace(record.spec, image=image))
+
+    def rebase(spec: Spec) -> Spec:
+        return replace(spec, image=str(images / Path(spec.image).name))
+
+    return replace(
+        record, spec=rebase(record.spec), previous=record.previous and rebase(record.previous)
+    )

@@ -7,6 +7,7 @@ from msgspec import Struct
 from meshd.errors import InputError, name_bytes
 
 MAX_VIEW_BYTES = 16 << 30  # the address range that a worker reserves
+MAX_COPY_BYTES = 16 << 20
 MAX_ARRAYS = 4096
 ALIGNMENT_BYTES = 64
 PROGRESS_BYTES = 20
@@ -27,6 +28,14 @@ class Array(Struct, frozen=True):
     @property
     def end(self) -> int:
         return self.offset + self.size_bytes
+
+
+class ViewCopy(Struct, frozen=True):
+    """Another group's view between two of its steps or tasks, for `reads`."""
+
+    step: int
+    arrays: tuple[Array, ...]
+    data: bytes
 
 
 class Layout:

@@ -105,6 +105,8 @@ class Relay:
     def forward(self, source: int, /) -> None: ...
     def released(self, rank: int, /) -> int:
         """The last round that a rank claims to have released."""
+    def slept_s(self, rank: int, /) -> float:
+        """How long a rank claims to have slept, waiting for others' rounds."""
     def start(self) -> None: ...
     def close(self) -> None:
         """Stop the thread, and end every wait on these pages."""

@@ -75,6 +75,7 @@ struct page {
     struct header header;
     _Atomic uint32_t closed;
     alignas(LINE) _Atomic uint32_t awaited; /* the owner sleeps on the lane of this rank - 1 */
+    _Atomic uint64_t slept_ns;              /* how long it has done so, in all */
     alignas(LINE) _Atomic uint32_t relay_asleep;
 };
 

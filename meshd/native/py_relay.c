@@ -77,6 +77,12 @@ static PyObject *py_released(Relay *self, PyObject *number) {
     return PyLong_FromUnsignedLongLong(atomic_load(&lane->counter));
 }
 
+static PyObject *py_slept_s(Relay *self, PyObject *number) {
+    uint32_t rank;
+    if (!as_rank(self, number, &rank)) return NULL;
+    return PyFloat_FromDouble((double)atomic_load(&self->relay.pages[rank]->slept_ns) / 1e9);
+}
+
 static PyObject *py_due(Relay *self, PyObject *number) {
     uint32_t rank;
     return as_rank(self, number, &rank) ? PyBool_FromLong(relay_due(&self->relay, rank)) : NULL;
@@ -100,7 +106,7 @@ static PyMethodDef relay_methods[] = {
     METHOD("start", py_start, METH_NOARGS),  METHOD("close", py_close, METH_NOARGS),
     METHOD("released", py_released, METH_O), METHOD("due", py_due, METH_O),
     METHOD("copy", py_copy, METH_O),         METHOD("forward", py_forward, METH_O),
-    {0},
+    METHOD("slept_s", py_slept_s, METH_O),   {0},
 };
 
 static PyType_Slot relay_slots[] = {

@@ -98,7 +98,8 @@ static enum outcome await_round(struct member *member, int64_t bound_ns, int64_t
     if (has_arrived(member)) return DONE;
     if (bound_ns == 0) return TIMED_OUT;
     if (linger(&member->patience, has_arrived, member)) return DONE;
-    if (*deadline_ns == 0) *deadline_ns = now_ns() + bound_ns;
+    int64_t began_ns = now_ns();
+    if (*deadline_ns == 0) *deadline_ns = began_ns + bound_ns;
 
     struct page *page = own_page(member);
     enum outcome outcome = DONE;
@@ -113,6 +114,8 @@ static enum outcome await_round(struct member *member, int64_t bound_ns, int64_t
             outcome = bell_sleep(bell, heard, *deadline_ns);
     }
     atomic_store_explicit(&page->awaited, 0, memory_order_relaxed);
+    atomic_fetch_add_explicit(&page->slept_ns, (uint64_t)(now_ns() - began_ns),
+                              memory_order_relaxed);
     return outcome;
 }
 

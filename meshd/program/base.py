@@ -15,6 +15,7 @@ class Program:
     - `init(self)`: once for a fresh view. May be `async`.
     - `async step(self)`: for each step. Makes this a step program, which runs in lockstep.
     - `task(self, op, arg) -> int`: for ops 3 to 253, and for op 0 if there is no `step`.
+    - `request(self, body: bytes) -> bytes`: for `meshd req`.
     - `async export(self, folder)`: on all members, for `--out`. Changes no state.
     """
 

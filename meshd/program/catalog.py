@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from meshd.errors import Code, InputError, suggest
+from meshd.program.manifest import read_manifest
 
 SHIPPED = Path(__file__).absolute().parent.parent / "programs"
 
@@ -33,3 +34,20 @@ def find(program: str, cwd: Path, extra: Path | None = None) -> Path:
         if not (folder / name).is_file():
             raise InputError(f"{folder} is not a program folder: it has no {name}")
     return folder
+
+
+def describe(extra: Path | None = None) -> list[dict[str, object]]:
+    """What `meshd catalog` shows. A broken manifest is listed with its error."""
+    entries: list[dict[str, object]] = []
+    for name, folder in sorted(catalog(extra).items()):
+        entry: dict[str, object] = {"name": name, "folder": str(folder), "error": None}
+        try:
+            manifest = read_manifest(folder)
+            entry |= {
+                "description": manifest.description,
+                "settings": {"seed": 0} | manifest.config,
+            }
+        except InputError as error:
+            entry |= {"description": "", "settings": {}, "error": str(error)}
+        entries.append(entry)
+    return entries

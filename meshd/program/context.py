@@ -15,8 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 from meshd import native
 from meshd.errors import suggest
 from meshd.mailbox.gauges import Gauges
-from meshd.mailbox.view import Array, Layout
+from meshd.mailbox.view import Array, Layout, ViewCopy
 from meshd.program.curves import Curves
+from meshd.program.inputs import InputQueue, Reading
 from meshd.program.settings import read_only
 from meshd.program.spec import Spec
 from meshd.relay.rounds import Rounds
@@ -35,6 +36,9 @@ class State:
     layout: Layout
     gauges: Gauges
     curves: Curves
+    look_up: Callable[[str], ViewCopy | None]  # another group's view as it is now
+    readings: dict[str, ViewCopy] | None  # for a step program: as they were at the last hold
+    input: InputQueue | None = None
     constructing: bool = True
     finished: bool = False
     reads_steps: bool = False
@@ -51,6 +55,7 @@ class Context(Rounds):
     config: Mapping[str, Any]
     given: frozenset[str]
     folder: Path
+    param: int
 
     def __init__(self, spec: Spec, rank: int, exchange: native.Exchange, state: State) -> None:
         super().__init__(exchange, spec.size)
@@ -59,6 +64,8 @@ class Context(Rounds):
         self.config = read_only(spec.settings)
         self.given = frozenset(spec.given)
         self.folder = Path(spec.image)
+        self.param = spec.manifest.param
+        self._reads = spec.manifest.reads
         self._steps = spec.steps
         self._state = state
         self._counters = {name: at for at, name in enumerate(spec.manifest.counter_names)}
@@ -123,6 +130,20 @@ class Context(Rounds):
             )
         counters, at = self._state.gauges.counters, self._counters[name]
         counters[at] = (counters[at] + operator.index(n)) % 2**64
+
+    def read(self, name: str) -> Reading | None:
+        """A read-only copy of the view of a group that the manifest `reads`, if it is loaded."""
+        if name not in self._reads:
+            raise ValueError(f"add {name!r} to `reads` in program.toml to read its view")
+        readings = self._state.readings
+        copy = self._state.look_up(name) if readings is None else readings.get(name)
+        return None if copy is None else Reading(copy)
+
+    def take_input(self, max_bytes: int | None = None) -> bytes:
+        """Remove and return what `meshd input` has queued, which may be nothing."""
+        if self._state.input is None:
+            raise ValueError("take_input needs `input` in program.toml, and is not for __init__")
+        return self._state.input.take(max_bytes)
 
     def finish(self) -> None:
         """End the group after this step. All members call it in the same step."""

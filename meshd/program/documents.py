@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import stat
 import tomllib
 from collections.abc import Callable
@@ -13,6 +14,9 @@ from meshd.errors import InputError
 MAX_DOCUMENT_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,256}+"|'[^'\n]{0,256}+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{4 * MAX_DEPTH}}}")
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -41,25 +45,35 @@ def read_document(path: Path) -> dict[str, Any]:
     return plain(document, str(path))
 
 
-def _yaml(text: str) -> object:
-    import re
+def parse_toml(text: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):  # tomllib takes quadratic time and memory in a key's parts
+        raise RecursionError
+    return tomllib.loads(text)
 
+
+def _yaml(text: str) -> object:
     import yaml
 
     class Loader(yaml.SafeLoader):
         """Reads 1e-3 as a number, as YAML 1.2, TOML and JSON do. PyYAML makes it a string."""
 
+        def flatten_mapping(self, node: yaml.MappingNode) -> None:
+            super().flatten_mapping(node)
+            if len(node.value) > MAX_VALUES:  # merge keys can multiply without end
+                raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values")
+
     exponent = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+.0123456789"))
     try:
         document = yaml.load(text, Loader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, AttributeError, LookupError, OverflowError, TypeError) as error:
+        # PyYAML lets the last four out when a value does not suit its tag.
         raise ValueError(" ".join(str(error).split())) from None
     return {} if document is None else document
 
 
 _PARSERS: dict[str, Callable[[str], object]] = {
-    ".toml": tomllib.loads,
+    ".toml": parse_toml,
     ".json": json.loads,
     ".yaml": _yaml,
     ".yml": _yaml,

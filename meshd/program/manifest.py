@@ -1,9 +1,10 @@
 """`program.toml`."""
 
 import re
+import struct
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,13 +14,43 @@ from meshd.mailbox.gauges import MAX_COUNTERS
 from meshd.mailbox.view import MAX_VIEW_BYTES, PROGRESS_BYTES
 from meshd.program.documents import read_document
 
+MAX_BODY_BYTES = 1 << 20  # of a request, a response or an input
 RUNTIME_COUNTERS = ("steps", "timeouts", "inits")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+_NUMBER = r"(0x[0-9a-fA-F]{1,16}|0|[1-9][0-9]{0,18})"
+_FIELD_FORMATS = {"u32": "I", "i32": "i", "f32": "f", "u64": "Q", "u8": "B"}
+_FIELD = rf"^[\w.-]+:({'|'.join(_FIELD_FORMATS)}):{_NUMBER}\Z"
+_WINDOWS = rf"^{_NUMBER}:{_NUMBER}, ?{_NUMBER}:{_NUMBER}\Z"
+_QUEUE = rf"^({_NUMBER}:)?{_NUMBER}\Z"
+_FORMS = {
+    "arg": '"index" or "view_u32:OFFSET"',
+    "fields": '"name:type:offset", with type u32, i32, f32, u64 or u8',
+    "request": '"req_off:req_max,resp_off:resp_max"',
+    "input": '"offset:length", or a length',
+}
+# Features of the original meshd that this one lacks, by the keys that ask for them.
+_LACKING = {
+    "jobs": r"job_.*",
+    "pipes": r"inbox|inbox_type|feeds",
+    "placement": r"place.*",
+    "the scheduler": r"sched.*|priority",
+}
 
 Hertz = Annotated[float, Meta(ge=1, le=1000)]
 Offset = Annotated[int, Meta(ge=0, le=MAX_VIEW_BYTES - PROGRESS_BYTES, multiple_of=4)]
 UpTo32 = Annotated[int, Meta(ge=1, le=32)]
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+class Field(NamedTuple):
+    name: str
+    kind: str
+    offset: int
+
+    @property
+    def format(self) -> str:
+        return _FIELD_FORMATS[self.kind]
 
 
 class Policy(StrEnum):
@@ -33,14 +64,13 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     description: str = ""
     abi: Literal[6] | None = None
     view_bytes: Annotated[int, Meta(ge=0)] = 0
+    view_abi: int = 1
     nodes: UpTo32 = 1
     policy: Policy | None = None
     hz: Hertz | None = None
     fanout: UpTo32 = 1
     in_flight: Literal["batch", "free"] = "batch"
-    arg: Annotated[str, Meta(pattern=r"^(index|view_u32:(0x[0-9a-fA-F]+|0|[1-9][0-9]*))\Z")] = (
-        "index"
-    )
+    arg: Annotated[str, Meta(pattern=rf"^(index|view_u32:{_NUMBER})\Z")] = "index"
     peer: Literal["none", "lockstep"] = "none"
     counters: tuple[str, ...] = ()
     autostart: bool = False
@@ -52,6 +82,19 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     resizable: bool = False
     paths: tuple[str, ...] = ()
     config: dict[str, Any] = {}
+    fields: tuple[Annotated[str, Meta(pattern=_FIELD)], ...] = ()
+    reads: tuple[str, ...] = ()
+    request: Annotated[str, Meta(pattern=_WINDOWS)] | None = None
+    input: Annotated[str, Meta(pattern=_QUEUE)] | Positive | None = None
+    param: Annotated[int, Meta(ge=0, le=0xFFFFFFFF)] = 0
+    nice: Annotated[int, Meta(ge=-20, le=19)] | None = None
+    # These describe hardware, and change nothing.
+    backends: tuple[str, ...] | str = ()
+    warps: int = 1
+    snap_bytes: int = 0
+    shared_bytes: int = 0
+    scratch_bytes: int = 0
+    sms: int | str | tuple[int, ...] = 0
 
     def __post_init__(self) -> None:
         check_name(self.name, "`name`")
@@ -70,6 +113,44 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
             raise ValueError(
                 f"`counters` has room for {MAX_COUNTERS - len(RUNTIME_COUNTERS)} names"
             )
+        self._check_windows()
+
+    def _check_windows(self) -> None:
+        spans = [("request", offset, size) for offset, size in self.windows or ()]
+        spans += [("fields", f.offset, struct.calcsize(f.format)) for f in self.field_list]
+        if queue := self.input_queue:
+            offset, size = queue
+            if size.bit_count() != 1 or size > MAX_BODY_BYTES:
+                raise ValueError(f"`input` needs a power of two up to {MAX_BODY_BYTES}, not {size}")
+            if self.nodes != 1:
+                raise ValueError("`input` needs `nodes` = 1, because a queue has one reader")
+            spans += [] if offset is None else [("input", offset, size)]
+        for key, offset, size in spans:
+            if offset + size > self.view_bytes:
+                raise ValueError(
+                    f"`{key}` reaches past `view_bytes`, which is {self.view_bytes:#x}"
+                )
+
+    @property
+    def windows(self) -> list[tuple[int, int]] | None:
+        """The offset and size of the request window, then of the response window."""
+        if self.request is None:
+            return None
+        pairs = (window.split(":") for window in self.request.split(","))
+        return [(int(offset, 0), int(size, 0)) for offset, size in pairs]
+
+    @property
+    def input_queue(self) -> tuple[int | None, int] | None:
+        """Its offset, if that is fixed, and its size."""
+        if self.input is None:
+            return None
+        offset, _, size = str(self.input).rpartition(":")
+        return int(offset, 0) if offset else None, int(size, 0)
+
+    @property
+    def field_list(self) -> list[Field]:
+        parts = (field.split(":") for field in self.fields)
+        return [Field(name, kind, int(offset, 0)) for name, kind, offset in parts]
 
     @property
     def flushes_subnormals(self) -> bool:
@@ -96,10 +177,21 @@ def check_name(name: str, what: str) -> None:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / "program.toml"
     document = read_document(path)
+    if document.get("policy") == "job":
+        raise InputError(f'{path}: `policy = "job"` is for jobs, which this meshd does not support')
     for key in document:
+        for feature, keys in _LACKING.items():
+            if re.fullmatch(keys, key):
+                raise InputError(f"{path}: `{key[:80]}` is for {feature}, which this meshd lacks")
         if key not in (known := Manifest.__struct_encode_fields__):
             raise InputError(f"{path}: unknown key {key[:80]!r}; {suggest(key, known)}")
     try:
         return msgspec.convert(document, Manifest)
     except (msgspec.ValidationError, InputError) as error:
-        raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None
+        message = str(error).replace("`$.", "`")
+        if (
+            "matching regex" in message
+            and (key := re.findall(r"`(\w+)[^`]*`$", message)[0]) in _FORMS
+        ):
+            message = f"`{key}` must have the form {_FORMS[key]}"
+        raise InputError(f"{path}: {message}") from None

@@ -2,14 +2,13 @@
 
 import copy
 import os
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from meshd.errors import InputError, suggest
-from meshd.program.documents import plain, read_document
+from meshd.program.documents import parse_toml, plain, read_document
 from meshd.program.manifest import Manifest
 
 Table = dict[str, Any]
@@ -43,7 +42,7 @@ def _parse(assignment: str) -> tuple[str, Any]:
     if not equals or not key.strip():
         raise InputError(f"--set takes KEY=VALUE, not {assignment[:80]!r}")
     try:
-        (value,) = tomllib.loads(f"value = {text}").values()
+        (value,) = parse_toml(f"value = {text}").values()
     except (ValueError, RecursionError):
         value = text
     return key.strip(), value

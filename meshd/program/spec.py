@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meshd.errors import InputError
 from meshd.program import catalog, image, settings
@@ -39,6 +40,18 @@ class Spec(Struct, frozen=True):
                     f"{leaves[key]} (the setting {key!r}) has changed since the group was loaded, "
                     "so going on would change the result; put it back, or start afresh"
                 )
+
+    def again(self, program: str, cwd: Path) -> "Wish":
+        """The wish that led to this group, for other code."""
+        leaves = settings.flatten(self.settings)
+        given = {key: leaves[key] for key in self.given}
+        return Wish(program, cwd, self.size, self.steps, self.name, self.link, None, given)
+
+    def copied(self) -> "Spec":
+        """The same, with an image of its own."""
+        folder = tempfile.mkdtemp(prefix=f"{self.manifest.name}-", dir=Path(self.image).parent)
+        shutil.copytree(self.image, folder, dirs_exist_ok=True)
+        return replace(self, image=folder)
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,24 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
+from msgspec import msgpack
 
 from meshd import native
 from meshd.errors import InputError
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.region import write_from
 from meshd.mailbox.tickets import OP_TASK, PROGRAM_OPS, R_BAD_OP, R_NONE, U32_MAX
+from meshd.mailbox.view import ViewCopy
 from meshd.program.base import Program
 from meshd.program.context import Context, State
-from meshd.program.manifest import RUNTIME_COUNTERS
+from meshd.program.inputs import InputQueue
+from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS
 from meshd.program.spec import Spec
 from meshd.relay.rounds import park
 from meshd.worker.messages import Snapshot
 from meshd.worker.stepper import Stepper
 
+_FINISHED = "the program has finished, and takes no more tasks"
 _INITS = RUNTIME_COUNTERS.index("inits")
 
 
@@ -37,6 +41,11 @@ class Device:
         self._ctx = Context(spec, rank, exchange, state)
         self._ctx._step = state.gauges.words[STEP]
         self._program = cls(self._ctx)
+        if queue := manifest.input_queue:
+            state.input = InputQueue(
+                self._ctx.array("meshd.input", queue[1], np.uint8, at=queue[0]),
+                self._ctx.array("meshd.input_ends", 2, np.uint64),
+            )
         state.constructing = False
 
         self._task: Callable[[int, int], int | None] | None = getattr(self._program, "task", None)
@@ -53,7 +62,7 @@ class Device:
 
     def task(self, op: int, arg: int) -> int:
         if self.state.finished:
-            raise InputError("the program has finished, and takes no more tasks")
+            raise InputError(_FINISHED)
         if self._task is None or (op != OP_TASK and op not in PROGRAM_OPS):
             return R_BAD_OP
         result = self._task(op, arg)
@@ -61,6 +70,43 @@ class Device:
             return R_NONE if result is None else operator.index(result) & U32_MAX
         except TypeError:
             raise TypeError(f"task() must return an int, not {type(result).__name__}") from None
+
+    def request(self, body: bytes) -> bytes:
+        manifest = self._spec.manifest
+        if self.state.finished:
+            raise InputError(_FINISHED)
+        if not hasattr(self._program, "request"):
+            raise InputError(f"{manifest.name} takes no requests: it has no `request` method")
+        no_window = None, MAX_BODY_BYTES
+        inbound, outbound = manifest.windows or (no_window, no_window)
+        self._fill_window(inbound, body, "request", InputError)
+        response = self._program.request(body)
+        if not isinstance(response, bytes | bytearray | memoryview):
+            raise TypeError(f"request() must return bytes, not {type(response).__name__}")
+        self._fill_window(outbound, response := bytes(response), "response", ValueError)
+        return response
+
+    def _fill_window(
+        self, window: tuple[int | None, int], data: bytes, what: str, error: type[Exception]
+    ) -> None:
+        offset, room = window[0], min(window[1], MAX_BODY_BYTES)
+        if len(data) > room:
+            raise error(f"the {what} has {len(data)} bytes, and its window holds {room}")
+        if offset is not None:
+            self.state.view[offset : offset + len(data)] = data
+
+    def put_input(self, data: bytes) -> int:
+        if self.state.finished:
+            raise InputError(_FINISHED)
+        if self.state.input is None:
+            raise InputError(f"{self._spec.manifest.name} has no `input` in its program.toml")
+        self.state.input.put(data)
+        return len(data)
+
+    def put_readings(self, data: bytes) -> int:
+        if not self.state.finished:
+            self.state.readings = msgpack.decode(data, type=dict[str, ViewCopy])
+        return R_NONE
 
     async def init(self, nodes: list[Gauges]) -> int:
         state, gauges = self.state, self.state.gauges
@@ -116,4 +162,5 @@ class Device:
                 zip(self._spec.manifest.counter_names, state.gauges.counters, strict=False)
             ),
             curves=state.curves.save(),
+            readings=state.readings or {},
         )

@@ -15,11 +15,21 @@ from pathlib import Path
 from typing import TypeVar
 
 from meshd import native
-from meshd.errors import InputError
+from meshd.errors import InputError, Reshaped
 from meshd.mailbox.gauges import PULSE, STEP, TASKS, Gauges
 from meshd.mailbox.region import map_whole, read_into
-from meshd.mailbox.tickets import NO_LIMIT, OP_COMMIT, OP_EXPORT, OP_INIT, OP_TASK, R_NONE, Status
-from meshd.mailbox.view import Layout
+from meshd.mailbox.tickets import (
+    NO_LIMIT,
+    OP_COMMIT,
+    OP_EXPORT,
+    OP_INIT,
+    OP_INPUT,
+    OP_REQUEST,
+    OP_TASK,
+    R_NONE,
+    Status,
+)
+from meshd.mailbox.view import Layout, ViewCopy
 from meshd.program.context import State
 from meshd.program.curves import Curves
 from meshd.program.loader import load_class
@@ -118,6 +128,11 @@ class Residence:
         launch, spec, saved = self._launch, self._launch.spec, self._launch.restore
         if spec.manifest.mem_mb is not None:
             resource.setrlimit(resource.RLIMIT_DATA, (spec.manifest.mem_mb << 20,) * 2)
+        if spec.manifest.nice is not None:
+            try:
+                os.setpriority(os.PRIO_PROCESS, 0, spec.manifest.nice)
+            except PermissionError:
+                raise InputError("program.toml: this user may not lower `nice` that far") from None
         if launch.relaunch:
             spec.check_inputs()
         cls = load_class(spec.image, spec.source)
@@ -127,10 +142,15 @@ class Residence:
             layout=Layout(spec.manifest.view_bytes, spec.manifest.progress),
             gauges=self._gauges,
             curves=Curves(self._gauges, saved.curves if saved else {}),
+            look_up=self._look_up,
+            readings=(dict(saved.readings) if saved else {}) if hasattr(cls, "step") else None,
         )
         self._reserve(state.layout.size_bytes)
         if saved:
             self._restore(state, saved)
+        if launch.node == 0 and (counters := saved.counters if saved else launch.counters):
+            for index, name in enumerate(spec.manifest.counter_names):
+                self._gauges.counters[index] = counters.get(name, 0)
         exchange = rounds.join(
             self._link_fds, launch.rank, spec.size, spec.link, launch.epoch, spin=launch.spin
         )
@@ -140,7 +160,7 @@ class Residence:
         finally:
             native.flush_subnormals(False)
         if saved and (changed := set(saved.arrays) ^ set(state.layout.arrays.values())):
-            raise InputError(
+            raise Reshaped(
                 f"array {min(array.name for array in changed)!r} is not declared as it was at step "
                 f"{saved.step}; __init__ must declare the same arrays at every launch"
             )
@@ -150,8 +170,6 @@ class Residence:
         read_into(self._buffer_fd, memoryview(state.view)[: saved.view_bytes])
         state.finished, state.reads_steps = saved.finished, saved.reads_steps
         self._gauges.words[STEP] = saved.step
-        for index, name in enumerate(self._launch.spec.manifest.counter_names):
-            self._gauges.counters[index] = saved.counters[name]
 
     def _reserve(self, view_bytes: int) -> None:
         if view_bytes <= self._reserved_bytes:
@@ -199,13 +217,27 @@ class Residence:
             return device.stepper.run_batch(limit)
         if op == OP_TASK and device.stepper:
             return self._drive(device.run_to(device.stepper, limit, self._ring.closed))
-        if op == OP_EXPORT:
-            self._owner.send(messages.WhereTo(self._launch.epoch))
-            order, _ = self._owner.expect(messages.ExportTo)
-            return self._drive(device.export(Path(order.folder), lead=self._launch.rank == 0))
         if op == OP_COMMIT:
             self._commit(device, number)
-        return R_NONE
+            return R_NONE
+
+        self._owner.send(messages.Fetch(self._launch.epoch, number))
+        data, lead = self._owner.expect(messages.Attachment)[0].data, self._launch.rank == 0
+        if op == OP_EXPORT:
+            return self._drive(device.export(Path(os.fsdecode(data)), lead))
+        if op == OP_REQUEST:
+            response = device.request(data)
+            if lead:
+                self._owner.send(messages.Response(self._launch.epoch, number, response))
+            return len(response)
+        return device.put_input(data) if op == OP_INPUT else device.put_readings(data)
+
+    def _look_up(self, group: str) -> ViewCopy | None:
+        self._owner.send(messages.Read(self._launch.epoch, group))
+        answer, _ = self._owner.expect(messages.Copied)
+        if answer.refusal:
+            raise InputError(answer.refusal)
+        return answer.copy
 
     def _drive(self, work: Work) -> int:
         """Resume `work` each time that it parks, until it ends or the epoch does."""
@@ -232,7 +264,9 @@ class Residence:
 
     def _report(self, ticket: int | None, error: BaseException) -> Status:
         spec = self._launch.spec
-        if isinstance(error, InputError):
+        if isinstance(error, Reshaped):
+            status, text = Status.RESHAPED, str(error)
+        elif isinstance(error, InputError):
             status, text = Status.REFUSED, str(error)
         elif isinstance(error, rounds.Mismatch):
             status, text = Status.MISMATCH, str(error)

@@ -4,7 +4,7 @@ import signal
 
 from msgspec import Struct
 
-from meshd.mailbox.view import Array
+from meshd.mailbox.view import Array, ViewCopy
 from meshd.program.curves import SavedCurve
 from meshd.program.spec import Spec
 
@@ -21,6 +21,7 @@ class Snapshot(Struct, frozen=True):
     digests: dict[str, str]
     counters: dict[str, int]
     curves: dict[str, SavedCurve]
+    readings: dict[str, ViewCopy] = {}
 
 
 # To the worker.
@@ -39,6 +40,7 @@ class Launch(Struct, frozen=True, tag=True):
     spin: bool
     notify: bool
     restore: Snapshot | None
+    counters: dict[str, int]  # where they start, if not from `restore`
     relaunch: bool
 
 
@@ -52,13 +54,20 @@ class Lend(Struct, frozen=True, tag=True):
     """Goes before a commit ticket, and carries the descriptor of the buffer to fill."""
 
 
-class ExportTo(Struct, frozen=True, tag=True):
-    """Answers `WhereTo`."""
+class Attachment(Struct, frozen=True, tag=True):
+    """Answers `Fetch`."""
 
-    folder: str
+    data: bytes
 
 
-ToWorker = Launch | Reserved | Lend | ExportTo
+class Copied(Struct, frozen=True, tag=True):
+    """Answers `Read`."""
+
+    copy: ViewCopy | None
+    refusal: str | None = None
+
+
+ToWorker = Launch | Reserved | Lend | Attachment | Copied
 
 
 # From the worker. Whatever explains a ticket is sent before that ticket completes.
@@ -69,10 +78,22 @@ class Reserve(Struct, frozen=True, tag=True):
     view_bytes: int
 
 
-class WhereTo(Struct, frozen=True, tag=True):
-    """From the node that has taken an export ticket."""
+class Fetch(Struct, frozen=True, tag=True):
+    """From the node that has taken a ticket with more to it: a folder, a request or input."""
 
     epoch: int
+    ticket: int
+
+
+class Read(Struct, frozen=True, tag=True):
+    epoch: int
+    group: str
+
+
+class Response(Struct, frozen=True, tag=True):
+    epoch: int
+    ticket: int
+    data: bytes
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -98,7 +119,7 @@ class Trouble(Struct, frozen=True, tag=True):
     text: str
 
 
-FromWorker = Reserve | WhereTo | Ready | Committed | Trouble
+FromWorker = Reserve | Fetch | Read | Response | Ready | Committed | Trouble
 
 
 def name_exit(status: int) -> str:

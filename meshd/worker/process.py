@@ -83,6 +83,7 @@ class Worker:
         epoch: int = 0,
         completion_fd: int | None = None,
         restore: tuple[messages.Snapshot, int] | None = None,
+        counters: dict[str, int] | None = None,
         relaunch: bool = False,
     ) -> None:
         """Send it to a rank and node. `restore` is a snapshot and its buffer's descriptor."""
@@ -98,6 +99,7 @@ class Worker:
             spin=should_spin(spec),
             notify=completion_fd is not None,
             restore=snapshot,
+            counters=counters or {},
             relaunch=relaunch,
         )
         fds = [mailbox.control.fd, mailbox.view.fd, completion_fd, buffer_fd, *links.fds_for(rank)]

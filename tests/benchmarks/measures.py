@@ -1,15 +1,18 @@
 """Each function yields rows of the table. docs/performance.md explains the methods."""
 
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from time import perf_counter_ns
 
 import numpy as np
 import psutil
+import trio
 from bench import PROGRAMS, TURNS, Row, daemon, in_turns, open_mpi, until, warm
 
 import meshd
@@ -156,4 +159,63 @@ def commits():
         yield Row(f"the cost of commits, {label}; the same without", *rates, cost, 3, "%")
 
 
-MEASURES = (allreduce, call, cpu, recovery, commits)
+def task():
+    def timed(call):
+        times = []
+        for _ in range(3000):
+            began = perf_counter_ns()
+            call()
+            times.append(perf_counter_ns() - began)
+        return warm(times)
+
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with daemon() as (client, _):
+            client.load("hello")
+            time.sleep(0.7)
+            ours = partial(timed, lambda: client.task("hello", 0, 5))
+            peer = partial(timed, lambda: pool.submit(int).result())
+            yield in_turns("task through the socket; ProcessPoolExecutor", ours, peer, 0.7)
+
+
+def scale():
+    def under_load(clients, groups):
+        """Every client sends tasks without pause, while one more times a status of all groups."""
+
+        async def pester(name):
+            async with meshd.AsyncClient(client._path) as own:
+                for arg in itertools.count():
+                    if (await own.task(name, 0, arg))["result"] != arg:
+                        raise AssertionError("a wrong result")
+
+        async def crowd():
+            async with trio.open_nursery() as nursery:
+                for index in range(clients):
+                    nursery.start_soon(pester, f"g{index % groups}")
+                await trio.to_thread.run_sync(observe)
+                nursery.cancel_scope.cancel()
+
+        def observe():
+            for _ in range(100):
+                time.sleep(0.03)
+                began = perf_counter_ns()
+                client.status()
+                times.append((perf_counter_ns() - began) / 1e6)
+
+        times = []
+        with daemon() as (client, pid):
+            empty = psutil.Process(pid).memory_info().rss
+            for index in range(groups):
+                client.load(PROGRAMS / "echo", name=f"g{index}")
+            trio.run(crowd)
+            return np.median(times), (psutil.Process(pid).memory_info().rss - empty) / 2**20
+
+    large, small = under_load(200, 32), under_load(25, 4)
+    for what, unit, ours, peer in zip(
+        ("status", "added memory"), ("ms", "MiB"), large, small, strict=True
+    ):
+        measure = f"{what}, 200 busy clients and 32 groups; an eighth of that load"
+        yield Row(measure, f"{ours:.1f} {unit}", f"{peer:.1f} {unit}", ours / peer, 8)
+
+
+MEASURES = (allreduce, call, cpu, recovery, commits, task, scale)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -76,6 +77,10 @@ class Daemon:
     @property
     def log(self):
         return self._log.read_text()
+
+    def port(self, label):
+        """Where "text port" or "HTTP" listens, once the log says so."""
+        return int(until(lambda: re.findall(rf"{label} at \S+:(\d+)", self.log))[-1])
 
     def cli(self, *args, **options):
         return cli(*args, "--socket", self.socket, **options)

@@ -1,0 +1,120 @@
+"""The `meshd` command itself, and the options that its subcommands share."""
+
+import os
+from collections.abc import Callable
+from glob import escape, glob
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from meshd.cli.show import Result, group_text, show
+from meshd.errors import Error
+
+if TYPE_CHECKING:
+    from meshd.control.client import Client
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _all(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    """These options may stand before the subcommand or after it."""
+    if value:
+        context.meta[f"meshd.{option.name}"] = value
+
+
+def chosen(option: str) -> Any:
+    return click.get_current_context().meta.get(f"meshd.{option}")
+
+
+def _complete_program(context: click.Context, param: click.Parameter, start: str) -> list[str]:
+    from meshd.program.catalog import catalog
+
+    folders = (os.path.dirname(path) for path in glob(f"{escape(start)}*/program.toml"))
+    return [*(name for name in catalog() if name.startswith(start)), *folders]
+
+
+_socket = click.option(
+    "--socket", metavar="PATH", expose_value=False, callback=_remember,
+    help="The daemon's socket. [default: $MESHD_SOCKET, else a private one]",
+)  # fmt: skip
+_json = click.option(
+    "--json", is_flag=True, expose_value=False, callback=_remember,
+    help="Print one JSON value on stdout, and nothing else there.",
+)  # fmt: skip
+program_options = _all(
+    click.argument("program", shell_complete=_complete_program),
+    click.option("-n", type=int, default=1, metavar="N", help="Members, 1 to 64. [default: 1]"),
+    click.option("--steps", type=int, metavar="S", help="End after this many steps."),
+    click.option(
+        "--link", type=click.Choice(["relay", "direct"]), default="relay",
+        help="How members exchange; the results are the same. [default: relay]",
+    ),
+    click.option("--config", metavar="FILE", help="Settings, as TOML, JSON or YAML."),
+    click.option("--set", multiple=True, metavar="KEY=VALUE", help="One setting. Repeatable."),
+)  # fmt: skip
+
+
+def _complete_group(context: click.Context, param: click.Parameter, start: str) -> list[str]:
+    from meshd.control.client import Client
+
+    try:
+        with Client(context.meta.get("meshd.socket"), timeout=1) as client:
+            return [g["name"] for g in client.status()["groups"] if g["name"].startswith(start)]
+    except (Error, TimeoutError):
+        return []
+
+
+group_name = click.argument("name", shell_complete=_complete_group)
+any_group_name = click.argument("name", required=False, shell_complete=_complete_group)
+
+
+class U32(click.ParamType):  # type: ignore[type-arg]
+    name = "u32"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        text = str(value).lower()
+        try:
+            number = int(text, 16 if text.startswith("0x") else 10)
+        except ValueError:
+            number = -1
+        if not 0 <= number <= 0xFFFFFFFF:
+            self.fail(f"{value!r} is not a number from 0 to 0xffffffff.", param, ctx)
+        return number
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="meshd", message="meshd %(version)s")
+@_socket
+@_json
+def meshd() -> None:
+    """Run device programs and data-parallel training without the hardware.
+
+    \b
+    meshd run train -n 2 --steps 20000     one group, start to end
+    meshd serve &                          or a daemon that holds many
+    meshd load train -n 2 && meshd status
+    """
+
+
+def subcommand(*examples: str) -> Callable[[Callable[..., Any]], click.Command]:
+    epilog = "\b\nFor example:\n" + "\n".join(f"  {example}" for example in examples)
+    return lambda function: meshd.command(epilog=epilog)(_all(_socket, _json)(function))
+
+
+def connect() -> "Client":
+    from meshd.control.client import Client
+
+    return click.get_current_context().with_resource(Client(chosen("socket")))
+
+
+def report(result: Result, text: str | None = None) -> None:
+    show(result, group_text(result) if text is None else text, chosen("json"))

@@ -1,0 +1,110 @@
+"""The subcommands that are more than one call to a daemon."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from meshd.cli.options import (
+    chosen,
+    connect,
+    meshd,
+    program_options,
+    report,
+    subcommand,
+)
+from meshd.errors import InputError
+
+
+@subcommand(
+    "meshd run train -n 2 --steps 20000",
+    "meshd run ./mine -n 4 --set lr=0.01 --checkpoints saved --out results",
+)
+@program_options
+@click.option("--out", type=Path, metavar="DIR", help="Write the results here.")
+@click.option("--checkpoints", type=Path, metavar="DIR", help="Save here, and resume from here.")
+@click.option("--chaos", type=int, metavar="SEED", help="Kill and pause workers along the way.")
+def run(
+    program: str, n: int, steps: int | None, link: str, config: str | None, set: tuple[str, ...],
+    out: Path | None, checkpoints: Path | None, chaos: int | None,
+) -> int:  # fmt: skip
+    """Run one group to its end, on a daemon of its own.
+
+    PROGRAM is a catalog name, such as train, or a folder.
+    """
+    from meshd.cli.run import Run
+    from meshd.program.spec import Wish
+
+    wish = Wish(program, Path.cwd(), n, steps, None, link, config, list(set))
+    return Run(wish, out, checkpoints, chaos, bool(chosen("json"))).main()
+
+
+@subcommand("meshd serve --state meshd.json --http 127.0.0.1:7780")
+@click.option(
+    "--programs", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    metavar="DIR", help="A folder of program folders, to add to the catalog.",
+)  # fmt: skip
+@click.option("--autoload", is_flag=True, help="Load every program that has `autostart`.")
+@click.option("--state", type=Path, metavar="FILE", help="Bring groups back after a restart.")
+@click.option("--control", metavar="HOST:PORT", help="Open the text port, on loopback.")
+@click.option("--control-open", is_flag=True, help="Let any user and host use the text port.")
+@click.option("--http", metavar="HOST:PORT", help="Serve /healthz, /status and /metrics.")
+@click.option("--logs", type=Path, metavar="DIR", help="Write workers' output to DIR/NAME.log.")
+@click.option(
+    "--log-format", type=click.Choice(["text", "json"]), default="text", help="[default: text]"
+)
+@click.option(
+    "--memory-mb", type=click.IntRange(1), metavar="MB",
+    help="The budget for shared memory. [default: 3/4 of the machine's]",
+)  # fmt: skip
+@click.option("--backend", default="wasm", hidden=True)
+@click.option("--cluster", hidden=True)
+@click.option("--peer", hidden=True)
+def serve(
+    programs: Path | None, autoload: bool, state: Path | None, control: str | None,
+    control_open: bool, http: str | None, logs: Path | None, log_format: str, memory_mb: int | None,
+    backend: str, cluster: str | None, peer: str | None,
+) -> None:  # fmt: skip
+    """Run the daemon, until `meshd shutdown`, Ctrl-C or SIGTERM."""
+    if backend != "wasm":
+        raise InputError(f"--backend {backend} is not supported: programs run on the CPU (`wasm`)")
+    if cluster or peer:
+        raise InputError("--cluster and --peer are not supported: this meshd runs on one host")
+    from meshd.cli.serve import Serve
+    from meshd.daemon.service import Options
+
+    options = Options(programs, state, memory_mb and memory_mb << 20)
+    json_logs = log_format == "json"
+    Serve(chosen("socket"), options, autoload, control, control_open, http, logs, json_logs).main()
+
+
+@subcommand("meshd top")
+def top() -> None:
+    """Watch the daemon's groups, and start, stop or reset them."""
+    connect().status()  # if there is no daemon, say so in a plain line
+    if not sys.stdout.isatty():
+        raise InputError("top needs a terminal; for scripts there is `meshd status --json`")
+    from meshd.cli.top import Top
+
+    Top(chosen("socket")).run()
+
+
+@subcommand("meshd new mine")
+@click.argument("name", type=Path)
+def new(name: Path) -> None:
+    """Write a working program, with a test, into a new folder NAME."""
+    from meshd.cli.new import write_program
+
+    files = write_program(name)
+    path = name if name.parent.name or name.is_absolute() else f"./{name}"
+    hint = f"Run it: meshd run {path} -n 2 --steps 1000\nTest it: pytest {name}"
+    report({"files": files}, f"wrote {', '.join(files)}\n{hint}")
+
+
+@subcommand('eval "$(meshd completion bash)"')
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes commands, programs and groups in a shell."""
+    from click.shell_completion import shell_complete
+
+    shell_complete(meshd, {}, "meshd", "_MESHD_COMPLETE", f"{shell}_source")

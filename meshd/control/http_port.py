@@ -1,0 +1,121 @@
+"""The HTTP port. It only reads: /healthz, /status and /metrics."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+import trio
+from hypercorn.config import Config
+from hypercorn.trio import serve as serve_asgi
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from meshd.core.status import State
+from meshd.daemon.latency import BOUNDS_S
+from meshd.daemon.service import Daemon
+
+_TEXT = b"text/plain; charset=utf-8"
+
+
+class _Groups(Collector):
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+
+    def collect(self) -> Iterator[Metric]:
+        groups = self._daemon.statuses()
+        members = [((g.name, str(m.rank)), g, m) for g in groups for m in g.members]
+
+        def family(kind: Any, name: str, meaning: str, labels: str, rows: Any) -> Metric:
+            metric: Metric = kind(f"meshd_{name}", meaning, labels=labels.split())
+            for values, number in rows:
+                kind.add_metric(metric, values, number)
+            return metric
+
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, field in (
+            (gauge, "step", "Steps that all members have finished.", "step"),
+            (counter, "recoveries", "Times that the group went back to a commit.", "recoveries"),
+            (counter, "beats_published", "Beats of the policy that were published.", "published"),
+            (counter, "beats_missed", "Beats of the policy that were dropped.", "missed"),
+        ):
+            yield family(
+                kind, name, meaning, "group", (([g.name], getattr(g, field)) for g in groups)
+            )
+        rows: Any = (([g.name, state], g.state is state) for g in groups for state in State)
+        yield family(gauge, "state", "1 for the state that the group is in.", "group state", rows)
+        rows = (([g.name, name], value) for g in groups for name, value in g.metrics.items())
+        yield family(gauge, "program_metric", "The program's own metrics.", "group metric", rows)
+        rows = ((who, m.restarts) for who, _, m in members)
+        yield family(counter, "restarts", "Workers that were replaced.", "group rank", rows)
+        rows = ((who, m.round_wait_s) for who, _, m in members)
+        yield family(
+            counter, "round_wait_seconds", "Time asleep, waiting for peers.", "group rank", rows
+        )
+        rows = ((who, m.rank in g.waiting_for) for who, g, m in members)
+        yield family(
+            gauge, "late", "1 while the others are waiting for this rank.", "group rank", rows
+        )
+        rows = ((who, m.counters.get("steps", 0)) for who, _, m in members)
+        yield family(counter, "steps", "Steps that the member has run.", "group rank", rows)
+        rows = (([*who, name], n) for who, _, m in members for name, n in m.counters.items())
+        yield family(counter, "program_events", "The member's counters.", "group rank event", rows)
+
+        latency = HistogramMetricFamily(
+            "meshd_task_latency_seconds", "From a client's task to its result.", labels=["group"]
+        )
+        for name, seat in self._daemon.roster.seats.items():
+            buckets = zip(
+                [*map(str, BOUNDS_S), "+Inf"], accumulate(seat.latencies.counts), strict=True
+            )
+            latency.add_metric([name], list(buckets), seat.latencies.total_s)
+        yield latency
+
+
+async def serve(daemon: Daemon, listener: socket.socket) -> None:
+    registry = CollectorRegistry()
+    registry.register(_Groups(daemon))
+    ProcessCollector(registry=registry)
+
+    def respond(method: str, path: str) -> tuple[int, bytes, bytes]:
+        if method not in ("GET", "HEAD"):
+            return 405, _TEXT, b"this port only reads; use the control socket\n"
+        if path == "/healthz":
+            return 200, _TEXT, b"ok\n"
+        if path == "/status":
+            return 200, b"application/json", msgspec.json.encode({"groups": daemon.statuses()})
+        if path == "/metrics":
+            return 200, b"text/plain; version=0.0.4; charset=utf-8", generate_latest(registry)
+        return 404, _TEXT, b"there is /healthz, /status and /metrics\n"
+
+    async def app(scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            while True:
+                await send({"type": f"{(await receive())['type']}.complete"})
+        if scope["type"] == "http":
+            status, kind, body = respond(scope["method"], scope["path"])
+            headers = [
+                (b"content-type", kind),
+                (b"content-length", b"%d" % len(body)),
+                (b"x-content-type-options", b"nosniff"),
+                (b"allow", b"GET, HEAD"),
+            ]
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            await send({"type": "http.response.body", "body": body})
+
+    config = Config()
+    config.errorlog = logging.Logger("silent", logging.CRITICAL)
+    while True:  # whatever a client does to the HTTP server, the daemon goes on
+        config.bind = [f"fd://{listener.dup().detach()}"]
+        try:
+            await serve_asgi(app, config)
+        except Exception:
+            await trio.sleep(0.1)

@@ -1,0 +1,82 @@
+"""The text port's `programs`, in the original meshd's columns."""
+
+import mmap
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import xxhash
+
+from meshd.core.status import State
+from meshd.daemon.host import Host
+from meshd.daemon.roster import Seat
+from meshd.mailbox.gauges import TASKS
+
+_RATE_WINDOW_S = 0.5
+
+
+@dataclass(frozen=True)
+class _Reading:
+    at_s: float
+    tasks: float = 0
+    cpu_s: float = 0
+    tasks_per_s: float = 0
+    cores: float = 0
+
+
+class Listing:
+    """Rates are averages since the last listing, or since the load."""
+
+    def __init__(self) -> None:
+        self._readings: WeakKeyDictionary[Host, _Reading] = WeakKeyDictionary()
+
+    def lines(self, seats: Iterable[Seat]) -> list[str]:
+        return [line for seat in sorted(seats, key=lambda s: s.slot) for line in self._three(seat)]
+
+    def _three(self, seat: Seat) -> list[str]:
+        host, crew = seat.host, seat.host.crew
+        status, spec, manifest = host.status(), host.group.spec, host.group.spec.manifest
+        pid, crashes = status.members[0].pid or 0, sum(member.restarts for member in status.members)
+        cpu_s, rss_mb = _usage(pid)
+        if host.group.has_steps:
+            tasks = status.step / manifest.steps_per_task
+        else:
+            tasks = sum(node.words[TASKS] // 2 for box in crew.mailboxes[:1] for node in box.gauges)
+        rates = self._measure(host, tasks, cpu_s)
+        state = {State.FAILED: "failed", State.STOPPED: "loaded", State.DONE: "loaded"}.get(
+            status.state, "running" if host.group.running else "stopping"
+        )
+        image = xxhash.xxh3_64_hexdigest(repr(sorted(spec.files.items())).encode())
+        fields = (f"{field.name}:{field.kind}:{field.offset:#x}" for field in manifest.field_list)
+        counters = (name or "-" for name in (*manifest.counters, "", "", "", "")[:4])
+        return [
+            f"{seat.slot} {spec.name} {state} {manifest.nodes} {manifest.warps} "
+            f"{host.group.policy or 'on_demand'} {rates.tasks_per_s:.1f} {image} 0 "
+            f"0x0+{crew.view_bytes.get(0, manifest.view_bytes):#x} kind native pid {pid} "
+            f"cpu {rates.cores:.2f} rss_mb {rss_mb:.1f} spawns {1 + crashes} crashes {crashes} "
+            f"exit {max(crew.last_exit, 0)}/{max(-crew.last_exit, 0)} limits 0x0",
+            " ".join(["fields", spec.name, *fields]),
+            " ".join(["counters", spec.name, *counters]),
+        ]
+
+    def _measure(self, host: Host, tasks: float, cpu_s: float) -> _Reading:
+        now_s, last = time.monotonic(), self._readings.get(host)
+        if last is None or now_s - last.at_s >= _RATE_WINDOW_S:
+            last = last or _Reading(host.opened_s)
+            span_s = now_s - last.at_s
+            rates = max(0, tasks - last.tasks) / span_s, max(0, cpu_s - last.cpu_s) / span_s
+            self._readings[host] = _Reading(now_s, tasks, cpu_s, *rates)
+        return self._readings[host]
+
+
+def _usage(pid: int) -> tuple[float, float]:
+    """CPU seconds and resident MiB. See proc_pid_stat(5), fields 14, 15 and 24."""
+    try:
+        stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return 0.0, 0.0
+    ticks = int(stat[11]) + int(stat[12])
+    return ticks / os.sysconf("SC_CLK_TCK"), int(stat[21]) * mmap.PAGESIZE / 2**20

@@ -1,0 +1,133 @@
+"""The text port: the original meshd's requests, carried out through our table of methods."""
+
+import os
+import socket
+import time
+from typing import Any
+
+import trio
+
+from meshd.control import text
+from meshd.control.dispatch import Desk, parse
+from meshd.control.listing import Listing
+from meshd.control.tcp import peer_uid
+from meshd.errors import Code, Error, InputError
+from meshd.program.catalog import catalog
+from meshd.program.manifest import read_manifest
+from meshd.text import log_line
+
+MAX_CONNECTIONS = 256
+_LINGER_S = 1.0
+
+
+class TextPort:
+    def __init__(self, desk: Desk, *, open_to_all: bool) -> None:
+        self._desk = desk
+        self._open_to_all = open_to_all
+        self._listing = Listing()
+        self._connections = 0
+
+    async def serve(self, listener: socket.socket) -> None:
+        await trio.serve_listeners(
+            self._converse, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
+        )
+
+    async def _converse(self, stream: trio.SocketStream) -> None:
+        self._connections += 1
+        try:
+            sock = stream.socket
+            uid = peer_uid(sock.family, sock.getsockname(), sock.getpeername())
+            if not self._open_to_all and uid not in (os.getuid(), 0):
+                await stream.send_all(text.error("", "this port serves only the daemon's own user"))
+            elif self._connections > MAX_CONNECTIONS:
+                await stream.send_all(text.error("", f"over {MAX_CONNECTIONS} connections"))
+            else:
+                await self._answer_all(stream)
+            # Closing with bytes unread would reset the connection, and could lose the last reply.
+            await stream.send_eof()
+            with trio.move_on_after(_LINGER_S):
+                while await stream.receive_some():
+                    pass
+        except (trio.BrokenResourceError, OSError):
+            pass
+        finally:
+            self._connections -= 1
+
+    async def _answer_all(self, stream: trio.SocketStream) -> None:
+        parser, data = text.Parser(), b"more"
+        while data:
+            for item in parser.feed(data := await stream.receive_some()):
+                if isinstance(item, text.Request):
+                    await stream.send_all(await self._answer(item))
+                    continue
+                await stream.send_all(item.reply)
+                if item.final:
+                    return
+
+    async def _answer(self, request: text.Request) -> bytes:
+        if request.verb == "train-reset":
+            request = text.Request("reset", ("train",))
+        try:
+            return await self._carry_out(request)
+        except Error as error:
+            message = str(error)
+            if error.code is Code.NOT_FOUND and message.startswith("no group"):
+                message = f'no program "{request.words[0]}"'
+            elif request.verb == "load" and error.code is Code.WRONG_STATE:
+                message = f"name exists: {message}"
+            return text.error(request.verb, message)
+
+    async def _call(self, method: str, *, running: bool = True, **params: Any) -> dict[str, Any]:
+        return await self._desk.perform(parse(method, [params]), running=running)
+
+    def _in_catalog(self, program: str) -> str:
+        if program not in catalog(self._desk.daemon.programs):
+            raise InputError(f'no program "{program}" in the catalog')
+        return program
+
+    async def _carry_out(self, request: text.Request) -> bytes:
+        daemon, began_ns = self._desk.daemon, time.monotonic_ns()
+
+        def took_us() -> int:
+            return (time.monotonic_ns() - began_ns) // 1000
+
+        match (request.verb, *request.words, *request.numbers):
+            case ("load", str(program)):
+                manifest = read_manifest(catalog(daemon.programs)[self._in_catalog(program)])
+                status = await self._call("load", running=manifest.autostart, program=program)
+                return text.line(
+                    f"ok slot {daemon.roster.seat(status['name']).slot} blink {took_us()}"
+                )
+            case ("upgrade" | "rollback" as verb, name, *program):
+                params = {"program": self._in_catalog(str(program[0]))} if program else {}
+                view = (await self._call(verb, running=True, name=name, **params))["view"]
+                return text.line(f"ok blink {took_us()} view {view}")
+            case ("unload" | "reset" as verb, name, *now):
+                await self._call(verb, name=name)
+                return text.line(f"ok blink {took_us()}" if now or verb == "reset" else "ok")
+            case ("start" | "stop" as verb, name):
+                await self._call(verb, name=name)
+                return text.line(f"ok {took_us()} us")
+            case ("task", name, op, arg):
+                return text.line(
+                    f"ok {(await self._call('task', name=name, op=op, arg=arg))['result']}"
+                )
+            case ("input", name, words):
+                return text.line(
+                    f"ok {(await self._call('input', name=name, text=words))['bytes']} bytes"
+                )
+            case ("req", name):
+                return text.frame(
+                    (await self._call("req", name=name, body=request.body))["response"]
+                )
+            case ("peek", name, offset, length):
+                result = await self._call("peek", name=name, offset=offset, length=length)
+                return text.frame(result["data"])
+            case ("catalog",):
+                lines = sorted(catalog(daemon.programs))
+            case ("log", *count):
+                result = await self._call("logs", lines=count[0] if count else 50)
+                lines = [log_line(**line) for line in result["lines"]]
+            case _:
+                lines = self._listing.lines(daemon.roster.seats.values())
+        return text.frame("".join(f"{line}\n" for line in lines).encode(errors="replace"))

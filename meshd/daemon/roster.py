@@ -1,0 +1,313 @@
+"""The daemon's groups by name: loading, replacing and unloading them, and recording that on disk.
+
+A reset, an upgrade and a rollback all put a new host in the old one's seat. So a successor that
+cannot start has touched nothing, and its predecessor simply goes on.
+"""
+
+import itertools
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from meshd.core import events
+from meshd.core.events import Milestone
+from meshd.core.group import Group
+from meshd.core.journal import Origin, Progress
+from meshd.daemon.buffers import Buffers
+from meshd.daemon.checkpoints import Checkpoints
+from meshd.daemon.host import Facilities, Host
+from meshd.daemon.latency import Latencies
+from meshd.daemon.state_file import Record, StateFile
+from meshd.errors import Code, Error, InputError, Reshaped, suggest
+from meshd.program.spec import Spec
+
+MAX_GROUPS = 1024
+PARTING_S = 5.0  # how long groups get to reach a hold and save it, when the daemon is ending
+
+
+@dataclass
+class Seat:
+    """What stays the same from a group's load to its unload."""
+
+    slot: int
+    host: Host
+    previous: Spec | None = None
+    recorded: bool = False  # its load has been acknowledged
+    held_running: bool | None = None  # while we hold it stopped: whether its user wants it running
+    changing: trio.Lock = field(default_factory=trio.Lock)
+    latencies: Latencies = field(default_factory=Latencies)
+
+    async def hold(self) -> None:
+        if self.held_running is None:
+            self.held_running = self.host.group.running
+        await self.host.ask(lambda call: events.Switch(call, False))
+
+    async def release(self) -> None:
+        running, self.held_running = self.held_running, None
+        if running:
+            with suppress(Error):
+                await self.host.ask(lambda call: events.Switch(call, True))
+
+
+class Roster:
+    def __init__(self, shared: Facilities, state: StateFile | None) -> None:
+        self.seats: dict[str, Seat] = {}
+        self.state = state
+        self._shared = shared
+        self._parting = False
+
+    def seat(self, name: str) -> Seat:
+        if self._parting:
+            raise Error("the daemon is shutting down", Code.UNREACHABLE)
+        if name not in self.seats:
+            hint = suggest(name, self.seats)
+            raise InputError(f"no group named {name[:80]!r}; {hint}", Code.NOT_FOUND)
+        return self.seats[name]
+
+    # Loading and unloading.
+
+    async def load(
+        self,
+        spec: Spec,
+        *,
+        running: bool,
+        checkpoints: Path | None = None,
+        unattended: bool = False,
+    ) -> Seat:
+        """Returns once init has run. A load that fails leaves nothing behind."""
+        seat = None
+        try:
+            await self._sync_image(spec)
+            if spec.name in self.seats:
+                raise InputError(
+                    f"a group named {spec.name!r} exists; unload it, or choose another --name",
+                    Code.WRONG_STATE,
+                )
+            if len(self.seats) >= MAX_GROUPS:
+                raise Error(f"the daemon holds {MAX_GROUPS} groups; unload one", Code.BUSY)
+            record = Record(spec, running, Progress())
+            seat = self._seat(self._resume(record, checkpoints, unattended))
+            await seat.host.reach(Milestone.LOADED)
+            seat.recorded = True
+            await self.persist()
+        except BaseException:
+            if seat:
+                await self._vacate(seat)
+            self._discard(spec)
+            raise
+        return seat
+
+    def bring_back(self, record: Record) -> None:
+        """A group that cannot come back is kept as failed, so the state file does not lose it."""
+        try:
+            host = self._resume(record)
+        except Error as error:
+            origin = Origin(progress=record.progress)
+            group = Group(record.spec, origin, running=record.running, unattended=False)
+            host = Host(group, Buffers(self._shared.budget), None, self._shared)
+            host.feed([events.Abort(error)])
+        seat = self._seat(host)
+        seat.previous, seat.recorded = record.previous, True
+
+    def _resume(self, record: Record, folder: Path | None = None, unattended: bool = False) -> Host:
+        spec, log = record.spec, self._shared.reporter.log
+
+        def origin(buffers: Buffers, checkpoints: Checkpoints | None) -> Origin:
+            commit = checkpoints.load(buffers, partial(log, spec.name)) if checkpoints else None
+            if (commit.tasks if commit else 0) < record.progress.trimmed:
+                raise Error("no sound checkpoint holds the tasks that were acknowledged")
+            if commit:
+                log(spec.name, f"resuming from the checkpoint of step {commit.step}")
+            return Origin(commit, record.progress, durable=checkpoints is not None)
+
+        return self._open(
+            spec, origin, running=record.running, folder=folder, unattended=unattended
+        )
+
+    def _open(
+        self,
+        spec: Spec,
+        origin: Callable[[Buffers, Checkpoints | None], Origin],
+        *,
+        running: bool,
+        folder: Path | None = None,
+        unattended: bool = False,
+    ) -> Host:
+        folder = self.state.checkpoints_of(spec) if self.state else folder
+        buffers = Buffers(self._shared.budget)
+        checkpoints = Checkpoints(folder, spec) if folder else None
+        try:
+            group = Group(
+                spec, origin(buffers, checkpoints), running=running, unattended=unattended
+            )
+            return Host(group, buffers, checkpoints, self._shared)
+        except BaseException:
+            buffers.close()
+            if checkpoints:
+                checkpoints.close()
+            raise
+
+    def _seat(self, host: Host) -> Seat:
+        taken = {seat.slot for seat in self.seats.values()}
+        slot = next(slot for slot in itertools.count() if slot not in taken)
+        seat = self.seats[host.group.spec.name] = Seat(slot, host)
+        self._note_readers()
+        return seat
+
+    def _note_readers(self) -> None:
+        hosts = [seat.host for seat in self.seats.values()]
+        read = {name for host in hosts for name in host.group.spec.manifest.reads}
+        for host in hosts:
+            host.views.has_readers = host.group.spec.name in read
+
+    async def unload(self, name: str) -> None:
+        seat = self.seat(name)
+        was_recorded, seat.recorded = seat.recorded, False
+        try:
+            await self.persist()
+        except BaseException:
+            seat.recorded = was_recorded
+            raise
+        await self._vacate(seat)
+        self._discard(seat.host.group.spec)
+        self._discard(seat.previous)
+
+    async def _vacate(self, seat: Seat) -> None:
+        if self.seats.get(name := seat.host.group.spec.name) is seat:
+            del self.seats[name]
+        self._note_readers()
+        await seat.host.close()
+
+    def _discard(self, spec: Spec | None, *, keep_image: bool = False) -> None:
+        if spec and not keep_image:
+            shutil.rmtree(spec.image, ignore_errors=True)
+        if spec and self.state:
+            shutil.rmtree(self.state.checkpoints_of(spec), ignore_errors=True)
+
+    # Replacing.
+
+    async def reset(self, seat: Seat) -> None:
+        """It does not wait for a hold, so it also gets a hung group going again."""
+        async with seat.changing:
+            old = seat.host.group.spec
+            await self._succeed(seat, await trio.to_thread.run_sync(old.copied), may_keep=False)
+            self._discard(old)
+
+    async def upgrade(self, seat: Seat, spec: Spec | None) -> bool:
+        """With no `spec`, a rollback. Returns whether the view was kept."""
+        async with seat.changing:
+            old, older = seat.host.group.spec, seat.previous
+            if spec is None and older is None:
+                raise InputError(f"{old.name} has had no upgrade to roll back", Code.WRONG_STATE)
+            new = spec or await trio.to_thread.run_sync((older or old).copied)
+            kept = await self._succeed(seat, new, may_keep=True, previous=old)
+            self._discard(old, keep_image=True)
+            self._discard(older)
+            return kept
+
+    async def _succeed(
+        self, seat: Seat, spec: Spec, *, may_keep: bool, previous: Spec | None = None
+    ) -> bool:
+        old, new = seat.host, None
+        was, now = old.group.spec.manifest, spec.manifest
+        may_keep &= (was.view_abi, was.view_bytes) == (now.view_abi, now.view_bytes)
+        try:
+            await self._sync_image(spec)
+            if may_keep and not old.group.error:
+                await seat.hold()
+            if may_keep and (old.group.commit or not old.group.error):
+                with suppress(Reshaped):
+                    new = await self._launch_successor(old, spec, keep=True)
+            kept = new is not None
+            new = new or await self._launch_successor(old, spec, keep=False)
+            if old.closed:
+                raise InputError(f"{spec.name} was unloaded", Code.NOT_FOUND)
+        except BaseException:
+            if new:
+                await new.close()
+            self._discard(spec)
+            await seat.release()
+            raise
+        if seat.held_running is None:
+            seat.held_running = old.group.running
+        seat.host, seat.previous = new, previous or seat.previous
+        self._note_readers()
+        await old.close()
+        try:
+            await self.persist(after=f"{spec.name} was replaced")
+        finally:
+            await seat.release()
+        return kept
+
+    async def _launch_successor(self, old: Host, spec: Spec, *, keep: bool) -> Host:
+        """Returns it stopped, with its first commit on disk."""
+        counters = tuple(member.counters for member in old.status().members)
+
+        def origin(buffers: Buffers, checkpoints: Checkpoints | None) -> Origin:
+            durable = checkpoints is not None
+            if not keep:
+                return Origin(durable=durable, counters=counters)
+            commit = old.views.bequeath(buffers, counters)
+            return Origin(commit, Progress(commit.step, commit.tasks), durable, inherited=True)
+
+        new = self._open(spec, origin, running=False)
+        try:
+            await new.reach(Milestone.SETTLED)
+            if keep and new.group.has_steps != (old.group.commit is not None):
+                raise Reshaped
+            if error := new.status().checkpoint_error:
+                raise Error(error)
+        except BaseException:
+            await new.close()
+            self._discard(spec, keep_image=True)
+            raise
+        return new
+
+    # The state file.
+
+    async def _sync_image(self, spec: Spec) -> None:
+        if self.state:
+            await trio.to_thread.run_sync(self.state.sync_image, spec)
+
+    async def persist(self, after: str | None = None) -> None:
+        if self.state is None or self.state.imported:  # theirs stays until all of it is loaded
+            return
+        try:
+            await self.state.write(self._records)
+        except Error as error:
+            raise Error(
+                f"{after}, but a crash would undo that: {error}" if after else error
+            ) from None
+
+    def _records(self) -> list[Record]:
+        return [
+            Record(
+                seat.host.group.spec,
+                seat.host.group.running if seat.held_running is None else seat.held_running,
+                seat.host.group.progress,
+                seat.previous,
+            )
+            for seat in self.seats.values()
+            if seat.recorded
+        ]
+
+    async def part(self) -> None:
+        """Refuse further requests, and leave the next daemon as little as possible to redo."""
+        self._parting = True
+        if self.state is None:
+            return
+
+        async def hold(seat: Seat) -> None:
+            with suppress(Error):
+                await seat.hold()
+
+        with trio.move_on_after(PARTING_S):
+            async with trio.open_nursery() as nursery:
+                for seat in self.seats.values():
+                    nursery.start_soon(hold, seat)
+        await self.persist()

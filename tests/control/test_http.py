@@ -1,0 +1,62 @@
+import http.client
+import json
+import shutil
+import socket
+import subprocess
+from contextlib import closing
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+AWKWARD = 'a"b\\\n{x}'
+
+
+@pytest.fixture
+def daemon(serve, write_program):
+    daemon = serve("--http", "127.0.0.1:0")
+    body = f"""
+        async def step(self):
+            time.sleep(self.ctx.rank / 100)
+            await self.ctx.barrier()
+            self.ctx.metric({AWKWARD!r}, 1.5)
+    """
+    daemon.client.load(write_program(body, "policy = 'on_demand'"), n=2)
+    daemon.client.advance("it", 10)
+    daemon.client.task("it", 3)
+    return daemon
+
+
+def fetch(daemon, path, method="GET"):
+    with closing(http.client.HTTPConnection("127.0.0.1", daemon.port("HTTP"), timeout=60)) as web:
+        web.request(method, path)
+        response = web.getresponse()
+        return response.status, response.read().decode()
+
+
+def test_it_reads_and_only_reads(daemon):
+    with socket.create_connection(("127.0.0.1", daemon.port("HTTP"))) as rude:
+        rude.sendall(b"\xff\x00 nonsense\r\n\r\n")
+    assert fetch(daemon, "/healthz") == (200, "ok\n")
+    assert json.loads(fetch(daemon, "/status")[1]) == daemon.client.status()
+    assert (fetch(daemon, "/status", "POST")[0], fetch(daemon, "/load")[0]) == (405, 404)
+
+
+def test_metrics_tell_who_waits_and_keep_names_as_text(daemon):
+    families = text_string_to_metric_families(fetch(daemon, "/metrics")[1])
+    values = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+    assert values["meshd_step", "it"] == values["meshd_steps_total", "it", "1"] == 10
+    assert values["meshd_round_wait_seconds_total", "it", "0"] > 0
+    assert values["meshd_program_metric", "it", AWKWARD] == 1.5
+    assert values["meshd_task_latency_seconds_count", "it"] == 1
+    assert (
+        values["meshd_restarts_total", "it", "0"] == values["meshd_beats_missed_total", "it"] == 0
+    )
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, from Prometheus")
+def test_promtool_accepts_the_metrics(daemon):
+    command = ["promtool", "check", "metrics"]
+    done = subprocess.run(
+        command, input=fetch(daemon, "/metrics")[1], text=True, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
