@@ -13,8 +13,10 @@
 #define LOOKS_PER_CLOCK_READ 16
 
 /* A yield to a process that never yields back costs a whole time slice, where a sleeper would be
- * woken at once. After one that slow we go straight to sleep for a multiple of the time lost. */
+ * woken at once. One slow yield is usually just the daemon at work. After two close together we
+ * go straight to sleep, for a multiple of the time lost. */
 #define SLOW_YIELD_NS 1000000
+#define CLOSE_TOGETHER_NS 5000000
 #define SLOW_YIELD_PENALTY 8
 #define MAX_PENALTY_NS 100000000
 
@@ -44,6 +46,12 @@ static bool spin(bool (*ready)(void *), void *subject) {
     }
 }
 
+static void note_slow_yield(struct patience *patience, int64_t began, int64_t now) {
+    bool again = began - patience->yield_after_ns < CLOSE_TOGETHER_NS;
+    int64_t penalty = again ? (now - began) * SLOW_YIELD_PENALTY : 0;
+    patience->yield_after_ns = now + (penalty < MAX_PENALTY_NS ? penalty : MAX_PENALTY_NS);
+}
+
 bool linger(struct patience *patience, bool (*ready)(void *), void *subject) {
     if (patience->spin && spin(ready, subject)) return true;
 
@@ -53,10 +61,7 @@ bool linger(struct patience *patience, bool (*ready)(void *), void *subject) {
         int64_t before = now;
         sched_yield();
         now = now_ns();
-        if (now - before > SLOW_YIELD_NS) {
-            int64_t penalty = (now - before) * SLOW_YIELD_PENALTY;
-            patience->yield_after_ns = now + (penalty < MAX_PENALTY_NS ? penalty : MAX_PENALTY_NS);
-        }
+        if (now - before > SLOW_YIELD_NS) note_slow_yield(patience, before, now);
     }
     return ready(subject);
 }

@@ -21,7 +21,8 @@ def allreduce():
     def ours(link):
         with daemon() as (client, _):
             client.load(PROGRAMS / "sum", n=2, steps=1, link=link, set={"calls": CALLS})
-            client.wait("sum")
+            time.sleep(0.7)  # until the next spare is warm
+            client.advance("sum", 1)
             return warm(client.get("sum", "times")["values"])
 
     for link, transport in (("direct", "shared memory"), ("relay", "TCP")):
