@@ -83,30 +83,29 @@ class Top(App[None]):
         self._groups: list[Result] = []
         self._histories: dict[str, History] = {}
         self._reset_asked: tuple[str, float] = ("", 0.0)
+        self._group_table: DataTable[Text] = DataTable(
+            id="groups", cursor_type="row", cursor_foreground_priority="renderable"
+        )
+        self._member_table: DataTable[Text] = DataTable(id="members", show_cursor=False)
+        self._member_table.can_focus = False
+        self._curve_pane, self._log_pane = Static(id="curves"), Static(id="log")
 
     def compose(self) -> ComposeResult:
-        yield DataTable(id="groups", cursor_type="row", cursor_foreground_priority="renderable")
-        yield DataTable(id="members", show_cursor=False)
-        yield Static(id="curves")
-        yield Static(id="log")
+        for widget in (self._group_table, self._member_table, self._curve_pane, self._log_pane):
+            widget.border_title = widget.id
+            yield widget
         yield Footer()
 
     def on_mount(self) -> None:
-        for name in ("groups", "members", "curves", "log"):
-            self.query_one(f"#{name}").border_title = name
-        self._table("members").can_focus = False
         self.run_worker(self._follow())
 
-    def _table(self, name: str) -> DataTable[Text]:
-        return self.query_one(f"#{name}", DataTable)
-
     def _chosen(self) -> Result | None:
-        row = self._table("groups").cursor_row
+        row = self._group_table.cursor_row
         return self._groups[row] if 0 <= row < len(self._groups) else None
 
     async def _follow(self) -> None:
         while True:
-            pane = self.query_one("#log", Static)
+            pane = self._log_pane
             try:
                 groups = (await asyncio.to_thread(self._client.status))["groups"]
                 lines = max(1, pane.content_size.height)
@@ -121,10 +120,12 @@ class Top(App[None]):
             await asyncio.sleep(_REFRESH_S)
 
     def _show_groups(self, groups: list[Result]) -> None:
+        if not self._group_table.is_attached:  # the app is closing
+            return
         chosen, names = self._chosen(), [group["name"] for group in groups]
         self._groups = groups
         self._histories = {name: self._histories.get(name) or History() for name in names}
-        table = self._table("groups").clear(columns=True)
+        table = self._group_table.clear(columns=True)
         table.add_columns("name", "state", "n", "step", "rate", "recoveries", "")
         for group in groups:
             history = self._histories[group["name"]]
@@ -151,7 +152,7 @@ class Top(App[None]):
         self._show_chosen()
 
     def _show_chosen(self) -> None:
-        table, pane = self._table("members"), self.query_one("#curves", Static)
+        table, pane = self._member_table, self._curve_pane
         table.clear(columns=True).add_columns(
             "rank", "pid", "restarts", "digest", "asleep", "", "counters"
         )

@@ -17,7 +17,7 @@ from meshd.daemon.checkpoints import Checkpoints
 from meshd.daemon.children import Spares
 from meshd.daemon.crew import Crew
 from meshd.daemon.views import Views
-from meshd.errors import Code, Error, InputError
+from meshd.errors import Code, Error, InputError, Reshaped
 from meshd.mailbox.region import Budget
 from meshd.mailbox.view import ViewCopy
 
@@ -155,7 +155,7 @@ class Host:
                 trouble = Error(f"the system refused what the group needs: {error}")
         if trouble:
             self.feed([events.Abort(trouble)])
-        elif healthy and self.group.error and not quietly:
+        elif healthy and self.group.error and not quietly and not isinstance(self.group.error, Reshaped):
             self._shared.reporter.failed(self.group.spec.name, self.group.error)
         # Most feeds move nothing earlier, and moving a trio deadline is not free.
         if (wake_at_s := self.group.wake_at_s) < self._nap.deadline:

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import trio
 
+from meshd.daemon.output import MAX_LINE_CHARS
 from meshd.errors import Error
 from meshd.text import log_line
 
 RECENT_LINES = 2000
-RECENT_LINE_CHARS = 1000
 FILE_BYTES = 10 << 20
 OLD_FILES = 3
 _QUEUED_WRITES = 256  # each at most one read of a worker's pipe
@@ -108,7 +108,7 @@ class Log:
         now = time.time()
         writer.put(Line(now, group, rank, ""), texts)
         self._recent += (
-            Line(now, group, rank, t[:RECENT_LINE_CHARS]) for t in texts[-RECENT_LINES:]
+            Line(now, group, rank, t[:MAX_LINE_CHARS]) for t in texts[-RECENT_LINES:]
         )
         self._count += len(texts)
         self._news.set()

@@ -2,7 +2,7 @@
 
 import codecs
 
-MAX_LINE_CHARS = 8192
+MAX_LINE_CHARS = 2048
 LAST_WORDS_BYTES = 2048
 
 

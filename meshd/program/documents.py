@@ -57,9 +57,14 @@ def _yaml(text: str) -> object:
     class Loader(yaml.SafeLoader):
         """Reads 1e-3 as a number, as YAML 1.2, TOML and JSON do. PyYAML makes it a string."""
 
+        def fetch_more_tokens(self) -> None:
+            if self.flow_level > MAX_DEPTH:  # the scanner takes quadratic time in open brackets
+                raise RecursionError
+            super().fetch_more_tokens()  # type: ignore[no-untyped-call]
+
         def flatten_mapping(self, node: yaml.MappingNode) -> None:
             super().flatten_mapping(node)
-            if len(node.value) > MAX_VALUES:  # merge keys can multiply without end
+            if len(node.value) > MAX_VALUES:  # some versions let merge keys multiply without end
                 raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values")
 
     exponent = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")

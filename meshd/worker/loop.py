@@ -5,6 +5,7 @@ in a `finally` block for example, can reach the new epoch.
 """
 
 import gc
+import itertools
 import os
 import resource
 import time
@@ -67,11 +68,17 @@ class Owner:
             close_all(fds)  # meant for an epoch that is over
 
     def expect(self, kind: type[Expected]) -> tuple[Expected, list[int]]:
-        message, fds = self._channel.receive()
-        if not isinstance(message, kind):
-            self._early.append((message, fds))
-            raise Abandoned
-        return message, fds
+        """A buffer lent for a later commit may overtake the answer to a question of ours."""
+        for index in itertools.count():
+            if index == len(self._early):
+                self._early.append(self._channel.receive())
+            message, fds = self._early[index]
+            if isinstance(message, kind):
+                del self._early[index]
+                return message, fds
+            if isinstance(message, messages.Launch):
+                break
+        raise Abandoned
 
 
 def work(owner: Owner) -> None:

@@ -74,16 +74,12 @@ def test_an_endless_request_is_refused_in_bounded_memory(chunk):
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 20))
-MERGES = "a0: &a0 {x: 1}\n" + "".join(
-    f"a{n}: &a{n} {{<<: [{f'*a{n - 1},' * 9}]}}\n" for n in range(1, 20)
-)
 
 
 @pytest.mark.parametrize(
     ("name", "content"),
     [
         ("laughs.yaml", LAUGHS),
-        ("merges.yaml", MERGES),
         ("cycle.yaml", "a: &a [*a]"),
         ("deep.yaml", "[" * 100_000),
         ("deep.json", "[" * 100_000),

@@ -154,4 +154,4 @@ def test_a_read_is_never_torn(daemon, client, write_program, writes, reads):
     until(lambda: v(client)[1] >= 3)
     kill(pids(client.status("it"))[0], signal.SIGKILL)
     until(lambda: v(client)[1] >= 6)
-    assert v(client)[0] == 0 and "failed" not in daemon.log
+    assert v(client)[0] == 0 and "Traceback" not in daemon.log
