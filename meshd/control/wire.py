@@ -14,6 +14,9 @@ MAX_REQUEST_ITEMS = 4096  # in one array or map; with the nesting limit, this bo
 MAX_REPLY_BYTES = 2**31 - 1
 CHUNK_BYTES = 64 << 10
 
+_PACKING_BYTES = 512  # to begin with; the default is 256 KiB for each frame
+_TOO_LARGE = f"a request may have at most {MAX_REQUEST_BYTES:,} bytes"
+
 
 class Requests:
     """Cuts a client's bytes into frames."""
@@ -35,14 +38,13 @@ class Requests:
 
     def feed(self, data: bytes) -> Iterator[object]:
         """Raises InputError where the stream cannot be followed any further."""
-        too_large = InputError(f"a request may have at most {MAX_REQUEST_BYTES:,} bytes")
         self._received_bytes += len(data)
         try:
             self._unpacker.feed(data)
             for frame in self._unpacker:
                 start, self._frame_start = self._frame_start, self._unpacker.tell()
                 if self._frame_start - start > MAX_REQUEST_BYTES:
-                    raise too_large
+                    raise InputError(_TOO_LARGE)
                 yield frame
         except (msgpack.UnpackException, ValueError, TypeError, OverflowError) as error:
             reason = str(error) or type(error).__name__
@@ -50,7 +52,7 @@ class Requests:
                 f"the request is not MessagePack within the limits: {reason}"
             ) from None
         if self._received_bytes - self._frame_start > MAX_REQUEST_BYTES:
-            raise too_large
+            raise InputError(_TOO_LARGE)
 
 
 def reply(call_id: object, outcome: object) -> bytes:
@@ -58,17 +60,19 @@ def reply(call_id: object, outcome: object) -> bytes:
         frame = [REPLY, call_id, {"code": outcome.code.value, "message": str(outcome)}, None]
     else:
         frame = [REPLY, call_id, None, outcome]
-    packed: bytes = msgpack.packb(frame, unicode_errors="replace")
+    packed: bytes = msgpack.packb(frame, unicode_errors="replace", buf_size=_PACKING_BYTES)
     return packed
 
 
 def request(call_id: int, method: str, params: dict[str, Any]) -> bytes:
     try:
-        packed: bytes = msgpack.packb([REQUEST, call_id, method, [params]], default=_plain)
+        packed: bytes = msgpack.packb(
+            [REQUEST, call_id, method, [params]], default=_plain, buf_size=_PACKING_BYTES
+        )
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{method}: cannot send these parameters: {error}") from None
     if len(packed) > MAX_REQUEST_BYTES:
-        raise InputError(f"a request may have at most {MAX_REQUEST_BYTES:,} bytes")
+        raise InputError(_TOO_LARGE)
     return packed
 
 

@@ -381,7 +381,8 @@ class Group:
             self._actions.append(Launch(self._epoch, self.commit, self._origin.counters))
         if self._watch.sampled_s is None or self._launch_due:
             self._watch.sampled_s = now_s
-        self._actions += map(Respawn, self._back_off.take_due(now_s))
+        if self._back_off.due_s:
+            self._actions += map(Respawn, self._back_off.take_due(now_s))
         if self._work:
             self._loaded |= self._work.initialised and self._work.live
             self._work.advance(now_s, self.running)

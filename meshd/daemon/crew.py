@@ -47,6 +47,9 @@ class Crew:
         self._on_lines = on_lines
         self._look_up = look_up
         self._epoch = -1
+        self._explained: list[
+            set[int]
+        ] = []  # by rank: tickets that send a note even if all is well
         self._attachments: dict[tuple[int, int], bytes] = {}  # by rank and ticket, as are notes
         self._links: Links | None = None
         self._memory = ExitStack()
@@ -70,6 +73,7 @@ class Crew:
         spec, epoch, commit = self._spec, order.epoch, order.commit
         self._close_memory()
         self._epoch = epoch
+        self._explained = [set() for _ in range(spec.size)]
         self._links = Links(spec.size, spec.link, self._budget, commit.round if commit else 0)
         self._memory.callback(self._links.close)
         self._links.start()
@@ -125,6 +129,8 @@ class Crew:
             if order.buffer is not None:
                 self._tell((rank, 0), messages.Lend(), self._buffers.get(order.buffer, rank).fd)
             ticket = mailbox.publish(order.op, arg & U32_MAX, order.limit)
+            if order.buffer is not None or order.attachment is not None:
+                self._explained[rank].add(ticket)
             if order.attachment is not None:
                 self._attachments[rank, ticket & U32_MAX] = order.attachment
 
@@ -156,11 +162,19 @@ class Crew:
             if fd == self._completion_fd:
                 with suppress(BlockingIOError):
                     os.eventfd_read(fd)
-                for rank in range(len(self.mailboxes)):
-                    self._collect(rank)
+                for rank, mailbox in enumerate(self.mailboxes):
+                    if mailbox.open:
+                        self._collect(rank)
             elif fd in self._watched:
                 place, handler = self._watched[fd]
                 handler(place)
+        news, self._news = self._news, []
+        return news
+
+    def await_newest(self, timeout_s: float) -> list[events.Event]:
+        """Block for a lone member's only open ticket, and gather that alone."""
+        if len(self.mailboxes) == 1 == len(self.mailboxes[0].open):
+            self._collect(0, timeout_s)
         news, self._news = self._news, []
         return news
 
@@ -181,19 +195,19 @@ class Crew:
         )
         return [events.Sampled(tuple(members))]
 
-    def _collect(self, rank: int) -> None:
+    def _collect(self, rank: int, timeout_s: float = 0.0) -> None:
         mailbox, nodes = self.mailboxes[rank], self._spec.manifest.nodes
         completions = []
         for ticket in list(mailbox.open):
-            if completion := mailbox.collect(ticket):
+            if completion := mailbox.collect(ticket, timeout_s):
                 completions.append((ticket, *completion))
             elif nodes == 1:
                 break  # never report a later ticket before an earlier one
-        if not completions:
-            return
-        for node in range(nodes):  # only now: a ticket is explained before it is completed
-            self._read_messages((rank, node))
+        if any(status or ticket in self._explained[rank] for ticket, _, status in completions):
+            for node in range(nodes):  # only now: a ticket is explained before it is completed
+                self._read_messages((rank, node))
         for ticket, result, number in completions:
+            self._explained[rank].discard(ticket)
             status = Status(number) if number < len(Status) else Status.LOST
             match self._notes.pop((rank, ticket & U32_MAX), None):
                 case messages.Committed(snapshot=snapshot, cost_s=cost_s):

@@ -21,6 +21,9 @@ from meshd.errors import Code, Error, InputError, Reshaped
 from meshd.mailbox.region import Budget
 from meshd.mailbox.view import ViewCopy
 
+_LINGER_S = 0.0002
+_SKIPS_AFTER_A_MISS = 8
+
 
 class Reporter(Protocol):
     """Where the daemon's words and its workers' go."""
@@ -66,21 +69,25 @@ class Host:
         self._callers: dict[events.Call, _Caller] = {}
         self._nap = trio.CancelScope()
         self._saving = trio.Lock()
+        self._lingers_to_skip = 0
         self._closing = False
         self._closed = trio.Event()
         shared.nursery.start_soon(self._serve, name=name)
 
     async def ask(
-        self, command: Callable[[events.Call], events.Command]
+        self, command: Callable[[events.Call], events.Command], *, brief: bool = False
     ) -> actions.TaskResult | None:
-        """Give the core a command, and wait for its reply."""
+        """Give the core a command, and wait for its reply, which may be `brief` in coming."""
         if self._closing:
             raise self._unloaded()
         call = next(self._calls)
         caller = self._callers[call] = _Caller(trio.Event())
         try:
             self.feed([command(call)])
-            await caller.answered.wait()
+            if brief:
+                self._linger()
+            if not caller.answered.is_set():
+                await caller.answered.wait()
         finally:
             del self._callers[call]
             if not caller.answered.is_set():
@@ -90,6 +97,15 @@ class Host:
         if self._closing:
             raise self._unloaded()
         return caller.outcome
+
+    def _linger(self) -> None:
+        """Two trips round trio's loop take longer than a quick task does, so wait for one here.
+        After a miss we leave it for a while, so slow tasks hold up nobody."""
+        self._lingers_to_skip -= 1
+        if self._lingers_to_skip < 0 and len(self._callers) == 1 and not self._closing:
+            news = self.crew.await_newest(_LINGER_S)
+            self._lingers_to_skip = 0 if news else _SKIPS_AFTER_A_MISS
+            self.feed(news + self.crew.gather())  # or its eventfd would wake `_serve` in vain
 
     async def reach(self, milestone: events.Milestone) -> None:
         await self.ask(lambda call: events.Await(call, milestone))
@@ -155,7 +171,12 @@ class Host:
                 trouble = Error(f"the system refused what the group needs: {error}")
         if trouble:
             self.feed([events.Abort(trouble)])
-        elif healthy and self.group.error and not quietly and not isinstance(self.group.error, Reshaped):
+        elif (
+            healthy
+            and self.group.error
+            and not quietly
+            and not isinstance(self.group.error, Reshaped)
+        ):
             self._shared.reporter.failed(self.group.spec.name, self.group.error)
         # Most feeds move nothing earlier, and moving a trio deadline is not free.
         if (wake_at_s := self.group.wake_at_s) < self._nap.deadline:

@@ -107,9 +107,7 @@ class Log:
     def _add(self, writer: _Writer, group: str, rank: int | None, texts: list[str]) -> None:
         now = time.time()
         writer.put(Line(now, group, rank, ""), texts)
-        self._recent += (
-            Line(now, group, rank, t[:MAX_LINE_CHARS]) for t in texts[-RECENT_LINES:]
-        )
+        self._recent += (Line(now, group, rank, t[:MAX_LINE_CHARS]) for t in texts[-RECENT_LINES:])
         self._count += len(texts)
         self._news.set()
 

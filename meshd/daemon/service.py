@@ -174,7 +174,7 @@ class Daemon:
         began_s, seat = trio.current_time(), self.roster.seat(name)
         host = await self._steady(name)
         await self._supply(host)
-        result = await host.ask(lambda call: events.Task(call, op, arg, data))
+        result = await host.ask(lambda call: events.Task(call, op, arg, data), brief=data is None)
         if host.group.has_steps:
             await self.roster.persist(after="the task took effect")
         seat.latencies.add(trio.current_time() - began_s)
