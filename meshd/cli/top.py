@@ -7,6 +7,7 @@ from collections import deque
 from operator import itemgetter
 from typing import Any, ClassVar
 
+from rich.table import Table
 from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import BindingType
@@ -65,7 +66,7 @@ class Top(App[None]):
     ENABLE_COMMAND_PALETTE = False
     CSS = """
     DataTable, Static { border: round $primary-darken-1; padding: 0 1; background: $background; }
-    DataTable { height: auto; max-height: 30%; }
+    DataTable, #members { height: auto; max-height: 35%; }
     #curves { height: auto; max-height: 8; }
     #log { height: 1fr; }
     """
@@ -86,12 +87,11 @@ class Top(App[None]):
         self._group_table: DataTable[Text] = DataTable(
             id="groups", cursor_type="row", cursor_foreground_priority="renderable"
         )
-        self._member_table: DataTable[Text] = DataTable(id="members", show_cursor=False)
-        self._member_table.can_focus = False
+        self._member_pane = Static(id="members")
         self._curve_pane, self._log_pane = Static(id="curves"), Static(id="log")
 
     def compose(self) -> ComposeResult:
-        for widget in (self._group_table, self._member_table, self._curve_pane, self._log_pane):
+        for widget in (self._group_table, self._member_pane, self._curve_pane, self._log_pane):
             widget.border_title = widget.id
             yield widget
         yield Footer()
@@ -152,15 +152,17 @@ class Top(App[None]):
         self._show_chosen()
 
     def _show_chosen(self) -> None:
-        table, pane = self._member_table, self._curve_pane
-        table.clear(columns=True).add_columns(
-            "rank", "pid", "restarts", "digest", "asleep", "", "counters"
-        )
+        pane = self._curve_pane
+        table = Table("rank", "pid", "restarts", "digest", "asleep", "", "counters", box=None)
+        for column in table.columns[:-1]:
+            column.no_wrap = True  # so the counters give way first
         if not (group := self._chosen()):
+            self._member_pane.update(table)
             pane.update(_text("no groups are loaded; try `meshd load train -n 2`"))
             return
         history, late = self._histories[group["name"]], group["waiting_for"]
-        for rank, member in enumerate(group["members"]):
+        for member in sorted(group["members"], key=lambda member: member["rank"] not in late):
+            rank = member["rank"]  # the late come first, in case not all fit
             asleep = history.rate(lambda status, rank=rank: status["members"][rank]["round_wait_s"])
             role = (
                 f"late by {group['waited_s']} s"
@@ -174,6 +176,7 @@ class Top(App[None]):
                 _text(role if late else "", "red" if rank in late else "yellow"),
                 _text("  ".join(f"{name} {n}" for name, n in member["counters"].items() if n)),
             )
+        self._member_pane.update(table)
         room = max(10, pane.content_size.width - 28)
         curves = (
             _text(f"{name[:14]:14} {values[-1]:<12.6g} ")

@@ -14,7 +14,7 @@ MAX_REQUEST_ITEMS = 4096  # in one array or map; with the nesting limit, this bo
 MAX_REPLY_BYTES = 2**31 - 1
 CHUNK_BYTES = 64 << 10
 
-_PACKING_BYTES = 512  # to begin with; the default is 256 KiB for each frame
+_PACKING_BYTES = 512  # buffers grow from here; msgpack's own would start at up to 1 MiB
 _TOO_LARGE = f"a request may have at most {MAX_REQUEST_BYTES:,} bytes"
 
 
@@ -24,6 +24,7 @@ class Requests:
     def __init__(self) -> None:
         self._unpacker = msgpack.Unpacker(
             max_buffer_size=MAX_REQUEST_BYTES + CHUNK_BYTES,
+            read_size=_PACKING_BYTES,
             max_array_len=MAX_REQUEST_ITEMS,
             max_map_len=MAX_REQUEST_ITEMS,
             strict_map_key=False,
@@ -85,7 +86,7 @@ def _plain(value: Any) -> object:
 
 
 def reply_reader() -> Any:
-    return msgpack.Unpacker(max_buffer_size=MAX_REPLY_BYTES)
+    return msgpack.Unpacker(read_size=_PACKING_BYTES, max_buffer_size=MAX_REPLY_BYTES)
 
 
 def result_of(method: str, frame: list[Any]) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def _yaml(text: str) -> object:
         def fetch_more_tokens(self) -> None:
             if self.flow_level > MAX_DEPTH:  # the scanner takes quadratic time in open brackets
                 raise RecursionError
-            super().fetch_more_tokens()  # type: ignore[no-untyped-call]
+            super().fetch_more_tokens()
 
         def flatten_mapping(self, node: yaml.MappingNode) -> None:
             super().flatten_mapping(node)
