@@ -39,7 +39,7 @@ def read_document(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH}") from None
     except ValueError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold a table of keys and values")
     return plain(document, str(path))

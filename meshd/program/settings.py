@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -12,6 +13,8 @@ from meshd.program.documents import parse_toml, plain, read_document
 from meshd.program.manifest import Manifest
 
 Table = dict[str, Any]
+
+_NUMBER = re.compile(r"[-+]?(\d{1,18}(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 def resolve(
@@ -60,8 +63,17 @@ def _override(settings: Table, changes: Table, source: str, prefix: str = "") ->
         if isinstance(value, dict):
             yield from _override(settings[key], value, source, f"{dotted}.")
         else:
-            settings[key] = value
+            settings[key] = (
+                _number_if_meant(value) if type(settings[key]) in (int, float) else value
+            )
             yield dotted
+
+
+def _number_if_meant(value: object) -> object:
+    """For a setting whose default is a number: "0.5" in quotes, or `.5`, which TOML lacks."""
+    if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
+        return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    return value
 
 
 def _resolve_path(settings: Table, dotted: str, cwd: Path | None) -> None:

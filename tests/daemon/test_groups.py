@@ -199,6 +199,5 @@ def test_a_member_waiting_for_a_late_one_sleeps_once_for_each_bound(daemon, clie
 
     first = timeouts(daemon.status_when("train", lambda status: status["waiting_for"] == [1]))
     (before,) = wake_ups([psutil.Process(waiter)])
-    last = timeouts(daemon.status_when("train", lambda status: timeouts(status) >= first + 5))
-    (after,) = wake_ups([psutil.Process(waiter)])
-    assert 3 <= after - before <= 2 * (last - first)
+    until(lambda: wake_ups([psutil.Process(waiter)])[0] >= before + 8)
+    assert timeouts(client.status("train")) - first >= 4

@@ -54,6 +54,7 @@ MANIFEST = Manifest("a", config={"lr": 0.1, "data": "", "net": {"width": 8}}, pa
     [
         ("c.toml", "lr = 1e-3\n[net]\nwidth = 4"),
         ("c.json", json.dumps({"lr": 1e-3, "net": {"width": 4}})),
+        ("quoted.json", json.dumps({"lr": "0.001", "net": {"width": "4"}})),
         ("c.YAML", "lr: 1e-3\nnet:\n  width: 4"),
     ],
 )
