@@ -95,7 +95,7 @@ class Connection:
             try:
                 call = parse(method, params)
                 if isinstance(call, methods.Shutdown):
-                    self._shut_down(call_id)
+                    self._shut_down(None if call_id is _NO_REPLY else call_id)
                     return
                 if isinstance(call, methods.Wait | methods.Logs):
                     outcome = await self._wait(call)

@@ -100,7 +100,8 @@ class Server:
             sock.close()
 
     def _shut_down(self, sock: socket.socket, call_id: object) -> None:
-        self._farewells.append((sock.dup(), call_id))
+        if call_id is not None:
+            self._farewells.append((sock.dup(), call_id))
         self.ending.set()
 
     def say_farewell(self) -> None:

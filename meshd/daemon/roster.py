@@ -6,7 +6,7 @@ cannot start has touched nothing, and its predecessor simply goes on.
 
 import itertools
 import shutil
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,14 +38,19 @@ class Seat:
     host: Host
     previous: Spec | None = None
     recorded: bool = False  # its load has been acknowledged
+    stranded: bool = False  # it has checkpoints that this daemon could not open
     held_running: bool | None = None  # while we hold it stopped: whether its user wants it running
     changing: trio.Lock = field(default_factory=trio.Lock)
+    holding: trio.CancelScope = field(default_factory=trio.CancelScope)
     latencies: Latencies = field(default_factory=Latencies)
 
     async def hold(self) -> None:
         if self.held_running is None:
             self.held_running = self.host.group.running
-        await self.host.ask(lambda call: events.Switch(call, False))
+        with trio.CancelScope() as self.holding:
+            await self.host.ask(lambda call: events.Switch(call, False))
+            return
+        raise Error(f"{self.host.group.spec.name} was reset before it came to a hold")
 
     async def release(self) -> None:
         running, self.held_running = self.held_running, None
@@ -54,11 +59,26 @@ class Seat:
                 await self.host.ask(lambda call: events.Switch(call, True))
 
 
+def _changeable(seat: Seat) -> Spec:
+    spec = seat.host.group.spec
+    if seat.host.closed:
+        raise InputError(f"{spec.name} was unloaded", Code.NOT_FOUND)
+    if not seat.recorded:
+        raise InputError(f"{spec.name} is still loading; wait, or unload it", Code.WRONG_STATE)
+    return spec
+
+
 class Roster:
-    def __init__(self, shared: Facilities, state: StateFile | None) -> None:
+    def __init__(
+        self,
+        shared: Facilities,
+        state: StateFile | None,
+        before_start: Callable[[Host], Awaitable[None]],
+    ) -> None:
         self.seats: dict[str, Seat] = {}
         self.state = state
         self._shared = shared
+        self._before_start = before_start
         self._parting = False
 
     def seat(self, name: str) -> Seat:
@@ -105,13 +125,14 @@ class Roster:
     def bring_back(self, record: Record) -> None:
         """A group that cannot come back is kept as failed, so the state file does not lose it."""
         try:
-            host = self._resume(record)
+            seat = self._seat(self._resume(record))
         except Error as error:
             origin = Origin(progress=record.progress)
             group = Group(record.spec, origin, running=record.running, unattended=False)
             host = Host(group, Buffers(self._shared.budget), None, self._shared)
             host.feed([events.Abort(error)])
-        seat = self._seat(host)
+            seat = self._seat(host)
+            seat.stranded = True
         seat.previous, seat.recorded = record.previous, True
 
     def _resume(self, record: Record, folder: Path | None = None, unattended: bool = False) -> Host:
@@ -193,15 +214,25 @@ class Roster:
 
     async def reset(self, seat: Seat) -> None:
         """It does not wait for a hold, so it also gets a hung group going again."""
+        seat.holding.cancel()
         async with seat.changing:
-            old = seat.host.group.spec
+            old = _changeable(seat)
             await self._succeed(seat, await trio.to_thread.run_sync(old.copied), may_keep=False)
             self._discard(old)
 
     async def upgrade(self, seat: Seat, spec: Spec | None) -> bool:
         """With no `spec`, a rollback. Returns whether the view was kept."""
         async with seat.changing:
-            old, older = seat.host.group.spec, seat.previous
+            try:
+                old, older = _changeable(seat), seat.previous
+                if seat.stranded:
+                    raise Error(
+                        f"{old.name} could not be brought back, and its checkpoints would be lost; "
+                        "remove the cause and restart the daemon, or reset it"
+                    )
+            except Error:
+                self._discard(spec)
+                raise
             if spec is None and older is None:
                 raise InputError(f"{old.name} has had no upgrade to roll back", Code.WRONG_STATE)
             new = spec or await trio.to_thread.run_sync((older or old).copied)
@@ -235,11 +266,12 @@ class Roster:
             raise
         if seat.held_running is None:
             seat.held_running = old.group.running
-        seat.host, seat.previous = new, previous or seat.previous
+        seat.host, seat.previous, seat.stranded = new, previous or seat.previous, False
         self._note_readers()
         await old.close()
         try:
             await self.persist(after=f"{spec.name} was replaced")
+            await self._before_start(new)
         finally:
             await seat.release()
         return kept
@@ -253,7 +285,10 @@ class Roster:
             if not keep:
                 return Origin(durable=durable, counters=counters)
             commit = old.views.bequeath(buffers, counters)
-            return Origin(commit, Progress(commit.step, commit.tasks), durable, inherited=True)
+            # Only a group that has failed can have acknowledged more than it committed.
+            was = old.group.progress
+            later = tuple(entry for entry in was.entries if entry.serial > commit.tasks)
+            return Origin(commit, Progress(was.step, commit.tasks, later), durable, inherited=True)
 
         new = self._open(spec, origin, running=False)
         try:

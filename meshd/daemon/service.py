@@ -66,7 +66,7 @@ class Daemon:
         self.spares = Spares()
         budget = Budget(options.memory_bytes)
         self.roster = Roster(
-            Facilities(budget, self.spares, reporter, nursery, self._look_up), state
+            Facilities(budget, self.spares, reporter, nursery, self._look_up), state, self._supply
         )
         self._images = images
         self._supplied: WeakKeyDictionary[Host, dict[str, ViewCopy]] = WeakKeyDictionary()
@@ -124,7 +124,15 @@ class Daemon:
         """Returns the status, and whether the view was kept."""
         old = (await self._readable(name)).group.spec
         seat, wish = self.roster.seat(name), old.again(program or old.source, cwd)
-        spec = await trio.to_thread.run_sync(prepare, wish, self._images, self.programs)
+        try:
+            spec = await trio.to_thread.run_sync(prepare, wish, self._images, self.programs)
+        except InputError as error:
+            if not str(error).startswith("--set"):
+                raise
+            raise InputError(
+                f"the new code lacks a setting that was given at load ({error}); keep it in "
+                "`[config]`, or unload and load"
+            ) from None
         kept = await self.roster.upgrade(seat, spec)
         self._changed()
         return seat.host.status(), kept
@@ -191,7 +199,10 @@ class Daemon:
         return host.views.get(array, rank)
 
     async def peek(self, name: str, offset: int, length: int, rank: int) -> bytearray:
-        return (await self._readable(name)).views.peek(offset, length, rank)
+        host = self.host(name)
+        if host.group.state is State.STARTING:
+            host = await self._readable(name)
+        return host.views.peek(offset, length, rank)
 
     async def _readable(self, name: str) -> Host:
         """Unlike `_steady`, this also gives a group that has failed to start."""

@@ -30,6 +30,8 @@ def find(program: str, cwd: Path, extra: Path | None = None) -> Path:
             f"no program {program[:200]!r}, here or in the catalog; {suggest(program, known)}",
             Code.NOT_FOUND,
         ) from None
+    if folder.is_file():
+        raise InputError(f"{folder} is a file; give the program's folder, {folder.parent}")
     for name in ("program.toml", "program.py"):
         if not (folder / name).is_file():
             raise InputError(f"{folder} is not a program folder: it has no {name}")

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meshd.errors import InputError
+from meshd.errors import Error, InputError
 from meshd.program import catalog, image, settings
 from meshd.program.manifest import Manifest, check_name, read_manifest
 from meshd.relay.links import Link
@@ -49,8 +49,12 @@ class Spec(Struct, frozen=True):
 
     def copied(self) -> "Spec":
         """The same, with an image of its own."""
-        folder = tempfile.mkdtemp(prefix=f"{self.manifest.name}-", dir=Path(self.image).parent)
-        shutil.copytree(self.image, folder, dirs_exist_ok=True)
+        folder = f"{Path(self.image).with_name(self.manifest.name)}-{os.urandom(6).hex()}"
+        try:
+            shutil.copytree(self.image, folder)
+        except OSError as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise Error(f"cannot copy the image of {self.name}: {error}") from None
         return replace(self, image=folder)
 
 

@@ -114,3 +114,8 @@ def test_a_wait_ends_when_its_group_is_unloaded(client, raw):
     raw.receive()
     client.unload("hello")
     assert raw.receive()[2]["code"] == "not_found"
+
+
+def test_a_notification_is_carried_out_with_no_reply(daemon, raw):
+    raw.send([2, "shutdown", []])
+    assert raw.receive() is None and daemon.process.wait(30) == 0

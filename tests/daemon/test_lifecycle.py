@@ -1,4 +1,5 @@
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -155,3 +156,48 @@ def test_a_read_is_never_torn(daemon, client, write_program, writes, reads):
     kill(pids(client.status("it"))[0], signal.SIGKILL)
     until(lambda: v(client)[1] >= 6)
     assert v(client)[0] == 0 and "Traceback" not in daemon.log
+
+
+def test_upgrading_a_failed_group_keeps_what_was_acknowledged(client, write_program):
+    body = """
+        def __init__(self, ctx):
+            self.ctx, self.v = ctx, ctx.array("v", 4, int)
+            ctx.array("ballast", 2**22, int)  # so that commits are rare
+        async def step(self): self.v[0] += 1 // ({} - self.ctx.step != 0)
+        def task(self, op, arg): self.v[1] = arg
+    """
+    client.load(write_program(body.format(5), "policy = 'on_demand'"))
+    client.advance("it", 5)
+    client.task("it", 3, 9)
+    with pytest.raises(meshd.Error, match="ZeroDivisionError"):
+        client.advance("it", 1)
+    client.upgrade("it", write_program(body.format(-1), "policy = 'on_demand'"))
+    assert v(client) == [5, 9, 0, 0]
+
+
+def test_a_reader_is_given_its_views_before_it_steps_after_a_reset(client, write_program):
+    client.load("hello")
+    body = "async def step(self): self.v += self.ctx.read('hello') is None"
+    client.load(write_program(body, "reads = ['hello']"), steps=50)
+    client.reset("it")
+    client.wait("it")
+    assert v(client) == [0] * 4
+
+
+def test_reset_overtakes_an_upgrade_that_waits_for_a_hung_group(serve, write_program):
+    daemon = serve("--control", "127.0.0.1:0")
+    client = daemon.client
+    client.load(write_program("async def step(self): first_time('hung') and time.sleep(1000)"))
+    until((daemon.socket.parent / "hung").exists)
+    with ThreadPoolExecutor() as pool, meshd.Client(daemon.socket) as other:
+        upgrading = pool.submit(other.upgrade, "it")
+
+        def is_being_held():
+            with socket.create_connection(("127.0.0.1", daemon.port("text port"))) as port:
+                port.sendall(b"programs\n")
+                return b" stopping " in port.recv(4096)
+
+        until(is_being_held)
+        assert client.reset("it")["state"] == "running"
+        with pytest.raises(meshd.Error, match="was reset"):
+            upgrading.result()

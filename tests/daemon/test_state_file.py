@@ -59,6 +59,8 @@ def test_a_group_that_cannot_come_back_is_kept_for_a_later_daemon(serve, write_p
     daemon.close()
     daemon = serve("--state", "state", "--memory-mb", 1)
     assert "shared memory" in daemon.client.wait("it")["error"]
+    with pytest.raises(meshd.Error, match="checkpoints would be lost"):
+        daemon.client.upgrade("it")
     daemon.close()
     serve("--state", "state").status_when("it", lambda status: status["state"] == "running")
 
