@@ -1,5 +1,6 @@
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -94,3 +95,13 @@ def test_get_waits_for_the_tasks_to_be_run_again(serve, write_program):
     daemon.client.task("it", 3, 7)
     daemon.kill()
     assert serve("--state", "state").client.get("it", "v")["values"][0] == 7
+
+
+def test_files_of_format_version_1_still_open(serve, tmp_path):
+    """Left by a killed daemon. Users have files like these, so never write them anew."""
+    shutil.copytree(Path(__file__).parent / "released/v1", tmp_path, dirs_exist_ok=True)
+    daemon = serve("--state", "state")
+    assert daemon.client.get("tally", "total")["values"][0] == 15 * 10 + 1000 + 7
+    assert daemon.client.get("tally", "own", 1)["values"][0] == 15
+    assert daemon.client.status("tally")["members"][0]["counters"]["adds"] == 2
+    until(lambda: "resuming from the checkpoint of step 10" in daemon.log)
