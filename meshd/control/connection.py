@@ -16,13 +16,33 @@ from meshd.errors import Error, InputError
 MAX_CALLS_IN_FLIGHT = 1024  # on one connection; beyond that we stop reading from it
 MAX_UNSENT_BYTES = 16 << 20  # of replies on one connection; beyond that we start no more calls
 _HANG_UP_CHECK_S = 1.0
+_TASKS_PER_TRIP = 16
+
+
+class Turnstile:
+    """With many clients, lets only a few tasks start in each trip round trio's loop. That keeps
+    the trips short, so status, beats and recoveries do not queue behind a crowd."""
+
+    def __init__(self) -> None:
+        self.connections = 0
+        self._places = trio.Semaphore(_TASKS_PER_TRIP)
+
+    async def take_turn(self) -> None:
+        if self.connections > _TASKS_PER_TRIP:
+            async with self._places:
+                pass  # entering takes one trip
 
 
 class Connection:
     def __init__(
-        self, desk: Desk, sock: socket.socket, shut_down: Callable[[object], None]
+        self,
+        desk: Desk,
+        sock: socket.socket,
+        turnstile: Turnstile,
+        shut_down: Callable[[object], None],
     ) -> None:
         self._desk = desk
+        self._turnstile = turnstile
         self._shut_down = shut_down
         self._sock = sock
         self._sending = trio.StrictFIFOLock()
@@ -42,6 +62,8 @@ class Connection:
         over the reading, so a slow call delays no other."""
         try:
             while request := await self._next_request():
+                if request[1] in ("task", "req", "input"):
+                    await self._turnstile.take_turn()
                 self._in_flight += 1
                 answering = self._answer(*request)
                 if await _had_to_wait(answering, lambda: nursery.start_soon(self._read, nursery)):

@@ -14,7 +14,7 @@ import trio
 
 from meshd.control import wire
 from meshd.control.address import short_address
-from meshd.control.connection import Connection
+from meshd.control.connection import Connection, Turnstile
 from meshd.control.dispatch import Desk
 from meshd.daemon import disk
 from meshd.errors import Code, Error, InputError
@@ -66,7 +66,7 @@ class Server:
         self.desk = desk
         self.ending = trio.Event()
         self._farewells: list[tuple[socket.socket, object]] = []
-        self._connections = 0
+        self._turnstile = Turnstile()
 
     async def serve(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -82,21 +82,23 @@ class Server:
                 nursery.start_soon(self._converse, sock)
 
     async def _converse(self, sock: socket.socket) -> None:
-        self._connections += 1
+        self._turnstile.connections += 1
         try:
             credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             if struct.unpack("iII", credentials)[1] not in (os.getuid(), 0):
                 _say_at_once(sock, None, InputError("this daemon serves only its own user"))
-            elif self._connections > MAX_CONNECTIONS:
+            elif self._turnstile.connections > MAX_CONNECTIONS:
                 _say_at_once(sock, None, Error(f"over {MAX_CONNECTIONS} connections", Code.BUSY))
             else:
-                await Connection(self.desk, sock, partial(self._shut_down, sock)).run()
+                await Connection(
+                    self.desk, sock, self._turnstile, partial(self._shut_down, sock)
+                ).run()
         except Exception:
             self.desk.log.log(
                 "meshd", f"dropped a client after an internal error:\n{traceback.format_exc()}"
             )
         finally:
-            self._connections -= 1
+            self._turnstile.connections -= 1
             sock.close()
 
     def _shut_down(self, sock: socket.socket, call_id: object) -> None:

@@ -119,3 +119,16 @@ def test_a_wait_ends_when_its_group_is_unloaded(client, raw):
 def test_a_notification_is_carried_out_with_no_reply(daemon, raw):
     raw.send([2, "shutdown", []])
     assert raw.receive() is None and daemon.process.wait(30) == 0
+
+
+async def test_a_crowd_of_clients_each_get_their_own_answers(daemon):
+    async def converse(first):
+        for arg in range(first, first + 5):
+            assert (await client.task("hello", 0, arg))["result"] == 3 * arg + 7
+
+    async with meshd.AsyncClient(daemon.socket) as client:
+        await client.load("hello")
+        async with trio.open_nursery() as nursery:
+            for index in range(200):
+                nursery.start_soon(converse, 5 * index)
+    assert daemon.client.status("hello")["members"][0]["counters"]["tasks"] == 1000
