@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Generator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -31,6 +31,18 @@ class Mismatch(BaseException):
     """Ranks made different calls in one round. A program's `except Exception` must not hide it."""
 
 
+class Exchange(Protocol):
+    """What collectives need of `native.Exchange`. The simulator's waits on a virtual clock."""
+
+    def run(
+        self, operation: int, root: int, dtype: int, step: int, x: NDArray[Any], out: NDArray[Any],
+        /,
+    ) -> int: ...  # fmt: skip
+    def resume(self) -> int: ...
+    def round(self) -> int: ...
+    def stamp(self, rank: int, /) -> tuple[Any, ...]: ...
+
+
 @types.coroutine
 def park() -> Generator[object, None, None]:
     yield PARKED
@@ -51,7 +63,7 @@ def join(
 class Rounds:
     """Every collective waits for all ranks, and the caller owns its result."""
 
-    def __init__(self, exchange: native.Exchange, size: int) -> None:
+    def __init__(self, exchange: Exchange, size: int) -> None:
         self._exchange = exchange
         self._size = size
         self._step = 0  # goes into each stamp

@@ -17,6 +17,7 @@ from meshd.core.commits import Commit
 from meshd.core.events import Saved
 from meshd.daemon import disk
 from meshd.daemon.buffers import Buffers
+from meshd.daemon.machine import Machine
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.region import write_from
 from meshd.mailbox.view import Array
@@ -47,7 +48,8 @@ def _entry_name(array: Array, rank: int) -> str:
 class Checkpoints:
     """One group's folder of checkpoints, locked against a second writer."""
 
-    def __init__(self, folder: Path, spec: Spec) -> None:
+    def __init__(self, folder: Path, spec: Spec, machine: Machine) -> None:
+        self._machine = machine
         self._folder = folder
         self._spec = spec
         try:
@@ -102,7 +104,7 @@ class Checkpoints:
                     entries.append(
                         (_entry_name(array, rank), data.view(array.dtype).reshape(array.shape))
                     )
-        with disk.replacing(path, self._folder / ".partial") as file:
+        with self._machine.replacing(path, self._folder / ".partial") as file:
             write_npz(file, entries)
 
     def load(self, buffers: Buffers, warn: Callable[[str], None]) -> Commit | None:

@@ -1,6 +1,7 @@
 """The daemon's worker processes. One is kept warm, so that a recovery waits for no import."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 import trio
@@ -38,7 +39,8 @@ class Child(Worker):
 
 
 class Spares:
-    def __init__(self) -> None:
+    def __init__(self, start_child: Callable[[], Child]) -> None:
+        self._start_child = start_child
         self._spare: Child | None = None
         self._wanted = trio.Event()
 
@@ -47,7 +49,7 @@ class Spares:
         if spare and spare.has_exited():
             spare.close()
             spare = None
-        return spare or Child()
+        return spare or self._start_child()
 
     def refill(self) -> None:
         self._wanted.set()
@@ -59,7 +61,7 @@ class Spares:
                 await trio.sleep(_REFILL_DELAY_S)
                 self._wanted = trio.Event()
                 with suppress(OSError):  # without a spare, a recovery is only slower
-                    self._spare = self._spare or Child()
+                    self._spare = self._spare or self._start_child()
         finally:
             if self._spare:
                 self._spare.close()

@@ -10,6 +10,7 @@ from meshd.core import actions, events
 from meshd.core.events import Place
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.children import Child, Spares
+from meshd.daemon.machine import Machine
 from meshd.errors import InputError
 from meshd.mailbox.gauges import PULSE, STEP, TASKS
 from meshd.mailbox.mailbox import Mailbox
@@ -30,6 +31,7 @@ class Crew:
     def __init__(
         self,
         spec: Spec,
+        machine: Machine,
         budget: Budget,
         spares: Spares,
         buffers: Buffers,
@@ -41,15 +43,14 @@ class Crew:
         self.arrays: dict[int, tuple[Array, ...]] = {}
         self.last_exit = 0
         self._spec = spec
+        self._machine = machine
         self._budget = budget
         self._spares = spares
         self._buffers = buffers
         self._on_lines = on_lines
         self._look_up = look_up
         self._epoch = -1
-        self._explained: list[
-            set[int]
-        ] = []  # by rank: tickets that send a note even if all is well
+        self._explained: list[set[int]] = []  # by rank: tickets with a note even if all is well
         self._attachments: dict[tuple[int, int], bytes] = {}  # by rank and ticket, as are notes
         self._links: Links | None = None
         self._memory = ExitStack()
@@ -74,7 +75,7 @@ class Crew:
         self._close_memory()
         self._epoch = epoch
         self._explained = [set() for _ in range(spec.size)]
-        self._links = Links(spec.size, spec.link, self._budget, commit.round if commit else 0)
+        self._links = self._machine.make_links(spec, self._budget, commit.round if commit else 0)
         self._memory.callback(self._links.close)
         self._links.start()
         for rank in range(spec.size):

@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -11,12 +11,11 @@ from meshd.errors import Code, Error
 
 
 @contextmanager
-def replacing(path: Path, partial: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, partial: Path, sync: Callable[[Path], None]) -> Iterator[BinaryIO]:
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+        sync(partial)
         partial.replace(path)
     except BaseException:
         partial.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import trio
@@ -16,6 +17,7 @@ from meshd.daemon.buffers import Buffers
 from meshd.daemon.checkpoints import Checkpoints
 from meshd.daemon.children import Spares
 from meshd.daemon.crew import Crew
+from meshd.daemon.machine import Machine
 from meshd.daemon.views import Views
 from meshd.errors import Code, Error, InputError, Reshaped
 from meshd.mailbox.region import Budget
@@ -37,6 +39,7 @@ class Reporter(Protocol):
 class Facilities:
     """What all groups share."""
 
+    machine: Machine
     budget: Budget
     spares: Spares
     reporter: Reporter
@@ -59,7 +62,7 @@ class Host:
         self.group = group
         self.buffers = buffers
         self.crew = Crew(
-            group.spec, shared.budget, shared.spares, buffers,
+            group.spec, shared.machine, shared.budget, shared.spares, buffers,
             lambda rank, lines: shared.reporter.output(name, rank, lines), shared.look_up,
         )  # fmt: skip
         self.views = Views(group, self.crew, buffers)
@@ -161,7 +164,9 @@ class Host:
             return
         healthy = self.group.error is None
         trouble: Error | None = None
-        for action in self.group.handle(batch, trio.current_time()):
+        decided = self.group.handle(batch, trio.current_time())
+        self._shared.machine.witness(self.group, batch, decided)
+        for action in decided:
             try:
                 if trouble is None or isinstance(action, actions.Reply | actions.Release):
                     self._carry_out(action)
@@ -213,5 +218,5 @@ class Host:
     async def _save(self, commit: Commit) -> None:
         async with self._saving:
             if self._checkpoints and not self._closing:
-                saved = await trio.to_thread.run_sync(self._checkpoints.save, commit, self.buffers)
-                self.feed([saved])
+                save = partial(self._checkpoints.save, commit, self.buffers)
+                self.feed([await self._shared.machine.offload(save)])

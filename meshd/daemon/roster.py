@@ -78,6 +78,7 @@ class Roster:
         self.seats: dict[str, Seat] = {}
         self.state = state
         self._shared = shared
+        self._offload = shared.machine.offload
         self._before_start = before_start
         self._parting = False
 
@@ -161,7 +162,7 @@ class Roster:
     ) -> Host:
         folder = self.state.checkpoints_of(spec) if self.state else folder
         buffers = Buffers(self._shared.budget)
-        checkpoints = Checkpoints(folder, spec) if folder else None
+        checkpoints = Checkpoints(folder, spec, self._shared.machine) if folder else None
         try:
             group = Group(
                 spec, origin(buffers, checkpoints), running=running, unattended=unattended
@@ -217,7 +218,7 @@ class Roster:
         seat.holding.cancel()
         async with seat.changing:
             old = _changeable(seat)
-            await self._succeed(seat, await trio.to_thread.run_sync(old.copied), may_keep=False)
+            await self._succeed(seat, await self._offload(old.copied), may_keep=False)
             self._discard(old)
 
     async def upgrade(self, seat: Seat, spec: Spec | None) -> bool:
@@ -235,7 +236,7 @@ class Roster:
                 raise
             if spec is None and older is None:
                 raise InputError(f"{old.name} has had no upgrade to roll back", Code.WRONG_STATE)
-            new = spec or await trio.to_thread.run_sync((older or old).copied)
+            new = spec or await self._offload((older or old).copied)
             kept = await self._succeed(seat, new, may_keep=True, previous=old)
             self._discard(old, keep_image=True)
             self._discard(older)
@@ -307,7 +308,7 @@ class Roster:
 
     async def _sync_image(self, spec: Spec) -> None:
         if self.state:
-            await trio.to_thread.run_sync(self.state.sync_image, spec)
+            await self._offload(partial(self.state.sync_image, spec))
 
     async def persist(self, after: str | None = None) -> None:
         if self.state is None or self.state.imported:  # theirs stays until all of it is loaded

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -15,15 +15,16 @@ from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
 from meshd.daemon.children import Spares
 from meshd.daemon.host import Facilities, Host, Reporter
+from meshd.daemon.machine import Machine
 from meshd.daemon.roster import Roster
 from meshd.daemon.state_file import StateFile
 from meshd.daemon.views import ArrayCopy
 from meshd.errors import Error, InputError, name_bytes
-from meshd.mailbox.region import Budget
 from meshd.mailbox.tickets import OP_READINGS
 from meshd.mailbox.view import MAX_COPY_BYTES, ViewCopy
 from meshd.program.image import open_scratch
-from meshd.program.spec import Wish, prepare
+from meshd.program.settings import UnfitSetting
+from meshd.program.spec import Spec, Wish, prepare
 from meshd.worker.process import raise_descriptor_limit
 
 _READINGS_S = 0.1  # how often a running step program is given the views that it reads
@@ -34,6 +35,8 @@ class Options:
     programs: Path | None = None
     state: Path | None = None
     memory_bytes: int | None = None
+    images: Path | None = None  # without `state`; by default a temporary folder
+    machine: Machine = field(default_factory=Machine)
 
 
 @asynccontextmanager
@@ -41,11 +44,11 @@ async def open_daemon(reporter: Reporter, options: Options) -> AsyncIterator["Da
     """No worker outlives the block."""
     raise_descriptor_limit()
     async with AsyncExitStack() as stack:
-        state = StateFile(options.state) if options.state else None
+        state = StateFile(options.state, options.machine) if options.state else None
         if state:
             stack.callback(state.close)
         records = state.read() if state else []
-        images = state.images if state else stack.enter_context(open_scratch())
+        images = state.images if state else options.images or stack.enter_context(open_scratch())
         nursery = await stack.enter_async_context(trio.open_nursery())
         stack.callback(nursery.cancel_scope.cancel)
         daemon = Daemon(reporter, options, images, state, nursery)
@@ -63,11 +66,11 @@ class Daemon:
         nursery: trio.Nursery,
     ) -> None:  # fmt: skip
         self.programs = options.programs
-        self.spares = Spares()
-        budget = Budget(options.memory_bytes)
-        self.roster = Roster(
-            Facilities(budget, self.spares, reporter, nursery, self._look_up), state, self._supply
-        )
+        self._machine = machine = options.machine
+        self.spares = Spares(machine.start_child)
+        budget = machine.budget(options.memory_bytes)
+        shared = Facilities(machine, budget, self.spares, reporter, nursery, self._look_up)
+        self.roster = Roster(shared, state, self._supply)
         self._images = images
         self._supplied: WeakKeyDictionary[Host, dict[str, ViewCopy]] = WeakKeyDictionary()
         self._readers_changed = trio.Event()
@@ -95,7 +98,7 @@ class Daemon:
         self, wish: Wish, *, running: bool = True, checkpoints: Path | None = None,
         unattended: bool = False,
     ) -> GroupStatus:  # fmt: skip
-        spec = await trio.to_thread.run_sync(prepare, wish, self._images, self.programs)
+        spec = await self._prepare(wish)
         supply_first = running and bool(spec.manifest.reads) and not unattended
         seat = await self.roster.load(
             spec,
@@ -105,6 +108,9 @@ class Daemon:
         )
         self._changed()
         return await self.switch(spec.name, True) if supply_first else seat.host.status()
+
+    async def _prepare(self, wish: Wish) -> Spec:
+        return await self._machine.offload(lambda: prepare(wish, self._images, self.programs))
 
     async def _import(self, state: StateFile) -> None:
         for name, program, running in state.imported:
@@ -125,10 +131,8 @@ class Daemon:
         old = (await self._readable(name)).group.spec
         seat, wish = self.roster.seat(name), old.again(program or old.source, cwd)
         try:
-            spec = await trio.to_thread.run_sync(prepare, wish, self._images, self.programs)
-        except InputError as error:
-            if not str(error).startswith("--set"):
-                raise
+            spec = await self._prepare(wish)
+        except UnfitSetting as error:
             raise InputError(
                 f"the new code lacks a setting that was given at load ({error}); keep it in "
                 "`[config]`, or unload and load"

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from meshd.core.journal import Progress
 from meshd.daemon import disk
+from meshd.daemon.machine import Machine
 from meshd.errors import Error, InputError
 from meshd.program.spec import Spec
 
@@ -35,7 +36,8 @@ class _Contents(Struct, frozen=True):
 class StateFile:
     """FILE lists the groups, and the folder FILE.d holds their images and checkpoints."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, machine: Machine) -> None:
+        self._machine = machine
         self._path = path = path.absolute()
         folder = path.with_name(f"{path.name}.d")
         self.images, self._checkpoints = folder / "images", folder / "checkpoints"
@@ -49,7 +51,7 @@ class StateFile:
             self._lock_fd = disk.lock(folder / "meshd.lock", complaint)
             for inner in (self.images, self._checkpoints):
                 inner.mkdir(exist_ok=True)
-            disk.sync(folder)
+            machine.sync(folder)
         except OSError as error:
             raise Error(f"cannot keep state in {folder}: {error.strerror}") from None
 
@@ -82,7 +84,7 @@ class StateFile:
 
     def sync_image(self, spec: Spec) -> None:
         for path in (*Path(spec.image).rglob("*"), Path(spec.image), self.images):
-            disk.sync(path)
+            self._machine.sync(path)
 
     async def write(self, records: Callable[[], list[Record]]) -> None:
         """Return once the file is at least as new as this call. Concurrent calls share a write."""
@@ -91,12 +93,12 @@ class StateFile:
             if self._written < asked:
                 covered = self._asked
                 groups = [_rebased(record, Path()) for record in records()]
-                await trio.to_thread.run_sync(self._write, _Contents(VERSION, groups))
+                await self._machine.offload(lambda: self._write(_Contents(VERSION, groups)))
                 self._written = covered
 
     def _write(self, contents: _Contents) -> None:
         try:
-            with disk.replacing(self._path, self._partial) as file:
+            with self._machine.replacing(self._path, self._partial) as file:
                 file.write(json.dumps(msgspec.to_builtins(contents)).encode())
         except OSError as error:
             raise Error(f"cannot write the state file {self._path}: {error.strerror}") from None

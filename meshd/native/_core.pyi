@@ -14,6 +14,9 @@ DONE: Final[int]
 TIMED_OUT: Final[int]
 CLOSED: Final[int]
 MISMATCH: Final[int]
+FILLED: Final[int]
+RELEASED: Final[int]
+FOLDED: Final[int]
 
 # Operations.
 SUM: Final[int]
@@ -23,8 +26,8 @@ GATHER: Final[int]
 BROADCAST: Final[int]
 BARRIER: Final[int]
 
-def flush_subnormals(on: bool, /) -> None:
-    """Set whether this thread treats subnormal inputs and results as zero."""
+def flush_subnormals(on: bool, /) -> bool:
+    """Set whether this thread treats subnormal inputs and results as zero. Returns what it did."""
 
 def warp_sums(lanes: NDArray[Any], out: NDArray[Any], /) -> None:
     """Write the warp sum of each 32 float32 of `lanes` to `out`."""
@@ -90,6 +93,21 @@ class Exchange:
         """Start a collective. ValueError, with nothing sent, if an array's layout is unfit."""
     def resume(self) -> int:
         """Go on with the collective that TIMED_OUT."""
+    def begin(
+        self,
+        operation: int,
+        root: int,
+        dtype: int,
+        step: int,
+        x: NDArray[Any],
+        out: NDArray[Any],
+        /,
+    ) -> None:
+        """Like `run`, but leaves every action to `act`."""
+    def act(self) -> int:
+        """Take the collective's next action. TIMED_OUT, at once, if a slot is missing."""
+    def missing(self) -> int:
+        """A rank whose slot for this round has not arrived, or -1."""
     def round(self) -> int:
         """The last round released."""
     def stamp(self, rank: int, /) -> tuple[int, int, int, int, int, int, int, tuple[int, ...], int]:
@@ -101,7 +119,8 @@ class Relay:
 
     def __new__(cls, pages: list[mmap], slot_bytes: int, round: int, wake_fd: int, /) -> Relay: ...
     def due(self, source: int, /) -> bool: ...
-    def copy(self, source: int, /) -> None: ...
+    def copy(self, source: int, /) -> int:
+        """Returns the bytes that each other member was sent."""
     def forward(self, source: int, /) -> None: ...
     def released(self, rank: int, /) -> int:
         """The last round that a rank claims to have released."""

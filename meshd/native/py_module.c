@@ -24,7 +24,7 @@ static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : 
 static PyObject *flush_subnormals(PyObject *module, PyObject *on) {
     uint64_t mode = get_float_mode();
     set_float_mode(on == Py_True ? mode | FLUSH_BITS : mode & ~(uint64_t)FLUSH_BITS);
-    Py_RETURN_NONE;
+    return PyBool_FromLong((mode & FLUSH_BITS) != 0);
 }
 
 static float warp_sum(const char *values) {
@@ -74,7 +74,8 @@ static int add_names(PyObject *module) {
                    ADD(NO_LIMIT) ||
                    ADD(RING_ENTRIES) || ADD(MAX_NODES) || ADD(WARP_LANES) || ADD(TIMED_OUT) ||
                    ADD(MISMATCH) || ADD(CLOSED) || ADD(DONE) || ADD(SUM) || ADD(MIN) || ADD(MAX) ||
-                   ADD(GATHER) || ADD(BROADCAST) || ADD(BARRIER)
+                   ADD(GATHER) || ADD(BROADCAST) || ADD(BARRIER) || ADD(FILLED) ||
+                   ADD(RELEASED) || ADD(FOLDED)
                ? -1
                : 0;
 }

@@ -90,9 +90,7 @@ static PyObject *py_due(Relay *self, PyObject *number) {
 
 static PyObject *py_copy(Relay *self, PyObject *number) {
     uint32_t rank;
-    if (!as_rank(self, number, &rank)) return NULL;
-    relay_copy(&self->relay, rank);
-    Py_RETURN_NONE;
+    return as_rank(self, number, &rank) ? PyLong_FromSize_t(relay_copy(&self->relay, rank)) : NULL;
 }
 
 static PyObject *py_forward(Relay *self, PyObject *number) {

@@ -129,6 +129,21 @@ static PyObject *exchange_run(Exchange *self, PyObject *const *args, Py_ssize_t 
     return begin(self, args, count) ? exchange_resume(self, NULL) : NULL;
 }
 
+static PyObject *exchange_begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    return begin(self, args, count) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *exchange_act(Exchange *self, PyObject *unused) {
+    if (!check_busy(self)) return NULL;
+    enum outcome outcome = collective_act(&self->member, &self->collective);
+    if (outcome == DONE) drop_arrays(self);
+    return PyLong_FromLong(outcome);
+}
+
+static PyObject *exchange_missing(Exchange *self, PyObject *unused) {
+    return PyLong_FromLong(round_missing(&self->member));
+}
+
 static PyObject *exchange_round(Exchange *self, PyObject *unused) {
     return PyLong_FromUnsignedLongLong(self->member.round);
 }
@@ -146,6 +161,9 @@ static PyObject *exchange_stamp(Exchange *self, PyObject *number) {
 static PyMethodDef exchange_methods[] = {
     METHOD("run", exchange_run, METH_FASTCALL),
     METHOD("resume", exchange_resume, METH_NOARGS),
+    METHOD("begin", exchange_begin, METH_FASTCALL),
+    METHOD("act", exchange_act, METH_NOARGS),
+    METHOD("missing", exchange_missing, METH_NOARGS),
     METHOD("round", exchange_round, METH_NOARGS),
     METHOD("stamp", exchange_stamp, METH_O),
     {0},

@@ -18,7 +18,7 @@ bool relay_due(struct relay *relay, uint32_t source) {
     return ahead == 1 || ahead == 2;
 }
 
-void relay_copy(struct relay *relay, uint32_t source) {
+size_t relay_copy(struct relay *relay, uint32_t source) {
     struct geometry geometry = relay->geometry;
     uint64_t round = relay->delivered[source] + 1; /* the next one, never simply the newest */
     const struct slot *slot = slot_of(lane_in(relay, source, source), geometry, round);
@@ -27,6 +27,7 @@ void relay_copy(struct relay *relay, uint32_t source) {
     for (uint32_t target = 0; target < geometry.size; target++)
         if (target != source)
             memcpy(slot_of(lane_in(relay, target, source), geometry, round), slot, bytes);
+    return bytes;
 }
 
 void relay_forward(struct relay *relay, uint32_t source) {

@@ -17,8 +17,8 @@ struct relay {
 
 /* Whether `source` has released the round after the last one delivered. */
 bool relay_due(struct relay *, uint32_t source);
-/* Copies that round's slot into every other page. */
-void relay_copy(struct relay *, uint32_t source);
+/* Copies that round's slot into every other page, and returns its size in bytes. */
+size_t relay_copy(struct relay *, uint32_t source);
 /* Releases that round's counter in every other page. */
 void relay_forward(struct relay *, uint32_t source);
 

@@ -21,7 +21,7 @@ void page_wake(struct page *page, struct geometry geometry) {
         bell_ring(&lane_of(page, geometry, rank)->bell, INT_MAX);
 }
 
-void round_fill(struct member *member, struct collective *collective) {
+static void round_fill(struct member *member, struct collective *collective) {
     struct stamp *stamp = &collective->stamp;
     size_t left = collective->bytes - collective->done_bytes, room = member->geometry.slot_bytes;
     stamp->round = member->round + 1;
@@ -41,9 +41,8 @@ static bool a_peer_sleeps_on_us(struct member *member) {
     return false;
 }
 
-void round_release(struct member *member, struct collective *collective) {
+static void round_release(struct member *member) {
     struct lane *lane = lane_from(member, member->rank);
-    collective->pending = true;
     /* Pairs with round_missing and relay_due. Makes our slot visible, and tells them that we have
      * finished reading the round before, whose slots they may now overwrite. */
     atomic_store_explicit(&lane->counter, ++member->round, memory_order_release);
@@ -70,11 +69,12 @@ const struct slot *round_slot(struct member *member, uint32_t rank) {
     return slot_of(lane_from(member, rank), member->geometry, member->round);
 }
 
-enum outcome round_fold(struct member *member, struct collective *collective) {
+/* False, with nothing written, if the stamps differ. */
+static bool round_fold(struct member *member, struct collective *collective) {
     const struct stamp *stamp = &collective->stamp;
     uint32_t size = member->geometry.size, bytes = stamp->payload_bytes;
     for (uint32_t rank = 0; rank < size; rank++)
-        if (memcmp(&round_slot(member, rank)->stamp, stamp, sizeof *stamp)) return MISMATCH;
+        if (memcmp(&round_slot(member, rank)->stamp, stamp, sizeof *stamp)) return false;
 
     unsigned char *out = collective->out + collective->done_bytes;
     if (stamp->operation == BROADCAST) {
@@ -88,14 +88,12 @@ enum outcome round_fold(struct member *member, struct collective *collective) {
             memcpy(out + rank * collective->bytes, round_slot(member, rank)->payload, bytes);
     }
     collective->done_bytes += bytes;
-    collective->pending = false;
-    return DONE;
+    return true;
 }
 
 static bool has_arrived(void *member) { return round_missing(member) < 0; }
 
 static enum outcome await_round(struct member *member, int64_t bound_ns, int64_t *deadline_ns) {
-    if (has_arrived(member)) return DONE;
     if (bound_ns == 0) return TIMED_OUT;
     if (linger(&member->patience, has_arrived, member)) return DONE;
     int64_t began_ns = now_ns();
@@ -119,17 +117,32 @@ static enum outcome await_round(struct member *member, int64_t bound_ns, int64_t
     return outcome;
 }
 
+enum outcome collective_act(struct member *member, struct collective *collective) {
+    switch (collective->next) {
+    case TO_FILL:
+        round_fill(member, collective);
+        collective->next = TO_RELEASE;
+        return FILLED;
+    case TO_RELEASE:
+        round_release(member);
+        collective->next = TO_FOLD;
+        return RELEASED;
+    default:
+        if (!has_arrived(member)) return TIMED_OUT;
+        if (!round_fold(member, collective)) return MISMATCH;
+        collective->next = TO_FILL;
+        return collective->done_bytes < collective->bytes ? FOLDED : DONE;
+    }
+}
+
 enum outcome collective_run(struct member *member, struct collective *collective, int64_t bound_ns,
                             int64_t *deadline_ns) {
-    do {
-        if (!collective->pending) {
-            round_fill(member, collective);
-            round_release(member, collective);
+    for (;;) {
+        enum outcome outcome = collective_act(member, collective);
+        if (outcome == DONE || outcome == MISMATCH) return outcome;
+        if (outcome != TIMED_OUT)
             *deadline_ns = 0;
-        }
-        enum outcome outcome = await_round(member, bound_ns, deadline_ns);
-        if (outcome == DONE) outcome = round_fold(member, collective);
-        if (outcome != DONE) return outcome;
-    } while (collective->done_bytes < collective->bytes);
-    return DONE;
+        else if ((outcome = await_round(member, bound_ns, deadline_ns)) != DONE)
+            return outcome;
+    }
 }

@@ -1,4 +1,4 @@
-/* A member's side of rounds: four actions that never block, and the loop that repeats them. */
+/* A member's side of rounds: actions that never block, and the loop that repeats them. */
 #pragma once
 
 #include "fold.h"
@@ -22,18 +22,17 @@ struct collective {
     const unsigned char *in;
     unsigned char *out;
     size_t bytes, done_bytes;
-    bool pending; /* the current round is released and not yet folded */
+    enum { TO_FILL, TO_RELEASE, TO_FOLD } next;
 };
 
 void page_format(struct page *, struct geometry, uint64_t round);
 void page_wake(struct page *, struct geometry); /* whoever sleeps on any of its lanes */
 
-void round_fill(struct member *, struct collective *);
-void round_release(struct member *, struct collective *);
 int round_missing(struct member *); /* a rank whose slot has not arrived, or -1 */
-enum outcome round_fold(struct member *, struct collective *);
-
 const struct slot *round_slot(struct member *, uint32_t rank);
+
+/* Takes the collective's next action: fill, release or fold. TIMED_OUT if a slot is missing. */
+enum outcome collective_act(struct member *, struct collective *);
 
 /* Runs rounds until the collective is DONE, waiting at most `bound_ns` for each. After TIMED_OUT
  * or INTERRUPTED, call it again. `*deadline_ns` starts at 0 and carries a wait across signals. */

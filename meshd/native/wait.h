@@ -11,7 +11,8 @@
 
 #define FOREVER INT64_MAX
 
-enum outcome { DONE, TIMED_OUT, INTERRUPTED, CLOSED, MISMATCH };
+/* The last three say which action a collective took, and that it has more to take. */
+enum outcome { DONE, TIMED_OUT, INTERRUPTED, CLOSED, MISMATCH, FILLED, RELEASED, FOLDED };
 
 struct patience {
     bool spin;               /* the other side is likely to have a core of its own */

@@ -12,7 +12,6 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 
-from meshd import native
 from meshd.errors import suggest
 from meshd.mailbox.gauges import Gauges
 from meshd.mailbox.view import Array, Layout, ViewCopy
@@ -20,7 +19,7 @@ from meshd.program.curves import Curves
 from meshd.program.inputs import InputQueue, Reading
 from meshd.program.settings import read_only
 from meshd.program.spec import Spec
-from meshd.relay.rounds import Rounds
+from meshd.relay.rounds import Exchange, Rounds
 
 Stream = int | str | tuple["Stream", ...]
 
@@ -57,7 +56,7 @@ class Context(Rounds):
     folder: Path
     param: int
 
-    def __init__(self, spec: Spec, rank: int, exchange: native.Exchange, state: State) -> None:
+    def __init__(self, spec: Spec, rank: int, exchange: Exchange, state: State) -> None:
         super().__init__(exchange, spec.size)
         self.rank = rank
         self.size = spec.size

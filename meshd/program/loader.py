@@ -4,9 +4,23 @@ import inspect
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 
 from meshd.errors import InputError
 from meshd.program.base import Program
+
+_libraries: set[str] = set()  # the modules that are known to be no image's
+
+
+def take_modules(image: str) -> dict[str, ModuleType]:
+    """Remove the image's modules from `sys.modules`, and return them."""
+    taken = {}
+    for name in sorted(sys.modules.keys() - _libraries):
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(f"{image}/"):
+            taken[name] = sys.modules.pop(name)
+        else:
+            _libraries.add(name)
+    return taken
 
 
 def load_class(image: str, source: str) -> type[Program]:
@@ -21,9 +35,7 @@ def load_class(image: str, source: str) -> type[Program]:
         raise InputError(f"{shown} cannot be imported")
     if image not in sys.path:
         sys.path.insert(0, image)
-    for name, old in list(sys.modules.items()):
-        if str(getattr(old, "__dict__", {}).get("__file__")).startswith(f"{image}/"):
-            del sys.modules[name]
+    take_modules(image)
     module = sys.modules["program"] = module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

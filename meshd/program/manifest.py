@@ -79,6 +79,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     mem_mb: Positive | None = None
     steps_per_task: Positive = 64
     progress: Offset | None = None
+    sim_steps: Positive = 200
     resizable: bool = False
     paths: tuple[str, ...] = ()
     config: dict[str, Any] = {}

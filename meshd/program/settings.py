@@ -17,6 +17,10 @@ Table = dict[str, Any]
 _NUMBER = re.compile(r"[-+]?(\d{1,18}(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
+class UnfitSetting(InputError):
+    """The manifest has no such setting, or has it in another shape."""
+
+
 def resolve(
     manifest: Manifest, config: str | Table | None, assignments: list[str] | Table, cwd: Path
 ) -> tuple[Table, tuple[str, ...]]:
@@ -56,10 +60,10 @@ def _override(settings: Table, changes: Table, source: str, prefix: str = "") ->
         dotted = prefix + key
         if key not in settings:
             known = (prefix + other for other in settings)
-            raise InputError(f"{source}: no setting {dotted[:80]!r}; {suggest(dotted, known)}")
+            raise UnfitSetting(f"{source}: no setting {dotted[:80]!r}; {suggest(dotted, known)}")
         if isinstance(settings[key], dict) != isinstance(value, dict):
             shape = "a table of settings" if isinstance(settings[key], dict) else "a single setting"
-            raise InputError(f"{source}: {dotted!r} is {shape}")
+            raise UnfitSetting(f"{source}: {dotted!r} is {shape}")
         if isinstance(value, dict):
             yield from _override(settings[key], value, source, f"{dotted}.")
         else:

@@ -8,12 +8,15 @@ from contextlib import suppress
 
 from meshd.worker import messages
 from meshd.worker.channel import Channel
-from meshd.worker.loop import Owner, work
+from meshd.worker.loop import Owner, Residence, stay
 
 faulthandler.enable()  # a crash in native code leaves a traceback among the last words
 gc.freeze()  # what is imported so far stays for good, which makes later collections quick
 sys.dont_write_bytecode = True  # an image never changes
 sock = socket.socket(fileno=int(sys.argv[1]))
 sock.set_inheritable(False)
+owner = Owner(Channel(sock, messages.ToWorker))
 with suppress(EOFError, BrokenPipeError):
-    work(Owner(Channel(sock, messages.ToWorker)))
+    while True:
+        stay(owner, Residence)
+        gc.collect()  # a program is often a cycle, and it holds the old view's memory

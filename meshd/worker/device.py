@@ -10,7 +10,6 @@ import numpy as np
 import xxhash
 from msgspec import msgpack
 
-from meshd import native
 from meshd.errors import InputError
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.region import write_from
@@ -21,7 +20,7 @@ from meshd.program.context import Context, State
 from meshd.program.inputs import InputQueue
 from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS
 from meshd.program.spec import Spec
-from meshd.relay.rounds import park
+from meshd.relay.rounds import Exchange, park
 from meshd.worker.messages import Snapshot
 from meshd.worker.stepper import Stepper
 
@@ -31,7 +30,7 @@ _INITS = RUNTIME_COUNTERS.index("inits")
 
 class Device:
     def __init__(
-        self, cls: type[Program], spec: Spec, rank: int, exchange: native.Exchange, state: State
+        self, cls: type[Program], spec: Spec, rank: int, exchange: Exchange, state: State
     ) -> None:
         """Construct the program on a view that is fresh or already restored."""
         manifest = spec.manifest
@@ -40,7 +39,7 @@ class Device:
         self._exchange = exchange
         self._ctx = Context(spec, rank, exchange, state)
         self._ctx._step = state.gauges.words[STEP]
-        self._program = cls(self._ctx)
+        self.program = cls(self._ctx)
         if queue := manifest.input_queue:
             state.input = InputQueue(
                 self._ctx.array("meshd.input", queue[1], np.uint8, at=queue[0]),
@@ -48,10 +47,10 @@ class Device:
             )
         state.constructing = False
 
-        self._task: Callable[[int, int], int | None] | None = getattr(self._program, "task", None)
+        self._task: Callable[[int, int], int | None] | None = getattr(self.program, "task", None)
         self.stepper: Stepper | None = None
         if hasattr(cls, "step"):
-            self.stepper = Stepper(self._program.step, self._ctx, state, manifest)  # type: ignore[attr-defined]
+            self.stepper = Stepper(self.program.step, self._ctx, state, manifest)  # type: ignore[attr-defined]
             self.stepper.write_progress()
             if (manifest.nodes, manifest.fanout) != (1, 1):
                 raise InputError("program.toml: a step program has `nodes` = 1 and `fanout` = 1")
@@ -75,12 +74,12 @@ class Device:
         manifest = self._spec.manifest
         if self.state.finished:
             raise InputError(_FINISHED)
-        if not hasattr(self._program, "request"):
+        if not hasattr(self.program, "request"):
             raise InputError(f"{manifest.name} takes no requests: it has no `request` method")
         no_window = None, MAX_BODY_BYTES
         inbound, outbound = manifest.windows or (no_window, no_window)
         self._fill_window(inbound, body, "request", InputError)
-        response = self._program.request(body)
+        response = self.program.request(body)
         if not isinstance(response, bytes | bytearray | memoryview):
             raise TypeError(f"request() must return bytes, not {type(response).__name__}")
         self._fill_window(outbound, response := bytes(response), "response", ValueError)
@@ -138,8 +137,8 @@ class Device:
         return R_NONE
 
     async def _call_optional(self, method: str, *args: object) -> None:
-        if hasattr(self._program, method):
-            result = getattr(self._program, method)(*args)
+        if hasattr(self.program, method):
+            result = getattr(self.program, method)(*args)
             if inspect.isawaitable(result):
                 await result
 

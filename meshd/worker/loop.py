@@ -4,16 +4,16 @@ A recovery is just another launch, on fresh memory. So nothing that an abandoned
 in a `finally` block for example, can reach the new epoch.
 """
 
-import gc
 import itertools
 import os
 import resource
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from meshd import native
 from meshd.errors import InputError, Reshaped
@@ -31,6 +31,7 @@ from meshd.mailbox.tickets import (
     Status,
 )
 from meshd.mailbox.view import Layout, ViewCopy
+from meshd.program.base import Program
 from meshd.program.context import State
 from meshd.program.curves import Curves
 from meshd.program.loader import load_class
@@ -50,6 +51,14 @@ Expected = TypeVar("Expected")
 
 class Abandoned(BaseException):
     """The owner has closed this epoch's ring."""
+
+
+class Ring(Protocol):
+    """What the loop needs of `native.Node`."""
+
+    def take(self) -> tuple[int, int, int, int] | None: ...
+    def complete(self, ticket: int, result: int, status: int, /) -> None: ...
+    def closed(self) -> bool: ...
 
 
 class Owner:
@@ -81,14 +90,15 @@ class Owner:
         raise Abandoned
 
 
-def work(owner: Owner) -> None:
-    while True:
-        launch, fds = owner.next_launch()
+def stay(owner: Owner, move_in: Callable[[Owner, messages.Launch, list[int]], "Residence"]) -> None:
+    """Wait for the next launch, and serve it until its epoch ends."""
+    launch, fds = owner.next_launch()
+    try:
         with suppress(Abandoned):
-            Residence(owner, launch, fds).serve()
+            move_in(owner, launch, fds).serve()
+    finally:
         native.flush_subnormals(False)
         close_all(fds)
-        gc.collect()  # a program is often a cycle, and it holds the old view's memory
 
 
 class Residence:
@@ -104,8 +114,8 @@ class Residence:
         completion_fd = next(given) if launch.notify else -1
         self._buffer_fd = next(given) if launch.restore else -1
         self._link_fds = list(given)
-        self._ring = native.Node(
-            control, launch.node, launch.next_ticket, completion_fd, launch.spin
+        self._ring = self._attach(
+            native.Node(control, launch.node, launch.next_ticket, completion_fd, launch.spin)
         )
         self._gauges = Gauges(control, launch.node)
         self._gauges.words[PULSE] = 1
@@ -131,15 +141,35 @@ class Residence:
             if device.stepper:
                 device.stepper.close()
 
-    def _construct(self) -> Device:
-        launch, spec, saved = self._launch, self._launch.spec, self._launch.restore
-        if spec.manifest.mem_mb is not None:
-            resource.setrlimit(resource.RLIMIT_DATA, (spec.manifest.mem_mb << 20,) * 2)
-        if spec.manifest.nice is not None:
+    # Where it meets the machine. The simulator puts its own in place of these five.
+
+    def _attach(self, node: native.Node) -> Ring:
+        return node
+
+    def _join(self, exchange: native.Exchange) -> rounds.Exchange:
+        return exchange
+
+    def _confine(self) -> None:
+        manifest = self._launch.spec.manifest
+        if manifest.mem_mb is not None:
+            resource.setrlimit(resource.RLIMIT_DATA, (manifest.mem_mb << 20,) * 2)
+        if manifest.nice is not None:
             try:
-                os.setpriority(os.PRIO_PROCESS, 0, spec.manifest.nice)
+                os.setpriority(os.PRIO_PROCESS, 0, manifest.nice)
             except PermissionError:
                 raise InputError("program.toml: this user may not lower `nice` that far") from None
+
+    def _make_device(self, cls: type[Program], exchange: rounds.Exchange, state: State) -> Device:
+        return Device(cls, self._launch.spec, self._launch.rank, exchange, state)
+
+    def _cpu_s(self) -> float:
+        return time.thread_time()  # not the clock: a pause must not look like a cost
+
+    # Launching.
+
+    def _construct(self) -> Device:
+        launch, spec, saved = self._launch, self._launch.spec, self._launch.restore
+        self._confine()
         if launch.relaunch:
             spec.check_inputs()
         cls = load_class(spec.image, spec.source)
@@ -163,7 +193,7 @@ class Residence:
         )
         native.flush_subnormals(spec.manifest.flushes_subnormals)
         try:
-            device = Device(cls, spec, launch.rank, exchange, state)
+            device = self._make_device(cls, self._join(exchange), state)
         finally:
             native.flush_subnormals(False)
         if saved and (changed := set(saved.arrays) ^ set(state.layout.arrays.values())):
@@ -187,6 +217,8 @@ class Residence:
         if answer.refusal:
             raise InputError(answer.refusal)
         self._reserved_bytes = view_bytes
+
+    # Tickets.
 
     def _take_tickets(self, device: Device) -> None:
         take, complete, words = self._ring.take, self._ring.complete, self._gauges.words
@@ -261,12 +293,12 @@ class Residence:
 
     def _commit(self, device: Device, number: int) -> None:
         _, (buffer_fd,) = self._owner.expect(messages.Lend)
-        began_s = time.thread_time()  # not the clock: a pause must not look like a cost
+        began_s = self._cpu_s()
         try:
             snapshot = device.commit(buffer_fd)
         finally:
             os.close(buffer_fd)
-        cost_s = time.thread_time() - began_s
+        cost_s = self._cpu_s() - began_s
         self._owner.send(messages.Committed(self._launch.epoch, number, snapshot, cost_s))
 
     def _report(self, ticket: int | None, error: BaseException) -> Status:

@@ -17,7 +17,7 @@ from meshd.worker import messages
 from meshd.worker.channel import Channel
 
 # A BLAS sums in another order with another number of threads.
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONIOENCODING": "utf-8:backslashreplace",
     "OMP_NUM_THREADS": "1",
@@ -47,31 +47,38 @@ def should_spin(spec: Spec) -> bool:
 class Worker:
     """Starts at once, and belongs to no group until `launch`."""
 
+    pid: int
+    exit_fd: int  # readable once it has ended
+
     def __init__(self, output_fd: int | None = None) -> None:
-        with ExitStack() as ours, ExitStack() as theirs:
-            near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            ours.enter_context(near)
-            theirs.enter_context(far)
-            lifeline, held_end = os.pipe()
-            ours.callback(os.close, held_end)
-            theirs.callback(os.close, lifeline)
+        near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ExitStack() as cleanup, far:
+            cleanup.enter_context(near)
+            self._start(far, output_fd, cleanup)
+            self._cleanup = cleanup.pop_all()
+        self.channel: Channel[messages.FromWorker] = Channel(near, messages.FromWorker)
+
+    def _start(self, channel: socket.socket, output_fd: int | None, cleanup: ExitStack) -> None:
+        lifeline, held_end = os.pipe()
+        cleanup.callback(os.close, held_end)
+        try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "meshd.worker", str(far.fileno())],
+                [sys.executable, "-P", "-u", "-m", "meshd.worker", str(channel.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=output_fd,
                 stderr=output_fd,
-                pass_fds=(far.fileno(), lifeline),
-                env=os.environ | _ENVIRONMENT,
+                pass_fds=(channel.fileno(), lifeline),
+                env=os.environ | ENVIRONMENT,
                 start_new_session=True,
             )
             self.pid = self._process.pid
-            ours.callback(self._process.wait)
-            ours.callback(self.kill)
+            cleanup.callback(self._process.wait)
+            cleanup.callback(self.kill)
             _arm(lifeline, self.pid)
-            self.exit_fd = os.pidfd_open(self.pid)  # readable once it has ended
-            ours.callback(os.close, self.exit_fd)
-            self._cleanup = ours.pop_all()
-        self.channel: Channel[messages.FromWorker] = Channel(near, messages.FromWorker)
+        finally:
+            os.close(lifeline)
+        self.exit_fd = os.pidfd_open(self.pid)
+        cleanup.callback(os.close, self.exit_fd)
 
     def launch(
         self,

@@ -26,7 +26,7 @@ class Stepper:
         self, step: Callable[[], Work], ctx: Context, state: State, manifest: Manifest
     ) -> None:
         self.parked: Work | None = None
-        self._new_step = step
+        self.new_step = step
         self._ctx = ctx
         self._state = state
         self._manifest = manifest
@@ -42,7 +42,7 @@ class Stepper:
         first, per_task = ctx._step, self._manifest.steps_per_task
         end = min(limit, first - first % per_task + per_task)
         while ctx._step < end and (self.parked or not state.finished):
-            step, self.parked = self.parked or self._new_step(), None
+            step, self.parked = self.parked or self.new_step(), None
             try:
                 check_parked(step.send(None))
             except StopIteration:
