@@ -36,6 +36,14 @@ class Reshaped(InputError):
     """A program does not declare the arrays of the view that it was to take over."""
 
 
+class OutOfStep(Error):
+    """A group's members did not make the same collective calls, or did not finish together."""
+
+
+class NoSuchGroup(InputError):
+    code = Code.NOT_FOUND
+
+
 def error_for(code: Code, message: str) -> Error:
     ours = code in (Code.FAILED, Code.BUSY, Code.UNREACHABLE)
     return (Error if ours else InputError)(message, code)

@@ -50,16 +50,20 @@ _json = click.option(
     "--json", is_flag=True, expose_value=False, callback=_remember,
     help="Print one JSON value on stdout, and nothing else there.",
 )  # fmt: skip
+program_argument = click.argument("program", shell_complete=_complete_program)
+settings_options = _all(
+    click.option("--config", metavar="FILE", help="Settings, as TOML, JSON or YAML."),
+    click.option("--set", multiple=True, metavar="KEY=VALUE", help="One setting. Repeatable."),
+)
 program_options = _all(
-    click.argument("program", shell_complete=_complete_program),
+    program_argument,
     click.option("-n", type=int, default=1, metavar="N", help="Members, 1 to 64. [default: 1]"),
     click.option("--steps", type=int, metavar="S", help="End after this many steps."),
     click.option(
         "--link", type=click.Choice(["relay", "direct"]), default="relay",
         help="How members exchange; the results are the same. [default: relay]",
     ),
-    click.option("--config", metavar="FILE", help="Settings, as TOML, JSON or YAML."),
-    click.option("--set", multiple=True, metavar="KEY=VALUE", help="One setting. Repeatable."),
+    settings_options,
 )  # fmt: skip
 
 
@@ -88,6 +92,15 @@ class U32(click.ParamType):  # type: ignore[type-arg]
             number = -1
         if not 0 <= number <= 0xFFFFFFFF:
             self.fail(f"{value!r} is not a number from 0 to 0xffffffff.", param, ctx)
+        return number
+
+
+class Between(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if (number := super().convert(value, param, ctx)) != number:
+            self.fail(f"{value!r} is not a number.", param, ctx)
         return number
 
 

@@ -6,11 +6,14 @@ from pathlib import Path
 import click
 
 from meshd.cli.options import (
+    Between,
     chosen,
     connect,
     meshd,
+    program_argument,
     program_options,
     report,
+    settings_options,
     subcommand,
 )
 from meshd.errors import InputError
@@ -37,6 +40,59 @@ def run(
 
     wish = Wish(program, Path.cwd(), n, steps, None, link, config, list(set))
     return Run(wish, out, checkpoints, chaos, bool(chosen("json"))).main()
+
+
+@subcommand(
+    "meshd sim train -n 3",
+    "meshd sim ./mine -n 3 --seed 17 --trace timeline.json",
+    "meshd sim train -n 256 --steps 20 --seed 0 --faults none --step-ms 2 --latency-us 50",
+)
+@program_argument
+@click.option("-n", type=int, default=1, metavar="N", help="Members, 1 to 256. [default: 1]")
+@click.option("--steps", type=int, metavar="S", help="[default: the manifest's sim_steps, or 200]")
+@settings_options
+@click.option(
+    "--seeds",
+    type=click.IntRange(1, 10**9),
+    metavar="K",
+    help="Try seeds 0 to K - 1. [default: 100]",
+)
+@click.option(
+    "--seed", type=click.IntRange(0, 2**63), metavar="X", help="Replay one seed, in this process."
+)
+@click.option("--faults", metavar="KIND,...", help="Only these kinds of fault, or `none`.")
+@click.option("--trace", type=Path, metavar="FILE", help="Write a timeline for Perfetto.")
+@click.option("--step-ms", type=Between(1e-6, 1e4), help="How long a step computes.")
+@click.option("--latency-us", type=Between(0, 1e7), help="How long a link takes to cross.")
+@click.option("--bandwidth-gbps", type=Between(1e-3, 1e6), help="Of each member's link, in Gbit/s.")
+def sim(
+    program: str, n: int, steps: int | None, config: str | None, set: tuple[str, ...],
+    seeds: int | None, seed: int | None, faults: str | None, trace: Path | None,
+    step_ms: float | None, latency_us: float | None, bandwidth_gbps: float | None,
+) -> int:  # fmt: skip
+    """Look for bugs: run a program under simulated faults, drawn from seeds."""
+    if seeds is not None and seed is not None:
+        raise InputError("give --seeds to search, or --seed to replay one, but not both")
+    from meshd.cli.sim import Sim
+    from meshd.program.spec import Wish
+
+    timing = {
+        "step_s": ("--step-ms", step_ms, 1e-3),
+        "latency_s": ("--latency-us", latency_us, 1e-6),
+        "bytes_per_s": ("--bandwidth-gbps", bandwidth_gbps, 1e9 / 8),
+    }
+    given = [("--config", config), *(("--set", one) for one in set), ("--faults", faults)]
+    given += [(flag, str(value)) for flag, value, _ in timing.values() if value is not None]
+    return Sim(
+        wish=Wish(program, Path.cwd(), n, steps, config=config, assignments=list(set)),
+        seeds=range(seeds or 100) if seed is None else range(seed, seed + 1),
+        replaying=seed is not None,
+        faults=faults,
+        pace={key: value * unit for key, (_, value, unit) in timing.items() if value is not None},
+        trace=trace,
+        flags=[word for flag, value in given if value is not None for word in (flag, value)],
+        as_json=bool(chosen("json")),
+    ).main()
 
 
 @subcommand("meshd serve --state meshd.json --http 127.0.0.1:7780")

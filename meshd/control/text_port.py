@@ -11,7 +11,7 @@ from meshd.control import text
 from meshd.control.dispatch import Desk, parse
 from meshd.control.listing import Listing
 from meshd.control.tcp import peer_uid
-from meshd.errors import Code, Error, InputError
+from meshd.errors import Code, Error, InputError, NoSuchGroup
 from meshd.program.catalog import catalog
 from meshd.program.manifest import read_manifest
 from meshd.text import log_line
@@ -71,7 +71,7 @@ class TextPort:
             return await self._carry_out(request)
         except Error as error:
             message = str(error)
-            if error.code is Code.NOT_FOUND and message.startswith("no group"):
+            if isinstance(error, NoSuchGroup):
                 message = f'no program "{request.words[0]}"'
             elif request.verb == "load" and error.code is Code.WRONG_STATE:
                 message = f"name exists: {message}"

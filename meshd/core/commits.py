@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import xxhash
 
-from meshd.errors import Error, name_ranks
+from meshd.errors import Error, OutOfStep, name_ranks
 from meshd.worker.messages import Snapshot
 
 Value = TypeVar("Value", bound=Hashable)
@@ -59,7 +59,7 @@ def check_agreement(snapshots: Sequence[Snapshot], previous: Commit | None) -> N
             f"{name_ranks(ranks)} at step {at}, round {round}{' (finished)' * finished}"
             for (at, round, finished), ranks in positions.items()
         )
-        raise Error(f"the members are out of step: {'; '.join(where)}")
+        raise OutOfStep(f"the members are out of step: {'; '.join(where)}")
 
     contents = [_contents(snapshot, local=False) for snapshot in snapshots]
     differing = [

@@ -26,7 +26,7 @@ from meshd.core.pool import Pool
 from meshd.core.status import GroupStatus, MemberStatus, State
 from meshd.core.watch import SAMPLE_S, Watch
 from meshd.core.work import Work
-from meshd.errors import Code, Error, InputError, Reshaped, name_ranks
+from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped, name_ranks
 from meshd.mailbox.tickets import OP_READINGS, Status
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
@@ -267,7 +267,7 @@ class Group:
         """Final, unless an export caused it, for that is a client's affair."""
         work = self._work
         if not isinstance(work, Lockstep) or not work.blame_export(rank, Error(text)):
-            raise Error(text)
+            raise OutOfStep(text)
         self._end_epoch()
 
     def _sampled(self, members: tuple[Sample, ...], now_s: float) -> None:

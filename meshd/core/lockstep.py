@@ -25,7 +25,7 @@ from meshd.core.journal import Entry, Journal, Origin, Progress
 from meshd.core.ledger import Ledger
 from meshd.core.tickets import Ticket, Tickets
 from meshd.core.work import Work, error_of
-from meshd.errors import Code, Error, InputError, name_ranks
+from meshd.errors import Code, Error, InputError, OutOfStep, name_ranks
 from meshd.mailbox.tickets import OP_COMMIT, OP_INIT, OP_TASK, Status
 from meshd.program.manifest import Policy
 from meshd.program.spec import MAX_STEPS, Spec
@@ -360,4 +360,6 @@ def _check_finished_together(replies: list[Completed], first_step: int) -> None:
             f"{name_ranks(ranks)} {'finished at' if finished else 'ran on to'} {first_step + steps}"
             for (finished, steps), ranks in endings.items()
         )
-        raise Error(f"all members must call ctx.finish() in the same step: {'; '.join(stories)}")
+        raise OutOfStep(
+            f"all members must call ctx.finish() in the same step: {'; '.join(stories)}"
+        )

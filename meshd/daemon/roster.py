@@ -23,7 +23,7 @@ from meshd.daemon.checkpoints import Checkpoints
 from meshd.daemon.host import Facilities, Host
 from meshd.daemon.latency import Latencies
 from meshd.daemon.state_file import Record, StateFile
-from meshd.errors import Code, Error, InputError, Reshaped, suggest
+from meshd.errors import Code, Error, InputError, NoSuchGroup, Reshaped, suggest
 from meshd.program.spec import Spec
 
 MAX_GROUPS = 1024
@@ -87,7 +87,7 @@ class Roster:
             raise Error("the daemon is shutting down", Code.UNREACHABLE)
         if name not in self.seats:
             hint = suggest(name, self.seats)
-            raise InputError(f"no group named {name[:80]!r}; {hint}", Code.NOT_FOUND)
+            raise NoSuchGroup(f"no group named {name[:80]!r}; {hint}")
         return self.seats[name]
 
     # Loading and unloading.

@@ -12,7 +12,9 @@ from meshd.errors import InputError, name_bytes
 class Budget:
     """A memfd has no capacity of its own, so this stands between a load and the OOM killer."""
 
-    def __init__(self, limit_bytes: int | None = None) -> None:
+    def __init__(self, limit_bytes: int | None = None, *, lazy: bool = False) -> None:
+        """A `lazy` one only counts, and leaves pages to be made when they are first touched."""
+        self.lazy = lazy
         self.limit_bytes = limit_bytes or _machine_bytes() * 3 // 4
         self.used_bytes = 0
 
@@ -59,7 +61,8 @@ class Region:
             return
         self._budget.take(more, self._purpose)
         try:
-            os.posix_fallocate(self.fd, self.reserved_bytes, more)
+            start = size_bytes - 1 if self._budget.lazy else self.reserved_bytes
+            os.posix_fallocate(self.fd, start, size_bytes - start)
         except OSError as error:
             self._budget.used_bytes -= more
             raise InputError(

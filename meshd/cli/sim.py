@@ -1,0 +1,152 @@
+"""`meshd sim`."""
+
+import faulthandler
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from textwrap import indent
+
+from meshd.cli.show import Result, complain, say, show
+from meshd.errors import InputError, suggest
+from meshd.program.spec import Wish
+from meshd.worker.process import ENVIRONMENT
+
+
+@dataclass(frozen=True)
+class Sim:
+    wish: Wish
+    seeds: range
+    replaying: bool
+    faults: str | None
+    pace: dict[str, float]
+    trace: Path | None
+    flags: list[str]  # those that a replay needs again
+    as_json: bool
+
+    def main(self) -> int:
+        _become_like_a_worker()
+        from meshd.sim.plan import Kind
+        from meshd.sim.search import Search, open_subject
+        from meshd.sim.trace import MAX_EVENTS, Trace
+        from meshd.sim.world import Audience
+
+        names = list(Kind) if self.faults is None else self.faults.replace(" ", "").split(",")
+        for name in names:
+            if name not in (known := [*Kind, "none"]):
+                raise InputError(f"--faults: no fault {name[:80]!r}; {suggest(name, known)}")
+        kinds = [kind for kind in Kind if kind in names]
+        trace = Trace() if self.trace else None
+        if self.trace and (self.trace.is_dir() or not os.access(self.trace.parent, os.W_OK)):
+            raise InputError(
+                f"--trace: cannot write {self.trace}; name a file in a folder that exists"
+            )
+
+        with ExitStack() as stack:
+            if self.as_json:
+                stack.enter_context(redirect_stdout(sys.stderr))
+            subject = stack.enter_context(open_subject(self.wish))
+            search = Search(subject, kinds, self.pace)
+            if self.replaying:
+                report = search.replay(self.seeds[0], Audience(_narrate, trace))
+            else:
+                with _progress_bar(len(self.seeds)) as tick:
+                    report = search.explore(self.seeds, tick)
+                if trace:
+                    seed = report.findings[0].seed if report.findings else self.seeds[0]
+                    search.replay(seed, Audience(None, trace))
+        if trace and self.trace:
+            try:
+                with self.trace.open("w") as file:
+                    trace.write(file)
+            except OSError as error:
+                raise InputError(f"--trace: cannot write {self.trace}: {error.strerror}") from None
+            if trace.dropped:
+                complain(f"the trace holds only the first {MAX_EVENTS:,} events; use fewer steps")
+
+        spec, calm = subject.spec, search.judge.baseline
+        for finding in report.findings:
+            words = ["meshd", "sim", self.wish.program, "-n", spec.size, "--steps", subject.steps]
+            finding.replay = shlex.join(map(str, (*words, *self.flags, "--seed", finding.seed)))
+        step_s = calm.stepping_s / max(1, search.judge.steps - 1)
+        result: Result = {
+            "seeds": report.seeds,
+            "failing_seeds": report.failing_seeds,
+            "faults": {kind.value: report.faults[kind] for kind in kinds},
+            "findings": [asdict(finding) for finding in report.findings],
+            "steps": search.judge.steps,
+            "digest": calm.digest,
+            "metrics": {n: c.last_value for s in calm.final[:1] for n, c in s.curves.items()},
+            "step_s": step_s if self.pace and step_s else None,
+        }
+        show(result, self._text(result, spec.name, subject.has_step), self.as_json)
+        return 1 if report.findings else 0
+
+    def _text(self, result: Result, name: str, has_step: bool) -> str:
+        findings, size = result["findings"], self.wish.size
+        tried = f"seed {self.seeds[0]}" if self.replaying else _count(result["seeds"], "seed")
+        work = _count(result["steps"], "step" if has_step else "task")
+        verdict = _count(len(findings), "finding") if findings else "no findings"
+        if findings and not self.replaying:
+            verdict += f" from {_count(result['failing_seeds'], 'failing seed')}"
+        fired = "  ".join(f"{kind} {count}" for kind, count in result["faults"].items() if count)
+        lines = [f"{name}: {tried}, {_count(size, 'member')}, {work}: {verdict}"]
+        lines.append(f"  faults: {fired or 'none'}")
+        if step_s := result["step_s"]:
+            share = self.pace.get("step_s", 100e-6) / step_s
+            lines.append(
+                f"  a step without faults takes {step_s * 1e3:.4g} ms, {share:.0%} computing"
+            )
+        return "\n".join([*lines, *map(finding_text, findings)])
+
+
+def finding_text(finding: Result) -> str:
+    faults = "".join(f"\n    {fault}" for fault in finding["faults"]) or " none"
+    return (
+        f"\n{finding['kind']}, in seed {finding['seed']}:\n{indent(finding['message'], '  ')}\n"
+        f"  Faults needed:{faults}\n  Replay: {finding['replay']}"
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _narrate(now_s: float, text: str) -> None:
+    say(f"sim {now_s:9.6f} s: {text}", sys.stderr)
+
+
+def _become_like_a_worker() -> None:
+    """The hash seed and BLAS's threads are read at start-up, so this may mean starting again."""
+    if not ENVIRONMENT.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | ENVIRONMENT)
+    faulthandler.enable()
+    sys.dont_write_bytecode = False  # every simulated launch imports the program anew
+
+    def interrupt(number: int, frame: object) -> None:
+        raise KeyboardInterrupt  # here and now: trio's own handler would wait for the program
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
+
+
+@contextmanager
+def _progress_bar(seeds: int) -> Iterator[Callable[[], None]]:
+    if not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = "seeds", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(compact=True)
+    # No thread of its own, for the seeds run in forks.
+    with Progress(
+        *columns, console=Console(file=sys.stderr), auto_refresh=False, transient=True,
+        redirect_stdout=False, redirect_stderr=False,
+    ) as bar:  # fmt: skip
+        task = bar.add_task("", total=seeds)
+        yield lambda: bar.update(task, advance=1, refresh=True)

@@ -1,0 +1,129 @@
+"""What the simulated daemon's users do: see the group through, and get in its way."""
+
+from contextlib import suppress
+
+import trio
+from msgspec.structs import replace
+
+from meshd.core.events import Milestone
+from meshd.core.status import State
+from meshd.daemon.service import Daemon
+from meshd.errors import Code, Error
+from meshd.mailbox.tickets import OP_TASK
+from meshd.program.manifest import Policy
+from meshd.program.spec import Spec
+from meshd.sim.plan import Fault, Kind
+from meshd.sim.record import Applied, History
+from meshd.sim.world import World
+
+_RETRY_S = 0.05
+
+
+class Clients:
+    """Of one life of the daemon. What it says once it is dead, nobody hears."""
+
+    def __init__(self, world: World, spec: Spec, daemon: Daemon, errands: trio.Nursery) -> None:
+        self._world = world
+        self._spec = spec
+        self._name = spec.name
+        self._daemon = daemon
+        self._errands = errands
+        self._machine = world.machine
+        world.run_errand = lambda fault: errands.start_soon(self._run_errand, fault)
+
+    def _image(self) -> Spec:
+        """The daemon only keeps an image, and never reads it. So it gets an empty one."""
+        state, number = self._daemon.roster.state, len(self._world.record.fired)
+        folder = (state.images if state else self._machine.folder) / f"image{number}"
+        if state:
+            folder.mkdir(exist_ok=True)
+        return replace(self._spec, image=str(folder))
+
+    async def _load(self) -> None:
+        if self._name in self._daemon.roster.seats:
+            await self._daemon.switch(self._name, True)
+        else:
+            await self._daemon.roster.load(self._image(), running=True)
+
+    async def follow(self, script: History) -> None:
+        """Run exactly these tasks at exactly these steps."""
+        daemon, name, step = self._daemon, self._name, 0
+        await self._load()
+        if not self._world.subject.has_step:
+            return await self._send_tasks(patient=False)
+        for task in (*script, Applied(self._world.subject.steps, OP_TASK, 0)):
+            with suppress(Error):  # it may have finished early, or refuse the task
+                if task.step > step:
+                    await daemon.advance(name, task.step - step)
+                step = task.step
+                if task.op != OP_TASK:
+                    await daemon.task(name, task.op, task.arg)
+        await daemon.switch(name, False)
+        await daemon.host(name).reach(Milestone.FRESH)
+        self._conclude()
+
+    async def see_through(self) -> None:
+        await self._load()
+        if not self._world.subject.has_step:
+            await self._send_tasks(patient=True)
+        while self._world.subject.has_step:
+            await self._finish()
+            if not self._errands.child_tasks and self._state is State.DONE:
+                return self._conclude()
+            await trio.sleep(_RETRY_S)
+
+    @property
+    def _state(self) -> State:
+        return self._daemon.host(self._name).group.state
+
+    async def _finish(self) -> None:
+        if self._spec.manifest.policy is Policy.ON_DEMAND:
+            with suppress(Error):  # it was stopped, or is done
+                await self._daemon.advance(self._name, self._world.subject.steps)
+        else:
+            await self._daemon.wait(self._name)
+
+    async def _send_tasks(self, *, patient: bool) -> None:
+        world = self._world
+        while world.step < world.subject.steps and self._state is not State.DONE:
+            try:
+                await self._daemon.task(self._name, OP_TASK, world.step)
+            except Error as error:
+                if error.code is not Code.INVALID:  # which is the program's own refusal
+                    if not patient:
+                        raise
+                    await trio.sleep(_RETRY_S)
+                    continue
+            world.step += 1
+        while self._errands.child_tasks:
+            await trio.sleep(_RETRY_S)
+        await self._daemon.switch(self._name, False)
+        self._conclude()
+
+    def _conclude(self) -> None:
+        world, group = self._world, self._daemon.host(self._name).group
+        if not self._machine.alive:
+            return
+        if commit := group.commit:
+            world.record.final, world.record.history = (
+                commit.snapshots,
+                world.checks.history(commit),
+            )
+            world.record.digest = commit.digest(0, local=False)
+        world.checks.at_rest(group, world.record)
+        world.over = True
+
+    async def _run_errand(self, fault: Fault) -> None:
+        daemon, name = self._daemon, self._name
+        with suppress(Error):  # a refusal promises nothing
+            if fault.kind is Kind.TASK:
+                done = await daemon.task(name, fault.op, fault.arg)
+                if self._machine.alive and self._world.subject.has_step:
+                    task = Applied(done.step, fault.op, fault.arg)
+                    self._world.record.acknowledged.append((task, done.result))
+            elif fault.kind is Kind.STOP:
+                await daemon.switch(name, False)
+                await trio.sleep(fault.seconds)
+                await daemon.switch(name, True)
+            elif not await daemon.roster.upgrade(daemon.roster.seat(name), self._image()):
+                self._machine.failed(name, Error("an upgrade to the same code lost the view"))

@@ -1,0 +1,147 @@
+"""A simulated member's ring and exchange: the native actions, with virtual waits between them."""
+
+from typing import TYPE_CHECKING, Any
+
+from meshd import native
+from meshd.mailbox import tickets
+from meshd.native import CLOSED, DONE, FILLED, MISMATCH, RELEASED, TIMED_OUT
+from meshd.relay.links import ROUND_BOUND_S
+from meshd.sim.plan import Point
+from meshd.sim.record import Sign
+from meshd.sim.wires import Wires
+
+if TYPE_CHECKING:
+    from meshd.sim.process import Process
+
+_TICKET_S = 5e-6
+_POINTS = {FILLED: Point.FILLED, RELEASED: Point.RELEASED}
+_OP_NAMES = {
+    tickets.OP_TASK: "grant",
+    tickets.OP_INIT: "init",
+    tickets.OP_COMMIT: "commit",
+    tickets.OP_READINGS: "readings",
+}
+
+
+class Ring:
+    def __init__(self, node: native.Node, process: "Process", wires: Wires) -> None:
+        self.closed = node.closed
+        self._node = node
+        self._process = process
+        self._wires = wires
+        self._held: int | None = None
+
+    def take(self) -> tuple[int, int, int, int] | None:
+        process = self._process
+        while not self.closed():
+            if ticket := self._node.claim():
+                number, op, arg, limit = ticket
+                process.world.checks.taken(self._wires, process.rank, number)
+                self._held = number
+                if trace := process.world.trace:
+                    is_task = limit == tickets.NO_LIMIT and op != tickets.OP_INIT
+                    name = "task" if is_task else _OP_NAMES.get(op, "task")
+                    details = {"op": op, "arg": arg} if is_task else {}
+                    trace.begin(process, name, ticket=number, **details)
+                process.sleep(_TICKET_S)
+                process.reach(Point.TICKET)
+                return ticket
+            process.wait_for_daemon()
+        return None
+
+    def complete(self, ticket: int, result: int, status: int, /) -> None:
+        process, world = self._process, self._process.world
+        if ticket != self._held:
+            world.end(Sign.BROKEN, f"rank {process.rank} completed ticket {ticket} unasked")
+        self._held = None
+        process.reach(Point.COMPLETE)
+        self._node.complete(ticket, result, status)
+        world.alert_daemon()
+        if world.trace:
+            world.trace.end_all(process)
+
+
+class Exchange:
+    def __init__(self, exchange: native.Exchange, process: "Process", wires: Wires) -> None:
+        self.round, self.stamp = exchange.round, exchange.stamp
+        self._native = exchange
+        self._process = process
+        self._wires = wires
+        self._timeline = process.world.timeline
+        self._deadline_s: float | None = None  # while it sleeps
+        self._timer_set = self._listening = False
+
+    def run(self, *call: Any) -> int:
+        self._native.begin(*call)
+        if trace := self._process.world.trace:
+            trace.begin(self._process, "round", round=self.round() + 1)
+        return self.resume()
+
+    def resume(self) -> int:
+        process, wires, act = self._process, self._wires, self._native.act
+        world, rank, traps = process.world, process.rank, process.traps
+        while True:
+            outcome = act()
+            if outcome == TIMED_OUT:
+                if wires.closed:
+                    return CLOSED
+                if not self._sleep():
+                    return TIMED_OUT
+            elif outcome in _POINTS:
+                if traps:
+                    process.reach(_POINTS[outcome])
+                wires.notice(rank)
+                if pause_s := world.hesitation_s():
+                    process.sleep(pause_s)
+            elif outcome == MISMATCH:
+                return MISMATCH
+            else:
+                if world.trace:
+                    world.trace.end(process, "round")
+                    if outcome != DONE:
+                        world.trace.begin(process, "round", round=self.round() + 1)
+                if traps:
+                    process.reach(Point.FOLDED)
+                if outcome == DONE:
+                    return DONE
+
+    def _sleep(self) -> bool:
+        """Until every slot has arrived or the links have closed. False if the bound ran out."""
+        process = self._process
+        self._deadline_s = self._timeline.now_s + ROUND_BOUND_S
+        if not self._timer_set:
+            self._set_timer(ROUND_BOUND_S)
+        if not self._listening:
+            self._listening = True
+            self._wires.sleepers[self._native.missing()].append(self._look)
+        if trace := process.world.trace:
+            trace.begin(process, "wait", rank=self._native.missing())
+        process.wait()
+        if trace:
+            trace.end(process, "wait")
+        return not self._listening
+
+    def _look(self) -> None:
+        if self._deadline_s is None:
+            self._listening = False
+        elif (missing := self._native.missing()) < 0 or self._wires.closed:
+            self._listening, self._deadline_s = False, None
+            self._process.resume()
+        else:
+            self._wires.sleepers[missing].append(self._look)
+
+    # Nearly every wait ends in time, so one timer serves them all and is moved on when it rings.
+
+    def _set_timer(self, delay_s: float) -> None:
+        self._timer_set = True
+        self._timeline.after(delay_s, self._ring_timer)
+
+    def _ring_timer(self) -> None:
+        self._timer_set = False
+        if self._deadline_s is None:
+            return
+        if (left_s := self._deadline_s - self._timeline.now_s) > 1e-9:
+            self._set_timer(left_s)
+        else:
+            self._deadline_s = None
+            self._process.resume()

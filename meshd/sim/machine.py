@@ -1,0 +1,104 @@
+"""The machine that one life of the simulated daemon runs on."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import trio
+
+from meshd.core.actions import Action
+from meshd.core.events import Event
+from meshd.core.group import Group
+from meshd.daemon.machine import Machine, Result
+from meshd.errors import Error
+from meshd.mailbox.region import Budget
+from meshd.program.spec import Spec
+from meshd.sim.plan import Kind, Point
+from meshd.sim.process import Process
+from meshd.sim.record import Sign
+from meshd.sim.wires import Wires
+
+if TYPE_CHECKING:
+    from meshd.sim.world import World
+
+_DISK_S = 0.002
+
+
+class SimulatedMachine(Machine):
+    """It is the daemon's reporter too."""
+
+    def __init__(self, world: "World", folder: Path) -> None:
+        self.folder = folder  # its disk
+        self.power = trio.CancelScope()
+        self._world = world
+
+    @property
+    def alive(self) -> bool:
+        return not self.power.cancel_called
+
+    def budget(self, limit_bytes: int | None) -> Budget:
+        return Budget(self._world.subject.memory_bytes, lazy=True)
+
+    def start_child(self) -> Process:
+        processes = self._world.processes
+        processes.append(process := Process(self._world, len(processes) + 1))
+        if not self.alive:
+            process.kill()
+        return process
+
+    def make_links(self, spec: Spec, budget: Budget, last_round: int) -> Wires:
+        return Wires(self._world, spec, budget, last_round)
+
+    def witness(self, group: Group, heard: list[Event], decided: list[Action]) -> None:
+        if self.alive:
+            self._world.checks.witness(group, heard, decided)
+            if self._world.trace:
+                self._world.trace.witness(group)
+
+    # The disk.
+
+    async def offload(self, chore: Callable[[], Result]) -> Result:
+        world = self._world
+        self._reach(Point.BEFORE_WRITE)
+        await trio.sleep(world.stretch(_DISK_S))
+        result = chore()
+        self._reach(Point.AFTER_WRITE)
+        await trio.lowlevel.checkpoint()
+        return result
+
+    def _reach(self, point: Point) -> None:
+        if self.alive and (fault := self._world.spring(point)):
+            self._world.strike(fault, None)
+
+    @contextmanager
+    def replacing(self, path: Path, partial: Path) -> Iterator[BinaryIO]:
+        fault = self._world.spring(Point.CHECKPOINT) if path.suffix == ".npz" else None
+        with super().replacing(path, partial) as file:
+            yield file
+            if fault and fault.kind is Kind.TORN_WRITE and not path.exists():
+                # Worse than any sound file system: the name lands, and half of the bytes.
+                file.flush()
+                path.write_bytes(partial.read_bytes()[: file.tell() // 2])
+            if fault:
+                self._world.strike(fault, None)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def sync(self, path: Path) -> None:
+        pass
+
+    # As the reporter.
+
+    def log(self, group: str, text: str) -> None:
+        if self.alive:
+            self._world.tell(text.replace(f"{self.folder}/", ""))
+
+    def output(self, group: str, rank: int, lines: list[str]) -> None:
+        pass
+
+    def failed(self, group: str, error: Error) -> None:
+        if self.alive:
+            self._world.record.error = error
+            self._world.end(Sign.FAILED, str(error).replace(f"{self.folder}/", ""))

@@ -1,0 +1,164 @@
+"""What a seed stands for: a pace, and which faults strike when."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from random import Random
+
+from meshd.relay.links import ROUND_BOUND_S, Link
+
+
+class Kind(StrEnum):
+    KILL = "kill"
+    STALL = "stall"
+    HANG = "hang"
+    SLOW_LINK = "slow_link"
+    DAEMON_KILL = "daemon_kill"
+    TORN_WRITE = "torn_write"
+    FAILED_WRITE = "failed_write"
+    TASK = "task"
+    STOP = "stop"
+    UPGRADE = "upgrade"
+
+
+class Point(StrEnum):
+    """Where a fault can strike."""
+
+    LAUNCH = "joins an epoch"
+    TICKET = "takes a ticket"
+    STEP = "starts a step or task"
+    FILLED = "has filled a slot and not released it"
+    RELEASED = "has released a round"
+    FOLDED = "has folded a round"
+    COMMIT = "is in the middle of a commit"
+    COMPLETE = "is about to complete a ticket"
+    # The daemon's own.
+    BEFORE_WRITE = "is about to write to disk"
+    AFTER_WRITE = "has written to disk"
+    CHECKPOINT = "writes a checkpoint"
+
+
+_OF_MEMBERS = tuple(Point)[:8]
+_DURABLE = {Kind.DAEMON_KILL, Kind.TORN_WRITE, Kind.FAILED_WRITE}
+
+# How many of each a seed has at most, and where. A third hang at one step would rightly fail the
+# group, and so would stalls that add up to a deadline.
+_MIX: dict[Kind, tuple[int, tuple[Point, ...]]] = {
+    Kind.KILL: (3, _OF_MEMBERS),
+    Kind.STALL: (2, _OF_MEMBERS),
+    Kind.HANG: (1, (Point.STEP,)),
+    Kind.SLOW_LINK: (2, (Point.RELEASED,)),
+    Kind.DAEMON_KILL: (2, (*_OF_MEMBERS, Point.BEFORE_WRITE, Point.AFTER_WRITE)),
+    Kind.TORN_WRITE: (1, (Point.CHECKPOINT,)),
+    Kind.FAILED_WRITE: (2, (Point.CHECKPOINT,)),
+    Kind.TASK: (3, _OF_MEMBERS),
+    Kind.STOP: (2, _OF_MEMBERS),
+    Kind.UPGRADE: (1, _OF_MEMBERS),
+}
+_SHARE_OF_SEEDS = {Kind.KILL: 0.6, Kind.STALL: 0.4, Kind.SLOW_LINK: 0.4, Kind.TASK: 0.35}
+_USUAL_SHARE = 0.2
+_CLOSE_ON_THE_LAST = 0.4  # bugs live where one fault meets the handling of another
+
+_STORIES = {
+    Kind.KILL: "it is killed",
+    Kind.STALL: "it stalls for {ms} ms",
+    Kind.HANG: "it hangs until its deadline",
+    Kind.SLOW_LINK: "its link takes {ms} ms",
+    Kind.DAEMON_KILL: "the daemon is killed",
+    Kind.TORN_WRITE: "the power fails and tears the file",
+    Kind.FAILED_WRITE: "the disk is full",
+    Kind.TASK: "a client sends op {op} with argument {arg}",
+    Kind.STOP: "a client stops the group for {ms} ms",
+    Kind.UPGRADE: "a client upgrades the group to the same code",
+}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Strikes once: when `rank` next comes to `point`, after any member has reached `step`."""
+
+    kind: Kind
+    step: int
+    point: Point
+    rank: int | None  # None for the daemon
+    seconds: float
+    op: int
+    arg: int
+
+    def told(self, step: int) -> str:
+        who = "the daemon" if self.rank is None else f"rank {self.rank}"
+        what = _STORIES[self.kind].format(ms=round(self.seconds * 1000), op=self.op, arg=self.arg)
+        return f"at step {step}, when {who} {self.point}, {what}"
+
+
+@dataclass(frozen=True)
+class Pace:
+    step_s: float = 100e-6
+    latency_s: float = 2e-6
+    bytes_per_s: float = math.inf  # of each member's link, which sends to every other in turn
+    jitter: float = 0.0  # each duration is stretched by up to this many times itself
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    pace: Pace
+    faults: tuple[Fault, ...] = ()
+    link: Link = Link.RELAY
+    durable: bool = False
+    # These decide what a program gets if it reads the clock, or draws randomness without a seed.
+    clock: int = 0
+    entropy: int = 0
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What seeds may choose from."""
+
+    size: int
+    steps: int
+    rounds_per_step: float
+    kinds: Collection[Kind]
+    pace: dict[str, float]  # the fields of `Pace` that the user has fixed
+
+
+def draw(seed: int, bounds: Bounds) -> Plan:
+    random = Random(seed)
+    step_s = min(0.1, _log_uniform(random, 0.03, 1.0) / max(1, bounds.steps))
+    latency_s = step_s * _log_uniform(random, 0.01, 1.0) / max(1.0, bounds.rounds_per_step)
+    pace = Pace(step_s, latency_s, jitter=random.choice((0.0, 0.1, 2.0)))
+    direct = random.random() < 0.2 and bounds.size <= 8 and not bounds.pace
+
+    kinds = []
+    for kind, (most, _) in _MIX.items():
+        if random.random() < _SHARE_OF_SEEDS.get(kind, _USUAL_SHARE):
+            kinds += [kind] * random.randint(1, most)
+    random.shuffle(kinds)
+    faults: list[Fault] = []
+    for number, kind in enumerate(kinds, 1):
+        step = random.randrange(max(1, bounds.steps))
+        if faults and random.random() < _CLOSE_ON_THE_LAST:
+            step = faults[-1].step + random.choice((0, 0, 1, bounds.steps // 10))
+        point = random.choice(_MIX[kind][1])
+        rank = random.randrange(bounds.size)
+        seconds = ROUND_BOUND_S * random.uniform(1.05, 2.2)
+        where = rank if point in _OF_MEMBERS else None
+        faults.append(Fault(kind, step, point, where, seconds, random.choice((3, 3, 4)), number))
+
+    linkless = direct or bounds.size == 1
+    kept = [f for f in faults if f.kind in bounds.kinds]
+    kept = [f for f in kept if not (linkless and f.kind is Kind.SLOW_LINK)]
+    return Plan(
+        seed=seed,
+        pace=replace(Pace(), **bounds.pace) if bounds.pace else pace,
+        faults=tuple(sorted(kept, key=lambda fault: fault.step)),
+        link=Link.DIRECT if direct else Link.RELAY,
+        durable=any(fault.kind in _DURABLE for fault in kept),
+        clock=seed + 1,
+        entropy=seed + 1,
+    )
+
+
+def _log_uniform(random: Random, low: float, high: float) -> float:
+    return math.exp(random.uniform(math.log(low), math.log(high)))

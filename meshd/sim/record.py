@@ -1,0 +1,90 @@
+"""What the simulator notes down while a plan plays."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from meshd.errors import Error
+from meshd.sim.plan import Fault
+from meshd.worker.messages import Snapshot
+
+
+class Applied(NamedTuple):
+    """A client's task, as a member ran it."""
+
+    step: int
+    op: int
+    arg: int
+
+
+History = tuple[Applied, ...]
+
+
+class Moment(NamedTuple):
+    """A member between two steps or tasks. Its state is a function of this alone."""
+
+    step: int
+    history: History
+    rank: int
+
+    @property
+    def cause(self) -> str:
+        """What led up to it."""
+        if self.history and (last := self.history[-1]).step == self.step:
+            return f"task(op={last.op}, arg={last.arg}) before step {self.step}"
+        return f"step {self.step - 1}" if self.step else "init"
+
+
+class Digests(NamedTuple):
+    replicated: int
+    local: int
+
+
+class Capture(NamedTuple):
+    arrays: dict[str, NDArray[Any]]
+    local: set[str]
+    outside: dict[str, str]  # fingerprints of whatever the program keeps beside its view
+    relaunched: bool  # it is the first moment since the program was constructed anew
+
+
+class Sign(Enum):
+    BROKEN = auto()  # one of the runtime's invariants
+    CONSTRUCTOR = auto()
+    DIVERGED = auto()
+    DIFFERS = auto()
+    FAILED = auto()
+    STUCK = auto()
+
+
+class Symptom(NamedTuple):
+    sign: Sign
+    text: str
+
+
+@dataclass(frozen=True)
+class Probe:
+    """How closely to look. Commits are always digested."""
+
+    digest: Container[int] = ()  # the steps at which to digest the view
+    capture: Container[tuple[int, History]] = ()  # the moments at which to copy everything
+    relaunches: bool = False  # also copy everything after each relaunch
+
+
+@dataclass
+class Record:
+    symptom: Symptom | None = None
+    error: Error | None = None  # what failed the group
+    fired: list[tuple[Fault, int]] = field(default_factory=list)  # each with its step
+    seen: list[tuple[Moment, Digests]] = field(default_factory=list)
+    captures: list[tuple[Moment, Capture]] = field(default_factory=list)
+    answers: dict[History, int] = field(default_factory=dict)  # rank 0's, to each last task
+    acknowledged: list[tuple[Applied, int]] = field(default_factory=list)
+    changed_answer: str | None = None
+    history: History = ()  # of the last commit
+    final: tuple[Snapshot, ...] = ()
+    digest: str | None = None  # as status shows it
+    uses: dict[str, dict[str, None]] = field(default_factory=dict)  # by source: where it was read
+    stepping_s: float = 0.0  # from rank 0's first step to its last

@@ -1,0 +1,175 @@
+"""The real worker's stay in an epoch, on simulated hardware and under observation."""
+
+from bdb import BdbQuit
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+
+from meshd import native
+from meshd.mailbox.gauges import STEP
+from meshd.mailbox.tickets import Status
+from meshd.mailbox.view import Array
+from meshd.program.base import Program
+from meshd.program.context import State
+from meshd.program.manifest import RUNTIME_COUNTERS
+from meshd.relay import rounds
+from meshd.sim import hardware
+from meshd.sim.checks import MARK
+from meshd.sim.outside import fingerprints
+from meshd.sim.plan import Point
+from meshd.sim.record import Applied, Capture, Digests, History, Moment, Sign
+from meshd.worker import messages
+from meshd.worker.device import Device
+from meshd.worker.loop import Owner, Residence
+from meshd.worker.stepper import Work
+
+if TYPE_CHECKING:
+    from meshd.sim.process import Process
+
+_INITS = RUNTIME_COUNTERS.index("inits")
+
+
+class SimulatedResidence(Residence):
+    _device: Device
+
+    def __init__(
+        self, process: "Process", owner: Owner, launch: messages.Launch, fds: list[int]
+    ) -> None:
+        self._process = process
+        self._world = process.world
+        self._wires = process.links = process.wires.pop(launch.epoch)
+        self._history: History = ()
+        self._relaunched = launch.restore is not None
+        self._stepped_at_s: float | None = None
+        process.on_send = self._sending
+        super().__init__(owner, launch, fds)
+
+    def serve(self) -> None:
+        process = self._process
+        process.reach(Point.LAUNCH)
+        if trace := self._world.trace:
+            trace.mark(process, "launch", epoch=self._launch.epoch)
+        process.importing = True
+        try:
+            super().serve()
+        finally:
+            if trace and not self._world.unwinding:
+                trace.end_all(process)
+
+    def _attach(self, node: native.Node) -> hardware.Ring:
+        return hardware.Ring(node, self._process, self._wires)
+
+    def _join(self, exchange: native.Exchange) -> hardware.Exchange:
+        return hardware.Exchange(exchange, self._process, self._wires)
+
+    def _confine(self) -> None:
+        """`mem_mb` and `nice` would bind the simulator."""
+
+    def _cpu_s(self) -> float:
+        return 0.0
+
+    def _report(self, ticket: int | None, error: BaseException) -> Status:
+        if isinstance(error, BdbQuit):
+            raise KeyboardInterrupt
+        return super()._report(ticket, error)
+
+    # Watching the program.
+
+    def _make_device(self, cls: type[Program], exchange: rounds.Exchange, state: State) -> Device:
+        launch, counters = self._launch, state.gauges.counters
+        if launch.restore and self._world.subject.has_step:
+            restored = _digests(state, launch.restore.arrays)
+            self._history = self._world.checks.restored(self._wires, launch, restored)
+        in_use = (launch.restore or counters[_INITS]) and launch.spec.manifest.nodes == 1
+        before = (state.view[: launch.reserved_bytes], counters.tolist()) if in_use else None
+
+        device = self._device = super()._make_device(cls, exchange, state)
+        if before:
+            self._check_constructor(*before)
+        self._run_task = device.task
+        device.task = self._task  # type: ignore[method-assign]
+        if device.stepper:
+            self._new_step, device.stepper.new_step = device.stepper.new_step, self._step
+        return device
+
+    def _check_constructor(self, view: bytes, counters: list[int]) -> None:
+        state, manifest = self._device.state, self._launch.spec.manifest
+        changed = [
+            f"array {name!r}"
+            for name, array in state.layout.arrays.items()
+            if array.end <= len(view)
+            and state.view[array.offset : array.end] != view[array.offset : array.end]
+        ]
+        now = zip(manifest.counter_names, counters, state.gauges.counters, strict=False)
+        changed += [f"counter {name!r}" for name, old, new in now if old != new]
+        if changed:
+            self._world.end(Sign.CONSTRUCTOR, ", ".join(changed))
+
+    def _step(self) -> Work:
+        world, process = self._world, self._process
+        step, now_s = self._gauges.words[STEP], world.timeline.now_s
+        world.step = max(world.step, step)
+        if process.rank == 0:
+            if self._stepped_at_s is not None:
+                world.record.stepping_s += now_s - self._stepped_at_s
+            self._stepped_at_s = now_s
+        if world.probe:
+            self._observe(step)
+        self._compute("step", step)
+        return self._new_step()
+
+    def _task(self, op: int, arg: int) -> int:
+        step = self._gauges.words[STEP]
+        if not self._device.stepper:
+            self._compute("compute", step)
+            return self._run_task(op, arg)
+        if self._world.probe:
+            self._observe(step)
+        if not self._device.state.finished:
+            self._history += (Applied(step, op, arg),)
+        result = self._run_task(op, arg)
+        if self._process.rank == 0:
+            self._world.record.answers[self._history] = result
+        return result
+
+    def _compute(self, name: str, step: int) -> None:
+        world, process = self._world, self._process
+        if world.trace:
+            world.trace.end(process, name)
+            world.trace.begin(process, name, step=step)
+        if process.traps:
+            process.reach(Point.STEP)
+        process.sleep(world.stretch(world.plan.pace.step_s))
+        process.importing = False
+
+    def _sending(self, message: object) -> None:
+        if isinstance(message, messages.Committed):
+            moment, digests = self._observe(message.snapshot.step, always=True)
+            message.snapshot.counters[MARK] = self._world.checks.mark(moment, digests)
+            self._process.reach(Point.COMMIT)
+
+    def _observe(self, step: int, *, always: bool = False) -> tuple[Moment, Digests]:
+        state, probe, record = self._device.state, self._world.probe, self._world.record
+        moment, digests = Moment(step, self._history, self._process.rank), Digests(0, 0)
+        if always or (probe and step in probe.digest):
+            digests = _digests(state, tuple(state.layout.arrays.values()))
+            record.seen.append((moment, digests))
+        relaunched, self._relaunched = self._relaunched, False
+        if probe and (moment[:2] in probe.capture or (relaunched and probe.relaunches)):
+            arrays, process = state.layout.arrays, self._process
+            capture = Capture(
+                {name: np.array(state.bind(array)) for name, array in arrays.items()},
+                {name for name, array in arrays.items() if array.local},
+                fingerprints(self._device.program, process.modules, process.ambient.generators()),
+                relaunched,
+            )
+            record.captures.append((moment, capture))
+        return moment, digests
+
+
+def _digests(state: State, arrays: tuple[Array, ...]) -> Digests:
+    view, digests = memoryview(state.view), (xxhash.xxh3_64(), xxhash.xxh3_64())
+    for array in arrays:
+        digests[array.local].update(view[array.offset : array.end])
+    return Digests(digests[0].intdigest(), digests[1].intdigest())

@@ -1,0 +1,175 @@
+"""Trying many seeds on all cores, or replaying one."""
+
+import gc
+import multiprocessing
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection, wait
+from typing import Any, cast
+
+import msgspec
+
+from meshd.errors import Error, InputError
+from meshd.mailbox.region import Budget
+from meshd.program.image import open_scratch
+from meshd.program.loader import load_class, take_modules
+from meshd.program.spec import Wish, prepare
+from meshd.sim.ambient import virtualised
+from meshd.sim.diagnosis import Cause, diagnose, shrink
+from meshd.sim.judge import Judge
+from meshd.sim.plan import Bounds, Kind, Pace, Plan, draw
+from meshd.sim.play import muted
+from meshd.sim.record import Record, Sign
+from meshd.sim.world import Audience, Subject
+from meshd.worker.messages import name_exit
+from meshd.worker.process import raise_descriptor_limit
+
+MAX_MEMBERS = 256
+MAX_MEMBER_STEPS = 2_000_000  # the view's digest is kept for each
+
+
+@dataclass
+class Finding:
+    seed: int
+    kind: Cause
+    message: str
+    faults: list[str]  # the fewest that show it
+    replay: str = ""
+
+
+@dataclass
+class Report:
+    seeds: int = 0
+    failing_seeds: int = 0
+    faults: Counter[Kind] = field(default_factory=Counter)  # those that fired
+    findings: list[Finding] = field(default_factory=list)
+
+
+class Search:
+    def __init__(self, subject: Subject, kinds: Sequence[Kind], pace: dict[str, float]) -> None:
+        self.judge = judge = Judge(subject, replace(Pace(), **pace))
+        if isinstance(judge.baseline.error, InputError):
+            raise judge.baseline.error
+        self._bounds = Bounds(subject.spec.size, judge.steps, judge.rounds_per_step, kinds, pace)
+
+    def try_seed(self, seed: int) -> tuple[list[Kind], Sign | None]:
+        record = self.judge.try_out(draw(seed, self._bounds))
+        gc.collect()  # a run's memory hangs on cycles
+        return [fault.kind for fault, _ in record.fired], record.symptom and record.symptom.sign
+
+    def explore(self, seeds: range, tick: Callable[[], None]) -> Report:
+        """Each sign is looked into once, at the lowest seed that shows it."""
+        report, first = Report(len(seeds)), dict[Sign, int]()
+        for seed, (fired, sign) in _spread(self.try_seed, seeds):
+            report.faults.update(fired)
+            if sign:
+                report.failing_seeds += 1
+                first[sign] = min(seed, first.get(sign, seed))
+            tick()
+        findings: dict[Cause, Finding] = {}
+        for seed in sorted(first.values()):
+            if finding := self._look_into(seed)[2]:
+                findings.setdefault(finding.kind, finding)
+        report.findings = list(findings.values())
+        return report
+
+    def replay(self, seed: int, audience: Audience) -> Report:
+        """Plays the seed for an audience. If it has a finding, only the faults that matter."""
+        plan, record, finding = self._look_into(seed)
+        self.judge.run(plan, audience=audience)
+        fired = Counter(fault.kind for fault, _ in record.fired)
+        return Report(1, int(bool(finding)), fired, [finding] if finding else [])
+
+    def _look_into(self, seed: int) -> tuple[Plan, Record, Finding | None]:
+        plan = draw(seed, self._bounds)
+        first = self.judge.try_out(plan)
+        if not first.symptom:
+            return plan, first, None
+        plan, record = shrink(self.judge, plan, first)
+        cause, message = diagnose(self.judge, plan, record, record.symptom or first.symptom)
+        stories = [fault.told(step) for fault, step in record.fired]
+        return plan, first, Finding(seed, cause, message, stories)
+
+
+@contextmanager
+def open_subject(wish: Wish) -> Iterator[Subject]:
+    """Until the block ends, this process's clocks and generators belong to the simulator."""
+    if not 1 <= wish.size <= MAX_MEMBERS:
+        raise InputError(f"-n: a simulated group has 1 to {MAX_MEMBERS} members, not {wish.size}")
+    raise_descriptor_limit()
+    with ExitStack() as stack:
+        scratch = stack.enter_context(open_scratch())
+        spec = prepare(replace(wish, size=1), scratch)
+        steps = spec.manifest.sim_steps if wish.steps is None else wish.steps
+        if steps * wish.size > MAX_MEMBER_STEPS:
+            raise InputError(
+                f"--steps times -n can be at most {MAX_MEMBER_STEPS:,} in a simulation"
+            )
+        stack.enter_context(virtualised())
+        stack.callback(setattr, sys, "path", sys.path.copy())
+        has_step = _has_step(spec.image, spec.source)
+        spec = msgspec.structs.replace(spec, size=wish.size, steps=steps if has_step else None)
+        gc.freeze()  # what is imported so far stays, which makes later collections quick
+        stack.callback(gc.unfreeze)
+        yield Subject(spec, steps, has_step, scratch, Budget().limit_bytes)
+
+
+def _has_step(image: str, source: str) -> bool:
+    try:
+        with muted(True):
+            return hasattr(load_class(image, source), "step")
+    except (Exception, SystemExit):  # the first launch will report it
+        return True
+    finally:
+        take_modules(image)
+
+
+def _spread(work: Callable[[int], Any], seeds: range) -> Iterator[tuple[int, Any]]:
+    """Each seed's result, from a fork for each core. A fork that loses its reader ends."""
+    count = min(len(os.sched_getaffinity(0)), len(seeds))
+    if count < 2:
+        yield from ((seed, work(seed)) for seed in seeds)
+        return
+
+    def serve(share: range, results: Connection, inherited: list[Connection]) -> None:
+        for reader in inherited:
+            reader.close()
+        try:
+            for seed in share:
+                results.send(work(seed))
+        except (BrokenPipeError, KeyboardInterrupt):
+            pass
+
+    forks: dict[Any, tuple[Any, Iterator[int]]] = {}
+    try:
+        for share in (seeds[start::count] for start in range(count)):
+            reader, writer = multiprocessing.Pipe(duplex=False)
+            args = share, writer, [reader, *forks]
+            fork = multiprocessing.get_context("fork").Process(target=serve, args=args)
+            fork.start()
+            writer.close()
+            forks[reader] = fork, iter(share)
+        busy = list(forks)
+        while busy:
+            for ready in cast(list[Connection], wait(busy)):
+                fork, left = forks[ready]
+                if (seed := next(left, None)) is None:
+                    busy.remove(ready)
+                    continue
+                try:
+                    yield seed, ready.recv()
+                except EOFError:
+                    fork.join()
+                    raise Error(
+                        f"in seed {seed} the simulator {name_exit(fork.exitcode)}; replay it "
+                        f"with --seed {seed}"
+                    ) from None
+    finally:
+        for reader, (fork, _) in forks.items():
+            fork.kill()
+            fork.join()
+            reader.close()

@@ -1,0 +1,161 @@
+"""One run's shared state: time, processes, and the faults that are yet to strike."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+from meshd.program.spec import Spec
+from meshd.sim.checks import Checks
+from meshd.sim.machine import SimulatedMachine
+from meshd.sim.plan import Fault, Kind, Plan, Point
+from meshd.sim.process import Process
+from meshd.sim.record import Probe, Record, Sign, Symptom
+from meshd.sim.timeline import Timeline
+from meshd.sim.trace import Trace
+
+_DAEMON_WAKES_S = 100e-6
+_HESITANT_SHARE = 0.2  # of actions, at the greatest jitter
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The program under test."""
+
+    spec: Spec
+    steps: int  # for a program without `step`, the number of tasks
+    has_step: bool
+    scratch: Path
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Audience:
+    """Who follows a run as it happens."""
+
+    tell: Callable[[float, str], None] | None = None
+    trace: Trace | None = None
+
+
+class World:
+    machine: SimulatedMachine
+    run_errand: Callable[[Fault], None]
+
+    def __init__(self, subject: Subject, plan: Plan, probe: Probe | None, audience: Audience):
+        self.subject = subject
+        self.plan = plan
+        self.probe = probe
+        self.record = Record()
+        self.timeline = Timeline(self._rouse_listeners, self._abort)
+        self.checks = Checks(lambda text: self.end(Sign.BROKEN, text))
+        self.trace = audience.trace
+        if self.trace:
+            self.trace.timeline = self.timeline
+        self.step = 0  # the furthest that any member has come
+        self.processes: list[Process] = []
+        self.listeners: list[Process] = []  # those that wait for the daemon to do something
+        self.traps: dict[int | None, dict[Point, list[Fault]]] = defaultdict(dict)  # by rank
+        for fault in plan.faults:
+            self.traps[fault.rank].setdefault(fault.point, []).append(fault)
+        self.over = self.unwinding = False
+        self.escaped: BaseException | None = None
+        self._tell = audience.tell
+        self._random = Random(plan.seed).random
+        self._jitter = plan.pace.jitter
+        self._alerted = False
+        self._lives = 0
+
+    # Time.
+
+    def stretch(self, seconds: float) -> float:
+        return seconds * (1 + self._jitter * self._random()) if self._jitter else seconds
+
+    def hesitation_s(self) -> float:
+        """Usually 0: how long the scheduler leaves somebody between two actions."""
+        if self._jitter < 1 or self._random() > _HESITANT_SHARE:
+            return 0.0
+        return 3 * self._random() * self.plan.pace.latency_s
+
+    def alert_daemon(self) -> None:
+        """One of the descriptors that it waits on has become readable."""
+        if not self._alerted:
+            self._alerted = True
+            self.timeline.after(self.stretch(_DAEMON_WAKES_S), self._wake_daemon)
+
+    def _wake_daemon(self) -> None:
+        self._alerted = False
+        self.timeline.interrupt()
+
+    def _rouse_listeners(self) -> None:
+        listeners, self.listeners = self.listeners, []
+        for process in listeners:
+            self.timeline.after(0.0, process.resume)
+
+    # Faults.
+
+    def spring(self, point: Point) -> Fault | None:
+        """The fault that waits for the daemon here, if its time has come."""
+        due = self.traps[None].get(point)
+        return due.pop(0) if due and due[0].step <= self.step else None
+
+    def strike(self, fault: Fault, process: Process | None) -> None:
+        """`process` is the one running, if any. It does not return from here if it dies."""
+        self.record.fired.append((fault, self.step))
+        if self._tell:
+            self._tell(self.timeline.now_s, fault.told(self.step))
+        if self.trace:
+            self.trace.fault(process, fault.kind, fault.told(self.step))
+        match fault.kind:
+            case Kind.DAEMON_KILL | Kind.TORN_WRITE:
+                self.kill_daemon()
+            case Kind.TASK | Kind.STOP | Kind.UPGRADE:
+                self.run_errand(fault)
+                self.timeline.interrupt()
+            case Kind.KILL if process:
+                process.kill()
+            case Kind.STALL if process:
+                process.sleep(fault.seconds)
+            case Kind.HANG if process:
+                process.wait()
+            case Kind.SLOW_LINK if process and process.links:
+                process.links.lag_s[process.rank] = fault.seconds
+        if process and process.has_exited():
+            process.wait()
+
+    def tell(self, text: str) -> None:
+        if self._tell:
+            self._tell(self.timeline.now_s, f"the daemon says: {text}")
+        if self.trace:
+            self.trace.mark(None, "log", text=text)
+
+    # The daemon's lives.
+
+    def power_on(self) -> SimulatedMachine:
+        self.machine = SimulatedMachine(self, self._disk())
+        return self.machine
+
+    def _disk(self) -> Path:
+        return self.subject.scratch / f"disk-{os.getpid()}-{self._lives}"
+
+    def kill_daemon(self) -> None:
+        """Its disk goes to the next one as it is, out of reach of this one's `finally` blocks."""
+        if self.machine.alive:
+            self.machine.power.cancel()
+            self._lives += 1
+            if self.plan.durable and not self.over:
+                self.machine.folder.rename(self._disk())
+            for process in self.processes:
+                process.kill()
+            self.timeline.interrupt()
+
+    def end(self, sign: Sign, text: str) -> None:
+        if not self.over:
+            self.over, self.record.symptom = True, Symptom(sign, text)
+            self.kill_daemon()
+
+    def _abort(self, error: BaseException) -> None:
+        self.over, self.escaped = True, self.escaped or error
+        self.kill_daemon()
+        self.timeline.interrupt()
