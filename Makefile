@@ -22,7 +22,7 @@ sanitize:  ## The C code under ThreadSanitizer and AddressSanitizer
 install-check: .venv/installed-dev  ## A wheel and a git URL, each run outside the checkout
 	bash tests/install_check.sh
 
-soak: .venv/installed-dev  ## 1,000 worker kills and 50 daemon kills
+soak: .venv/installed-dev  ## 1,000 worker kills, 50 daemon kills and 10,000 simulated seeds
 	$(BIN)/pytest -m soak -s
 
 fuzz: .venv/installed-dev  ## The parsers under atheris, for SECONDS

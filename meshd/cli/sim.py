@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from textwrap import indent
 
 from meshd.cli.show import Result, complain, say, show
 from meshd.errors import InputError, suggest
 from meshd.program.spec import Wish
+from meshd.text import finding_text
 from meshd.worker.process import ENVIRONMENT
 
 
@@ -37,7 +37,7 @@ class Sim:
 
         names = list(Kind) if self.faults is None else self.faults.replace(" ", "").split(",")
         for name in names:
-            if name not in (known := [*Kind, "none"]):
+            if name not in (known := [*map(str, Kind), "none"]):
                 raise InputError(f"--faults: no fault {name[:80]!r}; {suggest(name, known)}")
         kinds = [kind for kind in Kind if kind in names]
         trace = Trace() if self.trace else None
@@ -102,14 +102,6 @@ class Sim:
                 f"  a step without faults takes {step_s * 1e3:.4g} ms, {share:.0%} computing"
             )
         return "\n".join([*lines, *map(finding_text, findings)])
-
-
-def finding_text(finding: Result) -> str:
-    faults = "".join(f"\n    {fault}" for fault in finding["faults"]) or " none"
-    return (
-        f"\n{finding['kind']}, in seed {finding['seed']}:\n{indent(finding['message'], '  ')}\n"
-        f"  Faults needed:{faults}\n  Replay: {finding['replay']}"
-    )
 
 
 def _count(number: int, noun: str) -> str:

@@ -91,9 +91,10 @@ class Exchange:
                 if traps:
                     process.reach(_POINTS[outcome])
                 wires.notice(rank)
-                if pause_s := world.hesitation_s():
+                if world.hesitant and (pause_s := world.hesitation_s()):
                     process.sleep(pause_s)
             elif outcome == MISMATCH:
+                self._check_slots()
                 return MISMATCH
             else:
                 if world.trace:
@@ -104,6 +105,17 @@ class Exchange:
                     process.reach(Point.FOLDED)
                 if outcome == DONE:
                     return DONE
+
+    def _check_slots(self) -> None:
+        """A program can put the wrong call in a slot, but not the wrong round."""
+        world, round = self._process.world, self.round()
+        for source in range(world.subject.spec.size):
+            if (held := self.stamp(source)[2]) != round:
+                world.end(
+                    Sign.BROKEN,
+                    f"rank {self._process.rank} was told that round {round} of rank {source} had "
+                    f"arrived, and its slot held round {held}",
+                )
 
     def _sleep(self) -> bool:
         """Until every slot has arrived or the links have closed. False if the bound ran out."""

@@ -45,7 +45,7 @@ _DURABLE = {Kind.DAEMON_KILL, Kind.TORN_WRITE, Kind.FAILED_WRITE}
 # How many of each a seed has at most, and where. A third hang at one step would rightly fail the
 # group, and so would stalls that add up to a deadline.
 _MIX: dict[Kind, tuple[int, tuple[Point, ...]]] = {
-    Kind.KILL: (3, _OF_MEMBERS),
+    Kind.KILL: (2, _OF_MEMBERS),
     Kind.STALL: (2, _OF_MEMBERS),
     Kind.HANG: (1, (Point.STEP,)),
     Kind.SLOW_LINK: (2, (Point.RELEASED,)),
@@ -56,8 +56,8 @@ _MIX: dict[Kind, tuple[int, tuple[Point, ...]]] = {
     Kind.STOP: (2, _OF_MEMBERS),
     Kind.UPGRADE: (1, _OF_MEMBERS),
 }
-_SHARE_OF_SEEDS = {Kind.KILL: 0.6, Kind.STALL: 0.4, Kind.SLOW_LINK: 0.4, Kind.TASK: 0.35}
-_USUAL_SHARE = 0.2
+_SHARE_OF_SEEDS = {Kind.KILL: 0.5, Kind.STALL: 0.3, Kind.SLOW_LINK: 0.3, Kind.TASK: 0.25}
+_USUAL_SHARE = 0.12
 _CLOSE_ON_THE_LAST = 0.4  # bugs live where one fault meets the handling of another
 
 _STORIES = {
@@ -125,7 +125,7 @@ class Bounds:
 
 def draw(seed: int, bounds: Bounds) -> Plan:
     random = Random(seed)
-    step_s = min(0.1, _log_uniform(random, 0.03, 1.0) / max(1, bounds.steps))
+    step_s = min(0.1, _log_uniform(random, 0.08, 0.8) / max(1, bounds.steps))
     latency_s = step_s * _log_uniform(random, 0.01, 1.0) / max(1.0, bounds.rounds_per_step)
     pace = Pace(step_s, latency_s, jitter=random.choice((0.0, 0.1, 2.0)))
     direct = random.random() < 0.2 and bounds.size <= 8 and not bounds.pace

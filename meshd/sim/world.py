@@ -64,6 +64,7 @@ class World:
         self._tell = audience.tell
         self._random = Random(plan.seed).random
         self._jitter = plan.pace.jitter
+        self.hesitant = plan.pace.jitter >= 1
         self._alerted = False
         self._lives = 0
 
@@ -74,7 +75,7 @@ class World:
 
     def hesitation_s(self) -> float:
         """Usually 0: how long the scheduler leaves somebody between two actions."""
-        if self._jitter < 1 or self._random() > _HESITANT_SHARE:
+        if not self.hesitant or self._random() > _HESITANT_SHARE:
             return 0.0
         return 3 * self._random() * self.plan.pace.latency_s
 

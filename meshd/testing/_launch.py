@@ -21,8 +21,6 @@ from meshd.relay.links import Links
 from meshd.worker import messages
 from meshd.worker.process import Worker, raise_descriptor_limit, should_spin
 
-__all__ = ["Member", "launch"]
-
 _LAUNCH_TIMEOUT_S = 120.0
 _LIVENESS_S = 0.05  # how often a wait makes sure that the workers still live
 _GOOD = (Status.OK.value, Status.FINISHED.value)

@@ -1,0 +1,111 @@
+import json
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+import meshd
+from meshd.sim.plan import Kind
+from meshd.testing import simulate
+from support.daemons import CHAIN, MESHD, cli, gone, run_json, until
+
+
+@pytest.mark.parametrize("members", [1, 2, 3, 8])
+def test_train_has_no_finding_and_the_bits_of_a_real_run(members):
+    report = simulate("train", members, steps=40, seeds=50)
+    assert report.digest == run_json("train", "-n", members, "--steps", 40)["members"][0]["digest"]
+
+
+def test_a_hash_of_every_round_and_task_meets_every_kind_of_fault():
+    report = simulate(CHAIN, 3, steps=40, seeds=100, config={"pause_every": 5})
+    assert report.seeds == 100 and all(report.faults[kind] > 0 for kind in Kind)
+
+
+@pytest.mark.parametrize("program", ["hello", "infer"])
+def test_a_program_without_steps_is_sent_tasks(program):
+    assert simulate(program, 2, steps=20, seeds=30).faults["kill"] > 0
+
+
+@pytest.mark.parametrize("policy", ['"on_demand"', '"periodic"\nhz = 20\nsteps_per_task = 4'])
+def test_each_policy_is_seen_through(policy, write_program):
+    step = "async def step(self): self.v += (await self.ctx.allreduce(np.ones(40_000, int)))[:4]"
+    report = simulate(write_program(step, f"policy = {policy}"), 2, steps=12, seeds=20)
+    assert report.faults["kill"] > 0
+
+
+def test_simulate_raises_a_finding_or_a_refusal(write_program):
+    folder = write_program("async def step(self): self.v += self.ctx.rank")
+    with pytest.raises(
+        AssertionError, match=r"(?s)diverge in step 0.*Replay: meshd sim .*--seed 0"
+    ):
+        simulate(folder, 2, seeds=1)
+    with pytest.raises(meshd.InputError, match="no setting 'lr'"):
+        simulate(folder, config={"lr": 0.1})
+    with pytest.raises(meshd.InputError, match=r"^not today$"):
+        simulate(write_program("def init(self): raise meshd.InputError('not today')"))
+
+
+def test_one_seed_gives_one_trace(tmp_path):
+    traces = []
+    for name in "ab":
+        flags = "--steps", 60, "--seed", 1, "--trace", tmp_path / name
+        assert cli("sim", "train", "-n", 3, *flags).returncode == 0
+        traces.append((tmp_path / name).read_bytes())
+    assert traces[0] == traces[1]
+
+    events = json.loads(traces[0])["traceEvents"]
+    wanted = {"grant", "task", "commit", "step", "round", "wait", "send", "recovering"}
+    assert wanted | {"fault: kill", "fault: daemon_kill"} <= {event["name"] for event in events}
+    ends = {}  # a viewer drops spans of one thread that overlap without nesting
+    for span in sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["ts"], -e["dur"])):
+        stack, end = ends.setdefault((span["pid"], span["tid"]), []), span["ts"] + span["dur"]
+        while stack and stack[-1] <= span["ts"] + 1e-4:
+            stack.pop()
+        assert not stack or end <= stack[-1] + 1e-4, span
+        stack.append(end)
+
+
+def test_a_step_of_256_members_takes_what_the_links_allow():
+    flags = "--step-ms", 2, "--latency-us", 50, "--bandwidth-gbps", 1, "--faults", "none"
+    done = cli("sim", "train", "-n", 256, "--steps", 3, "--seed", 0, *flags, "--json")
+    slot_bits = 8 * (64 + 20)
+    assert json.loads(done.stdout)["step_s"] == pytest.approx(
+        2e-3 + 50e-6 + 255 * slot_bits / 1e9, rel=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["-n", 257], "1 to 256 members"),
+        (["--seed", 1, "--seeds", 2], "not both"),
+        (["--faults", "kil"], "did you mean 'kill'"),
+        (["--trace", "nowhere/t.json"], "cannot write nowhere/t.json"),
+        (["--step-ms", "nan"], "not a number"),
+        (["--steps", 10**7], "at most 2,000,000"),
+    ],
+)
+def test_a_wrong_call_is_refused(flags, words):
+    done = cli("sim", "train", *flags)
+    assert done.returncode == 2 and words in done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_no_fork_outlives_the_command(number):
+    if len(psutil.Process().cpu_affinity()) < 2:
+        pytest.skip("with one core there are no forks")
+    with subprocess.Popen([*MESHD, "sim", "train", "--seeds", "1000000"]) as search:
+        until(lambda: len(psutil.Process(search.pid).children()) > 1)
+        forks = psutil.Process(search.pid).children()
+        search.send_signal(number)
+    until(lambda: all(gone(fork.pid) for fork in forks))
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("members", range(1, 9))
+def test_ten_thousand_seeds_of_train(members):
+    report = simulate("train", members, seeds=1250)
+    assert report.seeds == 1250
+    print(f"{members} members: {report.faults}")
