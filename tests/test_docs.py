@@ -46,6 +46,16 @@ def test_the_readme_shows_what_make_run_prints():
     assert f"$ make run\n{output}$" in PAGES[0].read_text()
 
 
+def test_the_simulators_page_shows_a_real_finding(tmp_path):
+    page = (ROOT / "docs/simulator.md").read_text()
+    (tmp_path / "forgetful").mkdir()
+    for _, file, text in BLOCK.findall(page):
+        if file:
+            (tmp_path / file).write_text(text)
+    output = cli("sim", "forgetful", "-n", 2, "--seeds", 10, cwd=tmp_path).stdout
+    assert "hidden_state" in output and f"--seeds 10\n{output}```" in page
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -148,9 +148,9 @@ class _Inquiry:
             had = ran_on[moment].outside if moment in ran_on else {}
             if lost := [name for name in had if had[name] != capture.outside.get(name)]:
                 return Cause.HIDDEN_STATE, (
-                    f"state is kept outside the view, in {'; '.join(lost[:_MAX_NAMED])}. It was "
-                    f"lost when the program was launched again at step {moment.step}, and then "
-                    f"{effect}\nKeep state in a ctx.array, and draw "
+                    f"state is kept outside the view, in {'; '.join(lost[:_MAX_NAMED])}.\nIt was "
+                    f"lost when the program was launched again at step {moment.step}. Beside a run "
+                    f"without faults:\n{effect}\nKeep state in a ctx.array, and draw "
                     "from a new ctx.rng() in each step."
                 )
         if symptom.sign is Sign.STUCK:
@@ -175,5 +175,5 @@ def _spot(ours: dict[str, NDArray[Any]], theirs: dict[str, NDArray[Any]]) -> str
         if differing.size:
             index = np.unravel_index(differing[0] // a.itemsize, a.shape)
             spelled = ", ".join(map(str, index)) or "0"
-            return f"array {name!r} differs at index [{spelled}]: {a[index]} and {b[index]}"
+            return f"array {name!r} differs at index [{spelled}]: {a[index]!s} and {b[index]!s}"
     return None
