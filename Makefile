@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
 
-.PHONY: run test lint sanitize install-check soak fuzz bench clean
+.PHONY: run test lint sanitize install-check soak learn fuzz bench clean
 
 run: .venv/installed  ## Train a group of two
 	@$(BIN)/meshd run train -n 2 --steps 20000
@@ -24,6 +24,10 @@ install-check: .venv/installed-dev  ## A wheel and a git URL, each run outside t
 
 soak: .venv/installed-dev  ## 1,000 worker kills, 50 daemon kills and 10,000 simulated seeds
 	$(BIN)/pytest -m soak -s
+
+learn: .venv/installed-dev  ## Train fit, rans and ppo to their yardsticks
+	$(BIN)/pip install --quiet 'gymnasium[mujoco]' onert==0.1.0 circle-schema
+	$(BIN)/pytest -m learn -s
 
 fuzz: .venv/installed-dev  ## The parsers under atheris, for SECONDS
 	$(BIN)/pip install --quiet atheris

@@ -70,6 +70,7 @@ class Ready:
     place: Place
     has_step: bool
     view_bytes: int
+    default_steps: int | None = None
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class Group:
         self.spec = spec
         self.running = running
         self.error: Error | None = None
+        self._steps = spec.steps
         self._origin = origin
         self._unattended = unattended
         self._actions: list[Action] = []
@@ -134,7 +135,7 @@ class Group:
             program=self.spec.manifest.name,
             state=self.state,
             step=min((sample.step for sample in samples), default=commit.step if commit else 0),
-            steps=self.spec.steps,
+            steps=self._steps,
             committed_step=commit.step if commit else None,
             link=self.spec.link,
             recoveries=self._recoveries,
@@ -229,19 +230,21 @@ class Group:
         self._joining.remove(event.place)
         self._veterans.add(event.place)
         self._view_bytes = max(self._view_bytes, event.view_bytes)
-        self._work = self._work or self._choose_work(event.has_step)
+        self._work = self._work or self._choose_work(event)
         if not self._joining and not self._work.live:
             self._work.begin(self._view_bytes)
 
-    def _choose_work(self, has_step: bool) -> Work:
+    def _choose_work(self, ready: events.Ready) -> Work:
         policy = self.spec.manifest.policy
-        if not has_step:
+        if not ready.has_step:
             if self._unattended and policy in (None, Policy.ON_DEMAND):
                 self.running = False
             return Pool(self.spec, policy or Policy.ON_DEMAND, self._origin, self._actions)
         if policy is None or (self._unattended and policy is Policy.ON_DEMAND):
             policy = Policy.CONTINUOUS
-        return Lockstep(self.spec, policy, self._origin, self._actions)
+        if self._steps is None:
+            self._steps = ready.default_steps
+        return Lockstep(self.spec, policy, self._steps, self._origin, self._actions)
 
     def _launch_failed(self, event: events.LaunchFailed) -> None:
         if event.status in (Status.REFUSED, Status.RESHAPED):

@@ -62,7 +62,9 @@ _Purpose = _Init | _Grant | _Commit | Entry | Export
 
 
 class Lockstep(Work):
-    def __init__(self, spec: Spec, policy: Policy, origin: Origin, actions: list[Action]) -> None:
+    def __init__(
+        self, spec: Spec, policy: Policy, steps: int | None, origin: Origin, actions: list[Action]
+    ) -> None:
         super().__init__(spec, policy, actions)
         self.ledger = Ledger(origin, actions)
         self.tickets: Tickets[_Purpose] = Tickets(spec.size, actions)
@@ -76,7 +78,9 @@ class Lockstep(Work):
         start = max(origin.progress.step, origin.commit.step if origin.commit else 0)
         self._reached = self._limit = 0
         self._horizon = self._goal = self._furthest = self._promised_step = start
-        self._end = MAX_STEPS if spec.steps is None else spec.steps
+        self._end = (
+            MAX_STEPS if steps is None else max(steps, origin.commit.step if origin.commit else 0)
+        )
         self._published_tasks = 0
         self._promised_tasks = self._journal.serial
         self._finished = False

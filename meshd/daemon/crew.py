@@ -258,7 +258,9 @@ class Crew:
                 self.children[place].has_joined = True
                 _check_layout(message.arrays, message.view_bytes, mailbox.view.reserved_bytes)
                 self.arrays[rank], self.view_bytes[rank] = message.arrays, message.view_bytes
-                self._news.append(events.Ready(place, message.has_step, message.view_bytes))
+                self._news.append(
+                    events.Ready(place, message.has_step, message.view_bytes, message.default_steps)
+                )
             case messages.Trouble(ticket=None):
                 self._news.append(events.LaunchFailed(place, Status(message.status), message.text))
             case (

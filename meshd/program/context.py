@@ -18,7 +18,7 @@ from meshd.mailbox.view import Array, Layout, ViewCopy
 from meshd.program.curves import Curves
 from meshd.program.inputs import InputQueue, Reading
 from meshd.program.settings import read_only
-from meshd.program.spec import Spec
+from meshd.program.spec import MAX_STEPS, Spec
 from meshd.relay.rounds import Exchange, Rounds
 
 Stream = int | str | tuple["Stream", ...]
@@ -41,6 +41,7 @@ class State:
     constructing: bool = True
     finished: bool = False
     reads_steps: bool = False
+    default_steps: int | None = None
 
     def bind(self, array: Array) -> NDArray[Any]:
         # frombuffer holds the buffer, so the mapping lasts as long as any array in it.
@@ -79,6 +80,14 @@ class Context(Rounds):
         """`--steps`. Once read it is a setting, so a checkpoint resumes only with the same."""
         self._state.reads_steps = True
         return self._steps
+
+    def default_steps(self, steps: int) -> None:
+        """In `__init__`: how many steps to run if `--steps` is not given."""
+        if not self._state.constructing:
+            raise RuntimeError("default_steps must be called in __init__")
+        if not 0 <= (steps := operator.index(steps)) <= MAX_STEPS:
+            raise ValueError(f"default_steps takes 0 to {MAX_STEPS}, not {steps}")
+        self._state.default_steps = steps
 
     def array(
         self,

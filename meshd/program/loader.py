@@ -30,7 +30,9 @@ def load_class(image: str, source: str) -> type[Program]:
     out exactly as a replacement does.
     """
     shown = Path(source, "program.py")
-    spec = spec_from_file_location("program", Path(image, "program.py"))
+    spec = spec_from_file_location(  # as a package, so that `from .sibling import ...` works too
+        "program", Path(image, "program.py"), submodule_search_locations=[image]
+    )
     if spec is None or spec.loader is None:
         raise InputError(f"{shown} cannot be imported")
     if image not in sys.path:

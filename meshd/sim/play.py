@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from meshd.daemon.service import Options, open_daemon
 from meshd.errors import Error
 from meshd.program.manifest import Policy
-from meshd.program.spec import Spec
+from meshd.program.spec import MAX_STEPS, Spec
 from meshd.relay.links import slot_bytes
 from meshd.sim.clients import Clients
 from meshd.sim.plan import Kind, Plan
@@ -43,7 +43,7 @@ def play(
     spec = replace(subject.spec, link=plan.link)
     if script is not None and subject.has_step:
         manifest = replace(spec.manifest, policy=Policy.ON_DEMAND, hz=None)
-        spec = replace(spec, manifest=manifest, steps=None)
+        spec = replace(spec, manifest=manifest, steps=MAX_STEPS)
     # Ten minutes take long to sample, and the program's own limit may be less than a stall.
     hangs = any(fault.kind is Kind.HANG for fault in plan.faults)
     deadline_ms = min(2**31, int(1000 + 10_000 * step_s)) if hangs else 2**31

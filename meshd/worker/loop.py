@@ -130,10 +130,10 @@ class Residence:
         except Exception as error:
             self._report(None, error)
             return
-        layout = device.state.layout
-        arrays = tuple(layout.arrays.values())
+        layout, steps = device.state.layout, device.state.default_steps
+        has_step, arrays = bool(device.stepper), tuple(layout.arrays.values())
         self._owner.send(
-            messages.Ready(self._launch.epoch, bool(device.stepper), layout.size_bytes, arrays)
+            messages.Ready(self._launch.epoch, has_step, layout.size_bytes, arrays, steps)
         )
         try:
             self._take_tickets(device)

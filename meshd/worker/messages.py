@@ -101,6 +101,7 @@ class Ready(Struct, frozen=True, tag=True):
     has_step: bool
     view_bytes: int
     arrays: tuple[Array, ...]
+    default_steps: int | None = None
 
 
 class Committed(Struct, frozen=True, tag=True):

@@ -27,6 +27,7 @@ class Row:
     figure: float
     target: float
     unit: str = " x"
+    at_least: bool = False  # the target is a floor, not a ceiling
 
 
 def in_turns(measure, ours, peer, target, unit="µs"):

@@ -11,7 +11,12 @@ if __name__ == "__main__":
         if sys.argv[1:] and measure.__name__ not in sys.argv[1:]:
             continue
         for row in measure():
-            verdict = "" if row.figure <= row.target else ", missed"
-            target = f"{row.target:g}{row.unit}{verdict}" if row.target < math.inf else ""
+            met = row.figure >= row.target if row.at_least else row.figure <= row.target
+            verdict = "" if met else ", missed"
+            target = (
+                f"{'≥' if row.at_least else '≤'} {row.target:g}{row.unit}{verdict}"
+                if row.target < math.inf
+                else ""
+            )
             result = f"{row.figure:.2f}{row.unit}"
             print(f"| {row.measure} | {row.ours} | {row.peer} | {result} | {target} |", flush=True)

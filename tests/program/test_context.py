@@ -6,6 +6,7 @@ import pytest
 import meshd
 from meshd.program.curves import MAX_POINTS
 from meshd.testing import launch
+from support.daemons import run_json
 
 
 def test_warp_sum_adds_halves_not_neighbours():
@@ -105,3 +106,17 @@ def test_an_export_has_the_arrays_thinned_metrics_and_the_programs_files(
     assert head == ["step", "'=cmd()"]
     assert MAX_POINTS / 2 <= len(rows) <= MAX_POINTS + 1 and rows[-1] == ["4999", "4999.0"]
     assert [(tmp_path / f"out/rank{rank}").read_text() for rank in range(3)] == ["3"] * 3
+
+
+def test_default_steps_end_a_run_that_a_checkpoint_can_then_extend(write_program, tmp_path):
+    folder = write_program("""
+        def __init__(self, ctx):
+            from .length import STEPS
+            ctx.default_steps(STEPS)
+        async def step(self): pass
+    """)
+    (folder / "length.py").write_text("STEPS = 7")
+    saved = "--checkpoints", tmp_path / "saved"
+    for flags, steps in (((), 7), (("--steps", 9), 9), ((), 9)):
+        status = run_json(folder, *saved, *flags)
+        assert (status["state"], status["step"]) == ("done", steps)

@@ -1,0 +1,13 @@
+"""Saying what to install."""
+
+from importlib.util import find_spec
+
+import meshd
+
+
+def need(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise meshd.InputError(
+            f"this needs {' and '.join(missing)}, from meshd's `{extra}` extra: run "
+            f"`pip install '.[{extra}]'` in meshd's folder"
+        )

@@ -1,0 +1,50 @@
+"""Updates of a vector of weights. Their own state is allocated beside it."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from meshd.programs.kit.weights import Allocate, Array
+
+
+class Optimiser(ABC):
+    def __init__(self, allocate: Allocate, weights: Array) -> None:
+        self.weights = weights
+        self.updates = allocate("updates", 1, np.int64)
+
+    def update(self, gradient: Array, rate: float) -> bool:
+        """False, with nothing changed, if the gradient is not finite. All members have the same
+        gradient, so all skip alike."""
+        if not np.isfinite(gradient).all():
+            return False
+        self.updates += 1
+        self._apply(gradient, rate)
+        return True
+
+    @abstractmethod
+    def _apply(self, gradient: Array, rate: float) -> None: ...
+
+
+class Sgd(Optimiser):
+    def _apply(self, gradient: Array, rate: float) -> None:
+        self.weights -= rate * gradient
+
+
+class Adam(Optimiser):
+    BETA1, BETA2 = 0.9, 0.999
+
+    def __init__(self, allocate: Allocate, weights: Array, epsilon: float = 1e-7) -> None:
+        super().__init__(allocate, weights)
+        self._epsilon = epsilon
+        self._m = allocate("adam.m", len(weights), weights.dtype)
+        self._v = allocate("adam.v", len(weights), weights.dtype)
+
+    def _apply(self, gradient: Array, rate: float) -> None:
+        m, v, t = self._m, self._v, self.updates.item()
+        m *= self.BETA1
+        m += (1 - self.BETA1) * gradient
+        v *= self.BETA2
+        v += (1 - self.BETA2) * gradient * gradient
+        rate *= math.sqrt(1 - self.BETA2**t) / (1 - self.BETA1**t)
+        self.weights -= rate * m / (np.sqrt(v) + self._epsilon)

@@ -1,0 +1,38 @@
+"""Trainable tensors, side by side in one vector, so that an update is a few whole-array calls."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+Allocate = Callable[[str, int, DTypeLike], Array]  # `ctx.array`, or `in_memory`
+
+
+def in_memory(name: str, length: int, dtype: DTypeLike) -> Array:
+    return np.zeros(length, dtype)
+
+
+class Weights:
+    def __init__(
+        self, allocate: Allocate, shapes: Mapping[str, Shape], dtype: DTypeLike = np.float32
+    ) -> None:
+        self._shapes = dict(shapes)
+        self.size = sum(map(math.prod, shapes.values()))
+        self.vector = allocate("weights", self.size, dtype)
+        self.tensors = self.split(self.vector)
+
+    def split(self, vector: Array) -> dict[str, Array]:
+        """Views of the start of any vector, such as a gradient, in the weights' shapes."""
+        tensors, start = {}, 0
+        for name, shape in self._shapes.items():
+            tensors[name] = vector[start : (start := start + math.prod(shape))].reshape(shape)
+        return tensors
+
+
+def glorot(rng: np.random.Generator, shape: Shape) -> Array:
+    bound = math.sqrt(6 / sum(shape))
+    return rng.uniform(-bound, bound, shape)
