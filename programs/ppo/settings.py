@@ -1,0 +1,54 @@
+"""The settings and their limits. Their defaults are in program.toml."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+import meshd
+from meshd.programs.kit.settings import Count, Positive, Share
+
+MAX_EPISODE_STEPS = 100_000
+MAX_VALUES = 2**26  # in any one thing whose size is a product of settings
+
+Weight = Annotated[float, Meta(ge=0, le=1000)]
+Width = Annotated[int, Meta(ge=1, le=1024)]
+
+
+class Settings(Struct, frozen=True):
+    env: str
+    env_steps: Count
+    max_episode_steps: Annotated[int, Meta(ge=0, le=MAX_EPISODE_STEPS)]
+    envs: Annotated[int, Meta(ge=1, le=1024)]
+    horizon: Annotated[int, Meta(ge=1, le=65_536)]
+    shards: Annotated[int, Meta(ge=1, le=64)]
+    layers: Annotated[tuple[Width, ...], Meta(max_length=8)]
+    epochs: Annotated[int, Meta(ge=1, le=1000)]
+    batch_size: Count
+    learning_rate: Positive
+    gamma: Share
+    gae_lambda: Share
+    clip_range: Annotated[float, Meta(gt=0, le=1)]
+    value_weight: Weight
+    entropy_weight: Weight
+    max_gradient_norm: Positive
+    normalise_rewards: bool
+    eval_every: Count
+    eval_episodes: Annotated[int, Meta(ge=0, le=1000)]
+
+    def __post_init__(self) -> None:
+        if self.envs % self.shards or self.shards > self.batch_size:
+            raise meshd.InputError(
+                f"the setting 'shards' cannot be {self.shards}: choose one that divides 'envs' "
+                f"({self.envs}) and is at most 'batch_size' ({self.batch_size})"
+            )
+
+    @property
+    def rollout_steps(self) -> int:
+        return self.envs * self.horizon
+
+
+def check_size(what: str, values: int, remedy: str) -> None:
+    if values > MAX_VALUES:
+        raise meshd.InputError(
+            f"{what} would hold {values:,} values, and the limit is {MAX_VALUES:,}: {remedy}"
+        )
