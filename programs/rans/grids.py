@@ -1,0 +1,103 @@
+"""Reading a grid: `[rows, columns, 8]`, of x, y and the six fields, with NaN where unknown."""
+
+import math
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import meshd
+from meshd.programs.kit.weights import Array
+
+FIELDS = ("u", "v", "p", "uu", "uv", "vv")
+COLUMNS = ("x", "y", *FIELDS)
+MINDFLOW_SHAPE = (300, 700, 10)
+MAX_POINTS = 2**22
+MAX_BYTES = 2**30  # once unpacked
+MAX_MAGNITUDE = 1e15  # so that a square fits a float32
+
+
+def read_grid(path: Path) -> Array:
+    try:
+        return _arranged(*_load(path))
+    except meshd.InputError as error:
+        raise meshd.InputError(f"{path}: {error}") from None
+
+
+def _load(path: Path) -> tuple[Array, list[str] | None]:
+    try:
+        if not zipfile.is_zipfile(path):
+            return np.lib.format.open_memmap(path, "r"), None
+        with np.load(path) as arrays:
+            if sum(entry.file_size for entry in arrays.zip.infolist()) > MAX_BYTES:
+                raise meshd.InputError(f"it unpacks to over {MAX_BYTES:,} bytes: thin the grid")
+            if not {"grid", "columns"} <= set(arrays):
+                raise meshd.InputError(
+                    f"an .npz needs the arrays 'grid' and 'columns', and this has {arrays.files}"
+                )
+            names = np.ravel(arrays["columns"]).astype(str)
+            return np.asarray(arrays["grid"]), [name.strip().lower() for name in names]
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise meshd.InputError(
+            f"cannot read it ({error}): give a file from numpy.save or numpy.savez, with no objects"
+        ) from None
+
+
+def _arranged(stored: Array, names: list[str] | None) -> Array:
+    if stored.shape == (math.prod(MINDFLOW_SHAPE[:2]), MINDFLOW_SHAPE[2]):
+        stored = stored.reshape(MINDFLOW_SHAPE)  # as MindFlow does
+    if stored.ndim != 3 or stored.dtype.kind not in "fiu":
+        raise meshd.InputError(
+            f"the grid must be real numbers of shape [rows, columns, values], not {stored.dtype} "
+            f"of shape {list(stored.shape)}"
+        )
+    rows, columns, depth = stored.shape
+    if min(rows, columns) < 2 or rows * columns > MAX_POINTS:
+        raise meshd.InputError(
+            f"the grid is {rows} by {columns}: it must be at least 2 by 2, and have at most "
+            f"{MAX_POINTS:,} points"
+        )
+    grid = np.full((rows, columns, len(COLUMNS)), np.nan, np.float32)
+    with np.errstate(over="ignore"):
+        for name, index in _places(names, depth).items():
+            grid[..., COLUMNS.index(name)] = stored[..., index]
+    _check_values(grid)
+    return grid
+
+
+def _places(names: list[str] | None, depth: int) -> dict[str, int]:
+    """Where each of `COLUMNS` is along the last axis."""
+    if names is None:
+        if depth < len(COLUMNS):
+            raise meshd.InputError(
+                f"the last axis must start {', '.join(COLUMNS)}, but has {depth} values: fill an "
+                "unknown field with NaN, or give an .npz with 'grid' and 'columns'"
+            )
+        return {name: index for index, name in enumerate(COLUMNS)}
+    if len(names) != depth:
+        raise meshd.InputError(
+            f"'columns' has {len(names)} names for the grid's {depth} values a point: name each"
+        )
+    places = {name: names.index(name) for name in COLUMNS if name in names}
+    if repeated := [name for name in places if names.count(name) > 1]:
+        raise meshd.InputError(f"'columns' has {repeated[0]!r} twice: rename one")
+    if not {"x", "y"} < set(places):
+        raise meshd.InputError(
+            f"'columns' must name x, y and some of {', '.join(FIELDS)}, and has {names[:20]}"
+        )
+    return places
+
+
+def _check_values(grid: Array) -> None:
+    wrong = np.abs(grid) > MAX_MAGNITUDE
+    wrong[..., :2] |= np.isnan(grid[..., :2])
+    if wrong.any():
+        row, column, index = np.unravel_index(wrong.argmax(), wrong.shape)
+        raise meshd.InputError(
+            f"{COLUMNS[index]} is {grid[row, column, index]:g} at [{row}, {column}]: give a number "
+            f"within ±{MAX_MAGNITUDE:g}, or NaN for a field that is unknown there"
+        )
+    for name in "xy":
+        if np.ptp(grid[..., COLUMNS.index(name)]) < 1 / MAX_MAGNITUDE:
+            raise meshd.InputError(f"{name} is the same everywhere: the grid must span a plane")

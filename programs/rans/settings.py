@@ -1,0 +1,83 @@
+"""The settings and their limits. The defaults are in program.toml."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+import meshd
+from meshd.programs.kit.settings import Count, Positive, Share, checked
+
+MAX_ACTIVATIONS = 2**25  # batch_size * layers * neurons
+
+Auto = Literal["auto"]
+Weight = Annotated[float, Meta(ge=0, le=1e12)]
+Epochs = Annotated[int, Meta(ge=1, le=10**7)]
+T = TypeVar("T")
+
+
+class Model(Struct, frozen=True):
+    in_channels: Annotated[int, Meta(ge=2, le=2)]
+    out_channels: Annotated[int, Meta(ge=6, le=6)]
+    activation: str
+    layers: Annotated[int, Meta(ge=2, le=32)]
+    neurons: Annotated[int, Meta(ge=1, le=512)]
+    residual: bool
+
+
+class Data(Struct, frozen=True):
+    data_path: str
+    batch_size: Annotated[int, Meta(ge=1, le=65536)]
+    labelled_rim: Annotated[int, Meta(ge=0, le=2**20)] | Auto
+    labelled_share: Share | Auto
+
+
+class Physics(Struct, frozen=True):
+    weight: Weight | Auto
+    viscosity: Weight | Auto
+    density: Positive
+
+
+class Optimizer(Struct, frozen=True):
+    initial_lr: Positive
+    final_lr_share: Share
+    weight_decay: Weight
+    train_epochs: Epochs | Auto
+
+
+class Summary(Struct, frozen=True):
+    eval_interval_epochs: Count | Auto
+    load_ckpt: bool
+
+
+class Settings(Struct, frozen=True):
+    shards: Annotated[int, Meta(ge=1, le=64)]
+    model: Model
+    data: Data
+    physics: Physics
+    optimizer: Optimizer
+    summary: Summary
+
+
+def or_else(setting: T | Auto, default: T) -> T:
+    return default if isinstance(setting, str) else setting
+
+
+def read_settings(config: Mapping[str, Any]) -> Settings:
+    settings = checked(config, Settings)
+    model = settings.model
+    if model.activation.lower() != "tanh":
+        raise meshd.InputError(
+            f"the setting 'model.activation' cannot be {model.activation!r}: only 'tanh' is built"
+        )
+    if settings.summary.load_ckpt:
+        raise meshd.InputError(
+            "MindSpore's checkpoints cannot be read: set summary.load_ckpt=false, and use "
+            "--checkpoints DIR to save and resume"
+        )
+    if (activations := settings.data.batch_size * model.layers * model.neurons) > MAX_ACTIVATIONS:
+        raise meshd.InputError(
+            f"data.batch_size * model.layers * model.neurons is {activations:,}, and the limit is "
+            f"{MAX_ACTIVATIONS:,}: lower one of them"
+        )
+    return settings
