@@ -27,19 +27,20 @@ class Learner:
     async def learn(self, batches: list[Batch]) -> None:
         """`batches` has one for each of this member's shards."""
         ctx, settings, shards = self._ctx, self._settings, self._shards
-        size, losses = self._agent.weights.size, np.zeros(len(LOSSES))
+        size, losses, learned = self._agent.weights.size, np.zeros(len(LOSSES)), 0
         for rows, parts in self._minibatches(batches):
             for part, gradient, row in zip(parts, self._gradients, self._buffer, strict=False):
                 row[size:] = self._agent.differentiate(part, settings, gradient)
             total = await shards.total(self._buffer)
             gradient_mean = _shortened(total[:size] / rows, settings.max_gradient_norm)
-            if self._adam.update(gradient_mean, settings.learning_rate):
+            if self._adam.update(gradient_mean, settings.rate_at(ctx.step)):
                 losses += total[size:]
+                learned += rows
             else:
                 ctx.count("skipped")
-                losses[:] = np.nan
-        for name, loss in zip(LOSSES, losses, strict=True):
-            ctx.metric(name, loss / (settings.epochs * settings.rollout_steps))
+        if learned:
+            for name, loss in zip(LOSSES, losses, strict=True):
+                ctx.metric(name, loss / learned)
 
     def _minibatches(self, batches: list[Batch]) -> Iterator[tuple[int, list[Batch]]]:
         """For each, its rows in all shards together, and this member's parts."""

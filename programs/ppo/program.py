@@ -41,8 +41,7 @@ class Ppo(meshd.Program):
         self.learner = Learner(ctx, settings, self.shards, self.agent)
         self.episodes = Episodes(ctx, settings, self.shards, env)
         self.returns = Moments(ctx.array, "returns", 1)
-        self.length = max(1, settings.env_steps // settings.rollout_steps)
-        ctx.default_steps(self.length)
+        ctx.default_steps(settings.rollouts)
 
     async def init(self) -> None:
         self.agent.randomise(self.ctx.rng("weights"))
@@ -63,7 +62,7 @@ class Ppo(meshd.Program):
         ctx.metric("env_steps", finished * settings.rollout_steps)
         ctx.metric("deviation", np.exp(self.agent.log_deviation).mean())
         await self._report_mean("episode_return", [r.episode_returns for r in rollouts])
-        if finished in (1, self.length) or finished % settings.eval_every == 0:
+        if finished in (1, settings.rollouts) or finished % settings.eval_every == 0:
             await self._report_mean("eval_return", [self._evaluate(s) for s in shards.mine])
 
     async def export(self, folder: Path) -> None:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 import meshd
 from meshd.programs.kit.settings import Count, Positive, Share
 
+FINAL_RATE_SHARE = 0.1
 MAX_EPISODE_STEPS = 100_000
 MAX_VALUES = 2**26  # in any one thing whose size is a product of settings
 
@@ -45,6 +46,14 @@ class Settings(Struct, frozen=True):
     @property
     def rollout_steps(self) -> int:
         return self.envs * self.horizon
+
+    @property
+    def rollouts(self) -> int:
+        return max(1, self.env_steps // self.rollout_steps)
+
+    def rate_at(self, step: int) -> float:
+        """It falls, or a policy that has nothing left to learn would wander off on noise."""
+        return self.learning_rate * max(1 - step / self.rollouts, FINAL_RATE_SHARE)
 
 
 def check_size(what: str, values: int, remedy: str) -> None:

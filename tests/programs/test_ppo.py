@@ -1,0 +1,268 @@
+"""ppo's parts, in this process."""
+
+import sys
+from types import SimpleNamespace
+
+import autograd
+import autograd.numpy as anp
+import gymnasium
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import trio
+from gymnasium import spaces
+
+import meshd
+from meshd.programs.kit.shards import Shards
+from meshd.programs.kit.weights import in_memory
+from meshd.programs.ppo.agent import Agent, Batch
+from meshd.programs.ppo.environment import ActionRange, Environment
+from meshd.programs.ppo.moments import Moments
+from meshd.programs.ppo.onnx_policy import save_policy
+from meshd.programs.ppo.program import Ppo
+from meshd.programs.ppo.rollout import assess
+
+LOW, HIGH = np.float32([-1, 0.1]), np.float32([3, 0.7])
+SETTINGS = {
+    "env": "Toy-v0", "env_steps": 1000, "max_episode_steps": 0, "envs": 2, "horizon": 12,
+    "shards": 2, "layers": [5, 4], "epochs": 2, "batch_size": 8, "learning_rate": 0.001,
+    "gamma": 0.9, "gae_lambda": 0.8, "clip_range": 0.2, "value_weight": 0.5,
+    "entropy_weight": 0.01, "max_gradient_norm": 0.5, "normalise_rewards": True, "eval_every": 1,
+    "eval_episodes": 1,
+}  # fmt: skip
+
+
+class Toy(gymnasium.Env):
+    """Shows its age and a draw. It terminates at `life`, and is rewarded with `reward`."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(LOW, HIGH)
+    life, reward, drift = None, 100.0, 0.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.age = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.age += 1
+        return self.observe(), self.reward, self.age == self.life, False, {}
+
+    def observe(self):
+        return np.float32([self.age, self.np_random.random() + self.drift])
+
+
+@pytest.fixture(autouse=True)
+def toy(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Toy-v0", Toy, max_episode_steps=5)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    return lambda **changes: [monkeypatch.setattr(Toy, *change) for change in changes.items()]
+
+
+class Lone:
+    """The context of a group of one."""
+
+    rank, size, step = 0, 1, 0
+
+    def __init__(self, **settings):
+        self.config, self.arrays, self.metrics, self.counted = SETTINGS | settings, {}, {}, []
+        self.metric, self.count = self.metrics.__setitem__, self.counted.append
+
+    def array(self, name, shape, dtype):
+        return self.arrays.setdefault(name, np.zeros(shape, dtype))
+
+    def default_steps(self, steps):
+        self.length = steps
+
+    def rng(self, stream):
+        return np.random.default_rng([self.step, *repr(stream).encode()])
+
+
+def started(**settings):
+    program = Ppo(Lone(**settings))
+    trio.run(program.init)
+    return program
+
+
+def test_the_gradient_is_autograds():
+    rng, settings = np.random.default_rng(0), SimpleNamespace(**SETTINGS)
+    agent = Agent(in_memory, 3, 2, [5, 4], np.float64)
+    agent.weights.vector[:] = rng.normal(0, 0.5, agent.weights.size)
+    inputs, actions = rng.standard_normal((64, 3)), rng.standard_normal((64, 2))
+    shifts, advantages, targets = rng.normal(0, 0.4, (3, 64))
+
+    def network(name, w):
+        x = inputs
+        for layer in range(3):
+            x = anp.tanh(x) if layer else x
+            x = x @ w[f"{name}.{layer}.weight"] + w[f"{name}.{layer}.bias"]
+        return x
+
+    def log_probability(w):
+        z = (actions - network("actor", w)) / anp.exp(w["log_deviation"])
+        return (-(z**2) / 2 - w["log_deviation"]).sum(1)
+
+    old = log_probability(agent.weights.tensors) + shifts
+
+    def losses(w):
+        ratio = anp.exp(log_probability(w) - old)
+        policy = -anp.minimum(ratio * advantages, anp.clip(ratio, 0.8, 1.2) * advantages).sum()
+        return policy, ((network("critic", w)[:, 0] - targets) ** 2).sum()
+
+    def loss(w):
+        policy, value = losses(w)
+        return policy + 0.5 * value - 0.01 * 64 * w["log_deviation"].sum()
+
+    into = agent.weights.split(np.empty(agent.weights.size))
+    sums = agent.differentiate(Batch(inputs, actions, old, advantages, targets), settings, into)
+    assert sums[:2] == pytest.approx(losses(agent.weights.tensors))
+    for name, expected in autograd.grad(loss)(agent.weights.tensors).items():
+        np.testing.assert_allclose(into[name], expected, err_msg=name)
+
+
+@pytest.mark.parametrize(("life", "terminates"), [(3, True), (5, True), (None, False)])
+def test_the_value_is_0_after_termination_and_the_critics_after_truncation(toy, life, terminates):
+    toy(life=life, reward=1.0)
+    program = started()
+    agent, rollout, last = program.agent, program._collect(0), (life or 5) - 1
+    batch = assess(rollout, agent, gamma=0.9, gae_lambda=0.8)
+
+    final = rollout.successors[last]
+    assert (final[0, 0], rollout.observations[last + 1, 0, 0]) == (last + 1, 0)
+    value = agent.critic(agent.normalise(final)).item()
+    assert abs(value) > 0.01
+    assert batch.targets[last] == pytest.approx(1 + 0.9 * (0 if terminates else value), abs=1e-5)
+    before, at = agent.critic(batch.inputs)[last - 1 : last + 1, 0]
+    carried = 1 + 0.9 * at - before + 0.9 * 0.8 * batch.advantages[last]
+    assert batch.advantages[last - 1] == pytest.approx(carried, abs=1e-5)
+
+
+def test_an_action_is_clipped_then_scaled_to_an_asymmetric_range():
+    scaled = ActionRange(LOW, HIGH)(np.float32([[-7, -7], [-1, 1], [0, 0], [0.5, 9]]))
+    np.testing.assert_allclose(scaled, [[-1, 0.1], [-1, 0.7], [1, 0.4], [2, 0.7]], rtol=1e-6)
+    assert (scaled >= LOW).all() and (scaled <= HIGH).all()
+
+
+def test_log_probabilities_are_of_the_action_before_clipping():
+    program = started(horizon=4)
+    program.agent.log_deviation[:] = np.log(3)
+    rollout = program._collect(0)
+    drawn, sent = rollout.actions[:, 0], program.episodes.actions[0, :4]
+    assert np.abs(drawn).max() > 1
+    np.testing.assert_allclose(sent, LOW + (drawn.clip(-1, 1) + 1) / 2 * (HIGH - LOW), atol=1e-6)
+    z = (drawn - program.agent(rollout.observations[:, 0])) / 3
+    expected = (-z * z / 2 - np.log(3)).sum(1)
+    np.testing.assert_allclose(rollout.log_probabilities[:, 0], expected, rtol=1e-5)
+    assert (assess(rollout, program.agent, 0.9, 0.8).actions == drawn).all()
+
+
+def test_normalised_observations_are_clipped_to_10():
+    agent = Agent(in_memory, 3, 1, [])
+    agent.observations.count[:], agent.observations.mean[:] = 1, 5
+    agent.observations.variance[:] = 4
+    assert agent.normalise(np.float32([[1e6, -1e6, 9]])).tolist() == [[10, -10, 2]]
+
+
+def test_reward_normalisation_is_optional_and_merged_once_a_rollout():
+    for normalise in (True, False):
+        program = started(normalise_rewards=normalise, gae_lambda=0)
+        program.agent.weights.vector[:] = 0  # so that a target is just the reward
+        rollouts = [program._collect(shard) for shard in range(2)]
+        assert program.returns.count == 0
+        batches = trio.run(program._assess, rollouts)
+        discounted = [100 * (1 - 0.9 ** (t % 5 + 1)) / 0.1 for t in range(12)]
+        assert program.returns.count == 24 * normalise
+        scale = np.std(discounted) if normalise else 1
+        np.testing.assert_allclose([batch.targets for batch in batches], 100 / scale, rtol=1e-6)
+
+
+def test_statistics_are_merged_in_shard_order():
+    parts = np.random.default_rng(0).normal(3, 2, (3, 7, 4))
+
+    def merged(*rollouts):
+        moments = Moments(in_memory, "x", 4)
+        for samples in rollouts:
+            trio.run(moments.add, Shards(Lone(), len(samples)), samples)
+        return np.stack([moments.mean, moments.variance])
+
+    assert merged(parts).tobytes() == merged(parts[:1], parts[1:2], parts[2:]).tobytes()
+    assert merged(parts).tobytes() != merged(parts[::-1]).tobytes()
+    np.testing.assert_allclose(merged(parts), [parts.mean((0, 1)), parts.var((0, 1))])
+
+
+def test_an_update_that_is_not_finite_is_skipped_and_learning_goes_on(toy):
+    program = started(horizon=10, batch_size=10)
+    before = program.agent.weights.vector.copy()
+    toy(reward=np.nan)
+    trio.run(program.step)
+    assert program.ctx.counted == ["skipped"] * 4 and (program.agent.weights.vector == before).all()
+    toy(reward=1.0)
+    trio.run(program.step)
+    assert len(program.ctx.counted) == 4 and (program.agent.weights.vector != before).any()
+
+
+def test_the_onnx_model_is_the_policy(tmp_path):
+    program, rng = started(), np.random.default_rng(0)
+    trio.run(program.step)
+    program.agent.weights.vector[:] = rng.standard_normal(program.agent.weights.size)
+    save_policy(path := tmp_path / "policy.onnx", program.agent, program.env)
+    onnx.checker.check_model(path, full_check=True)
+    seen = np.float32(rng.standard_normal((200, 2)) * np.geomspace(0.1, 1000, 200)[:, None])
+    (actions,) = onnxruntime.InferenceSession(path).run(None, {"observations": seen})
+    np.testing.assert_allclose(actions, program.env.action_range(program.agent(seen)), atol=1e-5)
+    assert (actions >= LOW).all() and (actions <= HIGH).all()
+
+
+def test_an_environment_with_no_time_limit_gets_one():
+    gymnasium.registry["Toy-v0"].max_episode_steps = None
+    for setting, steps in ((0, 1000), (7, 7)):
+        env = Environment("Toy-v0", setting)
+        env.reset(0)
+        assert [env.step(LOW).truncated for _ in range(steps)].index(True) == steps - 1
+
+
+def test_structured_observations_are_flattened(toy):
+    space = spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 1, (2, 2)))
+    toy(observation_space=space, observe=lambda _: {"a": 1, "b": np.eye(2, dtype=np.float32)})
+    assert Environment("Toy-v0").reset(0).tolist() == [0, 1, 0, 1, 0, 0, 1]
+
+
+def test_an_environment_that_is_not_deterministic_is_refused(toy):
+    program = started()
+    trio.run(program.step)
+    toy(drift=1.0)
+    with pytest.raises(meshd.InputError, match="Toy-v0 is not deterministic"):
+        trio.run(Ppo(program.ctx).step)
+    toy(reward=property(lambda _: np.random.default_rng().random()))
+    with pytest.raises(meshd.InputError, match="Toy-v0 is not deterministic"):
+        started()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"env": "CartPole-v1"}, "needs continuous ones, not discrete"),
+        ({"env": "Pendulun-v1"}, "cannot make the environment 'Pendulun-v1'.*Pendulum"),
+        ({"env": "absent:It-v0"}, "No module named 'absent'"),
+        ({"env": ""}, "cannot make the environment ''"),
+        ({"env": "InvertedPendulum-v5"}, r"missing.*gymnasium\[mujoco\]"),
+        ({"envs": 3}, "'shards' cannot be 2: choose one that divides 'envs'"),
+        ({"gamma": 2}, "'gamma' cannot be 2"),
+        ({"envs": 1024, "horizon": 65536}, "a rollout would hold"),
+        ({"envs": 1024, "max_episode_steps": 100_000}, "the log of actions would hold"),
+    ],
+)
+def test_bad_settings_are_refused(monkeypatch, settings, message):
+    monkeypatch.setitem(sys.modules, "mujoco", None)
+    for name in [name for name in sys.modules if name.startswith("gymnasium.envs.mujoco")]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(meshd.InputError, match=message):
+        started(**settings)
+
+
+def test_unbounded_actions_are_refused(toy):
+    toy(action_space=spaces.Box(0, np.inf))
+    with pytest.raises(meshd.InputError, match="unbounded actions"):
+        started()
