@@ -1,0 +1,34 @@
+"""Training info: how a model is trained, and how far it has come. It travels in its metadata."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
+
+from meshd.programs.kit.settings import Count, Positive
+
+
+class Info(Struct, frozen=True):
+    learning_rate: Positive = 0.001
+    batch_size: Count = 32
+    loss: Literal["mse", "cross_entropy"] = "mse"
+    reduction: Literal["sum_over_batch_size", "sum"] = "sum_over_batch_size"
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    trainable_ops: Annotated[int, Meta(ge=-1)] = -1
+    steps: Annotated[int, Meta(ge=0)] = 0  # updates made, over the model's whole life
+
+    def metadata(self) -> dict[str, str]:
+        return {key: str(value) for key, value in asdict(self).items()}
+
+
+def read_info(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The info that a model has. It is not validated, as the user may yet override it."""
+    found: dict[str, Any] = {}
+    for key, default in asdict(Info()).items():
+        if key in metadata:
+            found[key] = metadata[key]
+            with suppress(ValueError):
+                found[key] = type(default)(metadata[key])
+    return found

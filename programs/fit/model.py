@@ -1,0 +1,137 @@
+"""ONNX files: loading one, making a new one, and saving one with other weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import helper, numpy_helper
+
+import meshd
+from meshd.programs.kit.network import dense
+from meshd.programs.kit.operators import Relu
+from meshd.programs.kit.weights import Array, glorot
+
+from .graph import read_graph, refuse_other_operators
+
+MAX_FILE_BYTES = 2**28
+MAX_WEIGHTS = 2**25
+MAX_NODES = 4096
+MIN_OPSET = 7  # where broadcasting became numpy's
+
+_INVALID = (
+    DecodeError,
+    ValueError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
+
+
+class Model:
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        self._proto = proto
+        self.graph = read_graph(proto)
+        self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
+
+    @classmethod
+    def load(cls, path: Path) -> "Model":
+        try:
+            return cls(_read(path))
+        except OSError as error:
+            raise meshd.InputError(f"cannot read {path}: {error.strerror or error}") from None
+        except meshd.InputError as error:
+            raise meshd.InputError(f"{path}: {error}") from None
+        except _INVALID as error:
+            raise meshd.InputError(f"{path} is no valid ONNX model: {error}".strip()) from None
+
+    @classmethod
+    def new(cls, widths: Sequence[int], rng: np.random.Generator) -> "Model":
+        """Dense layers with ReLU between them."""
+        nodes, shapes = dense("output", "input", widths, Relu())
+        _check_weights(sum(map(math.prod, shapes.values())))
+        weights = {
+            name: glorot(rng, shape) if len(shape) == 2 else np.zeros(shape)
+            for name, shape in shapes.items()
+        }
+        graph = helper.make_graph(
+            [helper.make_node(type(op).__name__, inputs, [output]) for op, inputs, output in nodes],
+            "fit",
+            [_batch_of("input", widths[:1])],
+            [_batch_of("output", widths[-1:])],
+            [numpy_helper.from_array(w.astype(np.float32), name) for name, w in weights.items()],
+        )
+        # Old versions, so that every runtime loads the file.
+        opsets = [helper.make_opsetid("", 13)]
+        return cls(
+            helper.make_model(graph, ir_version=7, opset_imports=opsets, producer_name="meshd")
+        )
+
+    def save(self, path: Path, trained: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self._proto)
+        for tensor in proto.graph.initializer:
+            if tensor.name in trained:
+                tensor.CopyFrom(numpy_helper.from_array(trained[tensor.name], tensor.name))
+        self._free_the_batch(proto.graph)
+        proto.ir_version = max(proto.ir_version, 4)  # before which weights had to be inputs too
+        helper.set_model_props(proto, {**self.metadata, **metadata})
+
+        partial = path.with_name(f".{path.name}.partial")  # a failure leaves an earlier file whole
+        try:
+            partial.write_bytes(proto.SerializeToString())
+            partial.replace(path)
+        except OSError as error:
+            if partial.exists():
+                partial.unlink()
+            raise meshd.InputError(f"cannot write {path}: {error.strerror}") from None
+
+    def _free_the_batch(self, proto: onnx.GraphProto) -> None:
+        shapes = self.graph.row_shapes
+        for field in (proto.input, proto.output, proto.value_info):
+            del field[:]
+        proto.input.append(_batch_of(self.graph.source, shapes[self.graph.source]))
+        proto.output.append(_batch_of(self.graph.output, shapes[self.graph.output]))
+
+        stale = set()
+        for node in proto.node:
+            if node.op_type in ("Reshape", "Flatten") and node.output[0] in shapes:
+                del node.attribute[:]  # the defaults keep the first axis
+                if node.op_type == "Reshape":
+                    stale.add(node.input[1])
+                    node.input[1] = f"{node.output[0]}:shape"
+                    shape = np.array([-1, *shapes[node.output[0]]], np.int64)
+                    if all(tensor.name != node.input[1] for tensor in proto.initializer):
+                        proto.initializer.append(numpy_helper.from_array(shape, node.input[1]))
+        stale -= {name for node in proto.node for name in node.input}
+        for tensor in [tensor for tensor in proto.initializer if tensor.name in stale]:
+            proto.initializer.remove(tensor)
+        for node in [node for node in proto.node if node.output[0] in stale]:
+            proto.node.remove(node)
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise meshd.InputError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    proto = onnx.load(path, format="protobuf", load_external_data=False)
+    refuse_other_operators(proto.graph)
+    if len(proto.graph.node) > MAX_NODES:
+        raise meshd.InputError(f"it has over {MAX_NODES:,} operators, which is the limit")
+    if any(o.version < MIN_OPSET for o in proto.opset_import if o.domain in ("", "ai.onnx")):
+        raise meshd.InputError(f"export it with opset {MIN_OPSET} or later")
+    _check_weights(sum(math.prod(tensor.dims) for tensor in proto.graph.initializer))
+    onnx.load_external_data_for_model(proto, str(path.parent))
+    onnx.checker.check_model(proto, full_check=True)
+    return proto
+
+
+def _check_weights(count: int) -> None:
+    if count > MAX_WEIGHTS:
+        raise meshd.InputError(
+            f"the model has {count:,} weights, and the limit is {MAX_WEIGHTS:,}: use smaller layers"
+        )
+
+
+def _batch_of(name: str, row_shape: Sequence[int]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *row_shape])

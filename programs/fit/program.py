@@ -1,0 +1,131 @@
+"""Trains a dense network on a table, one batch a step."""
+
+from meshd.programs.kit.extras import need
+
+need("fit", "onnx", "matplotlib")
+
+# ruff: noqa: E402
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import meshd
+from meshd.programs.kit.shards import Shards
+from meshd.programs.kit.weights import Array
+
+from .batches import Batches
+from .dataset import Dataset, read_columns
+from .learner import Learner
+from .model import Model
+from .predictions import answer
+from .settings import choose_info, count_shards, read_settings
+
+MAX_DRAWN_ROWS = 5000
+
+
+class Fit(meshd.Program):
+    def __init__(self, ctx: meshd.Context) -> None:
+        self.ctx = ctx
+        settings = read_settings(ctx.config, ctx.given)
+        model = Model.load(Path(settings.model)) if settings.model else None
+        info = choose_info(ctx.config, ctx.given, model.metadata if model else {})
+        self.data = data = Dataset(read_columns(settings), info.loss, model)
+        if model is None:
+            widths = [len(data.input_names), *settings.layers, data.outputs]
+            model = Model.new(widths, ctx.rng("weights", step=0))
+
+        self.learner = Learner(model, info, ctx.array)
+        self.epoch_tally = ctx.array("epoch_tally", 2, np.float64)  # summed loss, and rows right
+        # The runtime watches the model's file, but not the external data beside it.
+        self.first_checksum = ctx.array("model_checksum", 1, np.uint32)
+        self.checksum = zlib.crc32(b"".join(w.tobytes() for w in model.graph.weights.values()))
+
+        self.batches = Batches(ctx, settings, len(data.inputs), info.batch_size)
+        ctx.default_steps(settings.epochs * self.batches.per_epoch)
+
+        weights = self.learner.weights
+        self.shards = Shards(ctx, count_shards(settings, ctx.given, info, weights.size))
+        self.parts = self.shards.buffer(weights.size + 2)  # each a gradient, then a tally
+        self.gradients = [weights.split(part) for part in self.parts]
+
+    def init(self) -> None:
+        self.learner.init()
+        self.first_checksum[0] = self.checksum
+        for warning in self.learner.warnings():
+            self.warn(warning)
+
+    async def step(self) -> None:
+        ctx, learner, shards = self.ctx, self.learner, self.shards
+        self.check_model()
+        rows = self.batches.rows(ctx.step)
+        for at, shard in enumerate(shards.mine):
+            if len(mine := rows[shards.rows(shard, len(rows))]):
+                self.parts[at, -2:] = self.tally(mine, self.gradients[at])
+            else:
+                self.parts[at] = 0
+        total = await shards.total(self.parts)
+
+        if not learner.update(total[:-2], len(rows)):
+            ctx.count("skipped")
+            if learner.updates == ctx.step:
+                self.warn(
+                    f"the gradient of step {ctx.step} is not finite, and such updates are skipped: "
+                    "lower `learning_rate`, or scale the table's values down"
+                )
+        loss, right = total[-2:].tolist()
+        self.epoch_tally += loss if math.isfinite(loss) else math.inf, right  # NaNs' bits vary
+        ctx.metric("loss", loss / learner.divisor(len(rows)))
+        if (ctx.step + 1) % self.batches.per_epoch == 0:
+            await self.end_epoch()
+
+    def tally(self, rows: Array, gradients: dict[str, Array] | None = None) -> tuple[float, int]:
+        """The rows' summed loss, and how many are given the right class."""
+        data = self.data
+        loss, scores = self.learner.score(data.inputs.take(rows, 0), data.expected(rows), gradients)
+        right = np.count_nonzero(scores.argmax(1) == data.labels[rows]) if data.classes else 0
+        return loss, int(right)
+
+    async def end_epoch(self) -> None:
+        self.ctx.metric("epoch", (self.ctx.step + 1) // self.batches.per_epoch)
+        self.report("train", self.epoch_tally / len(self.batches.training))
+        self.epoch_tally[:] = 0
+        if len(rows := self.batches.validation):
+            tallies = self.shards.buffer(2, dtype=np.float64)
+            for at, shard in enumerate(self.shards.mine):
+                for piece in self.learner.pieces(rows[self.shards.rows(shard, len(rows))]):
+                    tallies[at] += self.tally(piece)
+            self.report("validation", await self.shards.total(tallies) / len(rows))
+
+    def report(self, part: str, means: Array) -> None:
+        self.ctx.metric(f"{part}_loss", means[0])
+        if self.data.classes:
+            self.ctx.metric(f"{part}_accuracy", means[1])
+
+    def request(self, body: bytes) -> bytes:
+        return answer(body, self.learner, self.data, self.ctx.step)
+
+    async def export(self, folder: Path) -> None:
+        self.check_model()
+        if self.ctx.rank != 0:
+            return
+        from .picture import draw
+
+        data, held_out = self.data, len(self.batches.validation)
+        self.learner.export(folder / "model.onnx", data.metadata())
+        rows = self.batches.validation if held_out else self.batches.training
+        rows = rows[:: -(-len(rows) // MAX_DRAWN_ROWS)]
+        expected, outputs = data.expected(rows), self.learner.predict(data.inputs[rows])
+        part = "validation" if held_out else "training"
+        draw(folder / "predictions.png", expected, outputs, data.classes, data.target_names, part)
+
+    def check_model(self) -> None:
+        if self.first_checksum.item() != self.checksum:
+            raise meshd.InputError(
+                "the model's weights have changed since this run began: restore them, or start anew"
+            )
+
+    def warn(self, text: str) -> None:
+        if self.ctx.rank == 0:
+            print(f"warning: {text}")

@@ -1,0 +1,98 @@
+"""The settings, as a user may type them."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+import meshd
+from meshd.programs.kit.settings import Count, checked
+
+from .info import Info, read_info
+
+MAX_LAYERS = 256
+MAX_SHARDS = 64
+MAX_GRADIENT_VALUES = 2**27  # in all shards together, which every member gathers
+
+_CHOICES = {
+    "loss": ("mse", "cross_entropy"),
+    "reduction": ("sum_over_batch_size", "sum"),
+    "optimizer": ("sgd", "adam"),
+}
+
+
+class Settings(Struct, frozen=True):
+    data: str
+    target: list[str]
+    ignore: list[str]
+    decimal: Literal["", ".", ","]
+    model: str
+    layers: Annotated[list[Count], Meta(max_length=MAX_LAYERS)]
+    epochs: Count
+    validation_split: Annotated[float, Meta(ge=0, lt=1)]
+    shuffle: bool
+    shards: Annotated[int, Meta(ge=1, le=MAX_SHARDS)]
+
+
+def read_settings(config: Mapping[str, Any], given: Collection[str]) -> Settings:
+    lists = {
+        "target": [str(name) for name in _items(config["target"])],
+        "ignore": [str(name) for name in _items(config["ignore"])],
+        "layers": [
+            int(width) if re.fullmatch(r"\d{1,18}", str(width)) else width
+            for width in _items(config["layers"])
+        ],
+    }
+    settings = checked({**config, **lists}, Settings)
+    if not settings.data:
+        raise meshd.InputError(
+            "fit needs a table: add --set data=FILE (CSV or .npz) and --set target=COLUMN"
+        )
+    if settings.model and settings.layers and "layers" in given:
+        raise meshd.InputError("`layers` makes a new model, and `model` loads one: set only one")
+    return settings
+
+
+def _items(value: object) -> list[Any]:
+    """A list, one item, or text such as `a,b` and `[a, b]`, whose quotes a shell has eaten."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not isinstance(value, str):
+        return [value]
+    if value.startswith("[") and value.endswith("]"):
+        value = value[1:-1]
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def choose_info(
+    config: Mapping[str, Any], given: Collection[str], metadata: Mapping[str, str]
+) -> Info:
+    """What the user set, else what the model has, else the defaults."""
+    ours = {key: config[key] for key in Info.__struct_fields__ if key in given}
+    for key, choices in _CHOICES.items():
+        if key in ours:
+            ours[key] = str(ours[key]).lower()
+            if ours[key] not in choices:
+                raise meshd.InputError(
+                    f"the setting {key!r} cannot be {config[key]!r}: use {' or '.join(choices)}"
+                )
+    checked(ours, Info)
+    try:
+        return checked(read_info(metadata) | ours, Info)
+    except meshd.InputError as error:
+        raise meshd.InputError(f"in the model's metadata, {error}; --set overrides it") from None
+
+
+def count_shards(settings: Settings, given: Collection[str], info: Info, weights: int) -> int:
+    if settings.shards > info.batch_size and "shards" in given:
+        raise meshd.InputError(
+            f"`shards` is {settings.shards}, and can be at most `batch_size`, {info.batch_size}"
+        )
+    count = min(settings.shards, info.batch_size)
+    if count * weights > MAX_GRADIENT_VALUES:
+        raise meshd.InputError(
+            f"{count} shards of {weights:,} trained weights are over the limit of "
+            f"{MAX_GRADIENT_VALUES:,} values: lower `shards`"
+        )
+    return count

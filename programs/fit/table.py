@@ -1,0 +1,154 @@
+"""CSV files as people save them. Rows are numbered as a spreadsheet shows them."""
+
+import csv
+import json
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import meshd
+from meshd.programs.kit.weights import Array
+
+from .cells import decimal_mark, number, plain_numbers
+from .columns import MAX_WORD_LENGTH, Columns, check_size, choose, key
+
+MAX_FILE_BYTES = 2**28
+HEADER_WITHIN_ROWS = 50  # that are not empty
+DELIMITERS = ",;\t|"
+
+Row = tuple[int, list[str]]
+
+
+def read_csv(path: Path, target: Sequence[str], ignore: Sequence[str], decimal: str) -> Columns:
+    table = _Table(_text(path), target)
+    inputs, targets = choose(table.names, target, ignore)
+    mark = decimal or decimal_mark(table.marked_cells(inputs + targets), table.delimiter)
+
+    x, labels = array("f"), list[Row]()
+    for row, cells in table.rows():
+        x.extend(table.numbers(row, [cells[at] for at in inputs], inputs, mark))
+        labels.append((row, [cells[at] for at in targets]))
+        check_size(len(labels), len(table.names))
+    if not labels:
+        raise meshd.InputError("it has no rows below its header")
+    return Columns(
+        [key(table.names[at]) for at in inputs],
+        np.frombuffer(x, np.float32).reshape(len(labels), -1),
+        [key(table.names[at]) for at in targets],
+        table.targets(labels, targets, mark),
+    )
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise meshd.InputError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB: use .npz")
+    data = path.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")  # Excel's plain "CSV"
+    if "\0" in text:
+        raise meshd.InputError("it is not text: save it as CSV, or as .npz")
+    return text.rstrip("\x1a")
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    lines = (line[0] for line in re.finditer(r"[^\r\n]+(?:\r*\n|\r)?|\r*\n|\r", text))
+    row = 0
+    try:
+        for row, cells in enumerate(
+            csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+        ):
+            if any(map(str.strip, cells)):
+                yield row, cells
+    except csv.Error as error:
+        raise meshd.InputError(f"row {row + 1}: {error}; is a quote left open?") from None
+
+
+def _header(text: str, target: Sequence[str]) -> tuple[str, Row]:
+    """The first of the widest rows that name a target, and its delimiter. Titles are narrower."""
+    wanted = set(map(key, target))
+    candidates: list[tuple[str, Row]] = []
+    for delimiter in DELIMITERS:
+        with suppress(meshd.InputError):  # another delimiter may make sense of the quotes
+            for row in islice(_rows(text, delimiter), HEADER_WITHIN_ROWS):
+                candidates.append((delimiter, row))
+    if not candidates:
+        raise meshd.InputError("it is empty, or is no table")
+
+    def merit(candidate: tuple[str, Row]) -> tuple[bool, int, int]:
+        names = [name for name in map(key, candidate[1][1]) if name]
+        words = sum(any(map(str.isalpha, name)) for name in names)
+        named = not wanted.isdisjoint(names)
+        return named, len(names) if named else words, -candidate[1][0]
+
+    return max(candidates, key=merit)
+
+
+class _Table:
+    def __init__(self, text: str, target: Sequence[str]) -> None:
+        self._text = text
+        self.delimiter, (self._header_row, cells) = _header(text, target)
+        self.names = [cell.strip() for cell in cells]
+        while not self.names[-1]:
+            self.names.pop()
+        # A first column without a name holds the row labels of pandas or R.
+        self._nameless = [at for at, name in enumerate(self.names) if at and not name]
+
+    def rows(self) -> Iterator[Row]:
+        """Those below the header, each with a cell for every name."""
+        width = len(self.names)
+        for row, cells in _rows(self._text, self.delimiter):
+            if row <= self._header_row:
+                continue
+            cells += [""] * (width - len(cells))
+            for at in (*self._nameless, *range(width, len(cells))):
+                if cells[at].strip():
+                    raise meshd.InputError(
+                        f"row {row}, column {at + 1} has {cells[at][:40]!r}, but no name in the "
+                        f"header (row {self._header_row}): name it, or quote a cell that holds "
+                        f"{self.delimiter!r}"
+                    )
+            yield row, cells
+
+    def marked_cells(self, columns: list[int]) -> Iterator[tuple[int, str]]:
+        """Those that may tell the decimal mark."""
+        if self.delimiter != "," or '"' in self._text:  # otherwise no cell can hold a comma
+            for row, cells in self.rows():
+                yield from ((row, c) for at in columns if "." in (c := cells[at]) or "," in c)
+
+    def numbers(self, row: int, cells: list[str], columns: list[int], mark: str) -> list[float]:
+        return plain_numbers(cells, mark) or [
+            self._number(row, at, cell, mark) for at, cell in zip(columns, cells, strict=True)
+        ]
+
+    def targets(self, rows: list[Row], columns: list[int], mark: str) -> Array:
+        """One column holds words if most of it does, so a slip among numbers makes no class."""
+        words = sum(number(cells[0], mark) is None for _, cells in rows)
+        if len(columns) > 1 or 2 * words < len(rows):
+            return np.array([self.numbers(row, cells, columns, mark) for row, cells in rows])
+        return np.array([[self._word(row, columns[0], cells[0])] for row, cells in rows])
+
+    def _number(self, row: int, column: int, cell: str, mark: str) -> float:
+        if (value := number(cell, mark)) is None:
+            fault = f"{cell.strip()[:40]!r} is no finite float32 number with {mark!r} for decimals"
+            raise self._bad_cell(row, column, fault if cell.strip() else "the cell is empty")
+        return value
+
+    def _word(self, row: int, column: int, cell: str) -> str:
+        if not (word := " ".join(cell.split())):
+            raise self._bad_cell(row, column, "the cell is empty")
+        if len(word) > MAX_WORD_LENGTH:
+            raise self._bad_cell(row, column, f"a class has over {MAX_WORD_LENGTH} characters")
+        return word
+
+    def _bad_cell(self, row: int, column: int, fault: str) -> meshd.InputError:
+        return meshd.InputError(
+            f"row {row}, column {self.names[column][:60]!r}: {fault}. Correct it, remove the row, "
+            "or name the column in `ignore`"
+        )
