@@ -122,8 +122,8 @@ def _become_like_a_worker() -> None:
     def interrupt(number: int, frame: object) -> None:
         raise KeyboardInterrupt  # here and now: trio's own handler would wait for the program
 
-    signal.signal(signal.SIGINT, interrupt)
-    signal.signal(signal.SIGTERM, interrupt)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, interrupt)
 
 
 @contextmanager

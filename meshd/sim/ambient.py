@@ -18,7 +18,6 @@ import numpy as np
 from greenlet import getcurrent
 
 CLOCK, ENTROPY = "clock", "entropy"
-_MAX_SITES = 3
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
 _FIRST_PID = 1 << 23  # past the kernel's highest, so a signal sent to one reaches nobody
 
@@ -30,6 +29,8 @@ class Ambient:
         self._who, self._clock, self._entropy_salt = who, clock, entropy
         self._image = image
         self._uses = uses
+        self._torch_state: Any = None
+        self._torch_grad = True
         self._now_s = 1.7e9 + 86_400.0 * clock
 
     @cached_property
@@ -52,22 +53,31 @@ class Ambient:
 
     def generators(self) -> dict[str, object]:
         """The global generators that the program has touched."""
-        names = {"python_random": "random", "numpy_random": "np.random"}
+        names = {"python_random": "random", "numpy_random": "np.random", "_torch_state": "torch"}
         made = ((shown, vars(self).get(name)) for name, shown in names.items())
         return {f"the global generator of {shown}": it for shown, it in made if it is not None}
 
-    def _note(self, source: str, what: str) -> bool:
-        """Remember the program's line that led here. False if there is none."""
+    def _note(self, source: str, what: str) -> None:
+        """Remember the program's line that led here, unless it merely imports a library."""
         frame: FrameType | None = sys._getframe()
-        while frame and not frame.f_code.co_filename.startswith(self._image):
+        while frame and not frame.f_code.co_filename.startswith((self._image, "<frozen importlib")):
             frame = frame.f_back
-        if frame:
-            sites = self._uses.setdefault(source, {})
-            file = os.path.relpath(frame.f_code.co_filename, self._image)
-            sites[f"{what} at {file}, line {frame.f_lineno}"] = None
-            if len(sites) > _MAX_SITES:  # the first are usually some library's imports
-                del sites[next(iter(sites))]
-        return frame is not None
+        if frame and (file := frame.f_code.co_filename).startswith(self._image):
+            site = f"{what} at {file[len(self._image) + 1 :]}, line {frame.f_lineno}"
+            self._uses.setdefault(source, {})[site] = None
+
+    # PyTorch's generator cannot be routed, so it is swapped as processes take turns.
+
+    def enter(self, torch: Any) -> None:
+        if self._torch_state is None:
+            self._uses.setdefault(ENTROPY, {})["torch's global generator"] = None
+            torch.default_generator.manual_seed(self._entropy.getrandbits(63))
+        else:
+            torch.set_rng_state(self._torch_state)
+        torch.set_grad_enabled(self._torch_grad)
+
+    def leave(self, torch: Any) -> None:
+        self._torch_state, self._torch_grad = torch.get_rng_state(), torch.is_grad_enabled()
 
     def read_clock(self, name: str) -> float:
         self._note(CLOCK, f"time.{name}()")

@@ -57,7 +57,7 @@ class Clients:
                     await daemon.advance(name, task.step - step)
                 step = task.step
                 if task.op != OP_TASK:
-                    await daemon.task(name, task.op, task.arg)
+                    await daemon.task(name, task.op, task.arg, task.data)
         await daemon.switch(name, False)
         await daemon.host(name).reach(Milestone.FRESH)
         self._conclude()
@@ -117,10 +117,11 @@ class Clients:
         daemon, name = self._daemon, self._name
         with suppress(Error):  # a refusal promises nothing
             if fault.kind is Kind.TASK:
-                done = await daemon.task(name, fault.op, fault.arg)
+                task = Applied(0, fault.op, fault.arg)
+                done = await daemon.task(name, task.op, task.arg, task.data)
                 if self._machine.alive and self._world.subject.has_step:
-                    task = Applied(done.step, fault.op, fault.arg)
-                    self._world.record.acknowledged.append((task, done.result))
+                    answer = done.result if done.response is None else done.response
+                    self._world.record.acknowledged.append((task._replace(step=done.step), answer))
             elif fault.kind is Kind.STOP:
                 await daemon.switch(name, False)
                 await trio.sleep(fault.seconds)

@@ -1,6 +1,6 @@
 """From a plan that goes wrong to what its author should change, by experiment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from enum import StrEnum
 from typing import Any
@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from meshd.errors import OutOfStep
 from meshd.sim.ambient import CLOCK, ENTROPY
-from meshd.sim.judge import Judge, first_difference, first_divergence, other_difference
+from meshd.sim.judge import CLOCK_TRIALS, Judge, first_difference, first_divergence
 from meshd.sim.plan import Fault, Plan
 from meshd.sim.record import Capture, History, Probe, Record, Sign, Symptom
 
-_MAX_NAMED = 8
-_CLOCK_TRIALS = 4  # machines of other speeds, beside the seed's own
+_MAX_NAMED = 12
 
 Rerun = Callable[[Probe], Record]
 
@@ -62,6 +61,12 @@ def diagnose(judge: Judge, plan: Plan, record: Record, symptom: Symptom) -> tupl
             f"the constructor changes state: __init__ wrote to {symptom.text} when the program was "
             "launched again. It runs after every recovery, so set first values in init()."
         )
+    if symptom.sign is Sign.REBOUND:
+        return Cause.HIDDEN_STATE, (
+            f"state is kept outside the view: {symptom.text} was an array from ctx.array, and has "
+            f"been replaced by a copy.\nChange it in place, as in `{symptom.text} += ...` or "
+            f"`{symptom.text}[:] = ...`."
+        )
     if symptom.sign is Sign.STUCK and not record.fired:
         return Cause.STUCK, f"the group does not finish: {symptom.text}"
     script = record.history or max((m.history for m, _ in record.seen), key=len, default=())
@@ -94,7 +99,7 @@ class _Inquiry:
             return f"after {moment.cause} on rank {moment.rank}, {spot}"
         if other.symptom != calm.symptom:
             return other.symptom.text if other.symptom else "the run ends differently"
-        return other.changed_answer or other_difference(other, calm)
+        return other.changed_answer or self._judge.other_difference(other, calm)
 
     def blame_ambient(self, record: Record) -> tuple[Cause, str] | None:
         """Vary nothing; then only the randomness; then only the clock."""
@@ -107,13 +112,13 @@ class _Inquiry:
         uses = record.uses | self._calm.uses
         if ENTROPY in uses and (effect := self._contrast(self._calmly(entropy=self._plan.entropy))):
             return Cause.RANDOMNESS, (
-                f"the result depends on unseeded randomness, from {'; '.join(uses[ENTROPY])}. "
+                f"the result depends on unseeded randomness, from {_any_of(uses[ENTROPY])}. "
                 f"With other random numbers, {effect}. Draw from ctx.rng() instead."
             )
-        for clock in (self._plan.clock, *range(1, _CLOCK_TRIALS)) if CLOCK in uses else ():
+        for clock in (self._plan.clock, *range(1, CLOCK_TRIALS)) if CLOCK in uses else ():
             if effect := self._contrast(self._calmly(clock=clock)):
                 return Cause.CLOCK, (
-                    f"the result depends on the clock, read by {'; '.join(uses[CLOCK])}. At "
+                    f"the result depends on the clock, read by {_any_of(uses[CLOCK])}. At "
                     f"another time, {effect}. Count with ctx.step instead."
                 )
         return None
@@ -148,7 +153,7 @@ class _Inquiry:
             had = ran_on[moment].outside if moment in ran_on else {}
             if lost := [name for name in had if had[name] != capture.outside.get(name)]:
                 return Cause.HIDDEN_STATE, (
-                    f"state is kept outside the view, in {'; '.join(lost[:_MAX_NAMED])}.\nIt was "
+                    f"state is kept outside the view, in {_any_of(lost)}.\nIt was "
                     f"lost when the program was launched again at step {moment.step}. Beside a run "
                     f"without faults:\n{effect}\nKeep state in a ctx.array, and draw "
                     "from a new ctx.rng() in each step."
@@ -159,6 +164,11 @@ class _Inquiry:
             f"a run with faults is not the same as one without: {effect}\nEither the program keeps "
             "state where the simulator cannot see it, in a library or a file, or meshd has a bug."
         )
+
+
+def _any_of(suspects: Collection[str]) -> str:
+    more = len(suspects) - _MAX_NAMED
+    return " or ".join(list(suspects)[:_MAX_NAMED]) + f" or {more} more" * (more > 0)
 
 
 def _replicated(capture: Capture) -> dict[str, NDArray[Any]]:

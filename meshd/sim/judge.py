@@ -5,12 +5,14 @@ from functools import cached_property
 
 from msgspec import msgpack
 
+from meshd.sim.ambient import CLOCK
 from meshd.sim.checks import MARK
 from meshd.sim.plan import Pace, Plan
 from meshd.sim.play import play
 from meshd.sim.record import Digests, History, Moment, Probe, Record, Sign, Symptom
 from meshd.sim.world import Audience, Subject
 
+CLOCK_TRIALS = 4  # machines of different speeds
 _UNPROMISED_COUNTERS = {"timeouts", MARK}
 
 
@@ -24,6 +26,13 @@ class Judge:
     @cached_property
     def _expected(self) -> dict[Moment, Digests]:
         return dict(self.baseline.seen)
+
+    @cached_property
+    def _timed_metrics(self) -> set[str]:
+        """Those that change with the clock. Charting a speed is no mistake."""
+        clocks = range(1, CLOCK_TRIALS) if CLOCK in self.baseline.uses else ()
+        runs = (self.calm_run((), Probe(), clock=clock) for clock in clocks)
+        return {name for run in runs for name in _differing_metrics(run, self.baseline)}
 
     @property
     def steps(self) -> int:
@@ -67,8 +76,23 @@ class Judge:
             return calm.symptom
         if moment := first_difference(record, expected):
             return Symptom(Sign.DIFFERS, f"the view differs after {moment.cause}")
-        what = record.changed_answer or other_difference(record, calm)
+        what = record.changed_answer or self.other_difference(record, calm)
         return Symptom(Sign.DIFFERS, what) if what else None
+
+    def other_difference(self, record: Record, calm: Record) -> str | None:
+        """In what a result has beside its arrays."""
+        for history, answer in calm.answers.items():
+            if record.answers.get(history, answer) != answer:
+                step, op, _ = history[-1]
+                return f"the task of op {op} at step {step} has another result"
+        for ours, theirs in zip(record.final, calm.final, strict=False):
+            if ours.step != theirs.step:
+                return f"it ends at step {ours.step}, not {theirs.step}"
+            for name, count in theirs.counters.items():
+                if name not in _UNPROMISED_COUNTERS and ours.counters[name] != count:
+                    return f"counter {name!r} ends at {ours.counters[name]}, not {count}"
+        names = (n for n in _differing_metrics(record, calm) if n not in self._timed_metrics)
+        return next((f"metric {name!r} has other values" for name in names), None)
 
 
 def _order(moment: Moment) -> tuple[int, int, int]:
@@ -87,18 +111,10 @@ def first_difference(record: Record, expected: dict[Moment, Digests]) -> Moment 
     return min(differing, key=_order, default=None)
 
 
-def other_difference(record: Record, calm: Record) -> str | None:
-    """Of what a result has beside its arrays. A program that reads the clock may chart it."""
-    for history, answer in calm.answers.items():
-        if record.answers.get(history, answer) != answer:
-            return f"the task of op {history[-1].op} at step {history[-1].step} has another result"
-    for ours, theirs in zip(record.final, calm.final, strict=False):
-        if ours.step != theirs.step:
-            return f"it ends at step {ours.step}, not {theirs.step}"
-        for name, count in theirs.counters.items():
-            if name not in _UNPROMISED_COUNTERS and ours.counters[name] != count:
-                return f"counter {name!r} ends at {ours.counters[name]}, not {count}"
-        for name in () if "clock" in calm.uses else {**theirs.curves, **ours.curves}:
-            if msgpack.encode(ours.curves.get(name)) != msgpack.encode(theirs.curves.get(name)):
-                return f"metric {name!r} has other values"
-    return None
+def _differing_metrics(record: Record, calm: Record) -> list[str]:
+    return [
+        name
+        for ours, theirs in zip(record.final, calm.final, strict=False)
+        for name in {**theirs.curves, **ours.curves}
+        if msgpack.encode(ours.curves.get(name)) != msgpack.encode(theirs.curves.get(name))
+    ]

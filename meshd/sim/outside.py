@@ -1,10 +1,20 @@
 """Fingerprints of all that a program keeps outside its view, by the name its author knows."""
 
+import functools
+import gc
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import FunctionType, GeneratorType, MethodType, ModuleType
+from io import IOBase
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -75,8 +85,21 @@ def _contents(value: Any, own: Mapping[str, object]) -> list[Any]:
                 with suppress(ValueError):  # it is empty
                     cells.append(cell.cell_contents)
             return [value.__defaults__, value.__kwdefaults__, vars(value), cells]
-        case FunctionType() | MethodType():
+        case FunctionType():
             return []
+        case MethodType() | BuiltinMethodType() | MethodWrapperType():
+            return [value.__self__]
+        case functools.partial():
+            return [value.func, value.args, value.keywords]
+        case _ if isinstance(value, type(functools.cache(len))):
+            return [held for held in gc.get_referents(value) if isinstance(held, dict)][:1]
+        case IOBase():
+            with suppress(OSError, ValueError):  # it is closed, or a pipe
+                return [value.tell()]
+            return []
+        case _ if type(value).__module__.startswith("torch") and hasattr(value, "numpy"):
+            with suppress(TypeError, RuntimeError):  # numpy lacks its dtype or layout
+                return [value.numpy(force=True)]
         case Iterator():
             with suppress(Exception):  # whatever will not tell its position is passed over
                 return list(value.__reduce__()[1:])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from random import Random
 
+from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.relay.links import ROUND_BOUND_S, Link
 
 
@@ -56,7 +57,7 @@ _MIX: dict[Kind, tuple[int, tuple[Point, ...]]] = {
     Kind.STOP: (2, _OF_MEMBERS),
     Kind.UPGRADE: (1, _OF_MEMBERS),
 }
-_SHARE_OF_SEEDS = {Kind.KILL: 0.5, Kind.STALL: 0.3, Kind.SLOW_LINK: 0.3, Kind.TASK: 0.25}
+_SHARE_OF_SEEDS = {Kind.KILL: 0.4, Kind.STALL: 0.3, Kind.SLOW_LINK: 0.3, Kind.TASK: 0.25}
 _USUAL_SHARE = 0.12
 _CLOSE_ON_THE_LAST = 0.4  # bugs live where one fault meets the handling of another
 
@@ -68,7 +69,7 @@ _STORIES = {
     Kind.DAEMON_KILL: "the daemon is killed",
     Kind.TORN_WRITE: "the power fails and tears the file",
     Kind.FAILED_WRITE: "the disk is full",
-    Kind.TASK: "a client sends op {op} with argument {arg}",
+    Kind.TASK: "a client sends {task}",
     Kind.STOP: "a client stops the group for {ms} ms",
     Kind.UPGRADE: "a client upgrades the group to the same code",
 }
@@ -88,7 +89,9 @@ class Fault:
 
     def told(self, step: int) -> str:
         who = "the daemon" if self.rank is None else f"rank {self.rank}"
-        what = _STORIES[self.kind].format(ms=round(self.seconds * 1000), op=self.op, arg=self.arg)
+        data = {OP_REQUEST: "the request", OP_INPUT: "the input"}.get(self.op)
+        task = f"{data} '{self.arg}\\n'" if data else f"op {self.op} with argument {self.arg}"
+        what = _STORIES[self.kind].format(ms=round(self.seconds * 1000), task=task)
         return f"at step {step}, when {who} {self.point}, {what}"
 
 
@@ -120,6 +123,7 @@ class Bounds:
     steps: int
     rounds_per_step: float
     kinds: Collection[Kind]
+    ops: tuple[int, ...]  # for tasks
     pace: dict[str, float]  # the fields of `Pace` that the user has fixed
 
 
@@ -136,15 +140,19 @@ def draw(seed: int, bounds: Bounds) -> Plan:
             kinds += [kind] * random.randint(1, most)
     random.shuffle(kinds)
     faults: list[Fault] = []
-    for number, kind in enumerate(kinds, 1):
+
+    def add(kind: Kind, step: int, point: Point) -> None:
+        rank = random.randrange(bounds.size) if point in _OF_MEMBERS else None
+        seconds, op = ROUND_BOUND_S * random.uniform(1.05, 2.2), random.choice(bounds.ops)
+        faults.append(Fault(kind, step, point, rank, seconds, op, len(faults) + 1))
+
+    for kind in kinds:
         step = random.randrange(max(1, bounds.steps))
         if faults and random.random() < _CLOSE_ON_THE_LAST:
             step = faults[-1].step + random.choice((0, 0, 1, bounds.steps // 10))
-        point = random.choice(_MIX[kind][1])
-        rank = random.randrange(bounds.size)
-        seconds = ROUND_BOUND_S * random.uniform(1.05, 2.2)
-        where = rank if point in _OF_MEMBERS else None
-        faults.append(Fault(kind, step, point, where, seconds, random.choice((3, 3, 4)), number))
+        add(kind, step // 2 if kind is Kind.TASK else step, random.choice(_MIX[kind][1]))
+    if Kind.TASK in kinds:  # what a task has done is put to the test only by a later recovery
+        add(Kind.KILL, bounds.steps - 1 - random.randrange(1 + bounds.steps // 8), Point.STEP)
 
     linkless = direct or bounds.size == 1
     kept = [f for f in faults if f.kind in bounds.kinds]

@@ -112,9 +112,13 @@ class Process(Child):
         modules = sys.modules
         modules.update(self.modules)
         count, self._caller = len(modules), getcurrent()
+        if torch := modules.get("torch"):
+            self.ambient.enter(torch)
         try:
             self._thread.switch()
         finally:
+            if torch := modules.get("torch"):
+                self.ambient.leave(torch)
             if self.importing or len(modules) != count:
                 self.modules = take_modules(self.world.subject.spec.image)
             else:

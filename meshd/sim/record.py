@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from meshd.errors import Error
+from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.sim.plan import Fault
 from meshd.worker.messages import Snapshot
 
@@ -18,6 +19,11 @@ class Applied(NamedTuple):
     step: int
     op: int
     arg: int
+
+    @property
+    def data(self) -> bytes | None:
+        """A request or an input spells out its argument."""
+        return b"%d\n" % self.arg if self.op in (OP_REQUEST, OP_INPUT) else None
 
 
 History = tuple[Applied, ...]
@@ -53,6 +59,7 @@ class Capture(NamedTuple):
 class Sign(Enum):
     BROKEN = auto()  # one of the runtime's invariants
     CONSTRUCTOR = auto()
+    REBOUND = auto()  # an attribute no longer refers to the view
     DIVERGED = auto()
     DIFFERS = auto()
     FAILED = auto()
@@ -80,8 +87,8 @@ class Record:
     fired: list[tuple[Fault, int]] = field(default_factory=list)  # each with its step
     seen: list[tuple[Moment, Digests]] = field(default_factory=list)
     captures: list[tuple[Moment, Capture]] = field(default_factory=list)
-    answers: dict[History, int] = field(default_factory=dict)  # rank 0's, to each last task
-    acknowledged: list[tuple[Applied, int]] = field(default_factory=list)
+    answers: dict[History, int | bytes] = field(default_factory=dict)  # rank 0's, to each last task
+    acknowledged: list[tuple[Applied, int | bytes]] = field(default_factory=list)
     changed_answer: str | None = None
     history: History = ()  # of the last commit
     final: tuple[Snapshot, ...] = ()

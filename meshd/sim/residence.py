@@ -1,14 +1,16 @@
 """The real worker's stay in an epoch, on simulated hardware and under observation."""
 
 from bdb import BdbQuit
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from meshd import native
 from meshd.mailbox.gauges import STEP
-from meshd.mailbox.tickets import Status
+from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST, Status
 from meshd.mailbox.view import Array
 from meshd.program.base import Program
 from meshd.program.context import State
@@ -87,11 +89,23 @@ class SimulatedResidence(Residence):
         device = self._device = super()._make_device(cls, exchange, state)
         if before:
             self._check_constructor(*before)
-        self._run_task = device.task
-        device.task = self._task  # type: ignore[method-assign]
+        self._intercept(device)
+        return device
+
+    def _intercept(self, device: Device) -> None:
+        task, request, put_input = device.task, device.request, device.put_input
+        vars(device).update(
+            task=lambda op, arg: self._apply(op, arg, lambda: task(op, arg)),
+            request=lambda body: self._apply(OP_REQUEST, int(body), lambda: request(body)),
+            put_input=lambda data: self._apply(OP_INPUT, int(data), lambda: put_input(data)),
+        )
         if device.stepper:
             self._new_step, device.stepper.new_step = device.stepper.new_step, self._step
-        return device
+        self._view = np.frombuffer(device.state.view, np.uint8)
+        self._bound = [n for n, it in _arrays_of(device.program) if self._in_view(it)]
+
+    def _in_view(self, array: NDArray[Any]) -> bool:
+        return np.may_share_memory(array, self._view)
 
     def _check_constructor(self, view: bytes, counters: list[int]) -> None:
         state, manifest = self._device.state, self._launch.spec.manifest
@@ -119,16 +133,16 @@ class SimulatedResidence(Residence):
         self._compute("step", step)
         return self._new_step()
 
-    def _task(self, op: int, arg: int) -> int:
+    def _apply(self, op: int, arg: int, run: Callable[[], int | bytes]) -> int | bytes:
         step = self._gauges.words[STEP]
         if not self._device.stepper:
             self._compute("compute", step)
-            return self._run_task(op, arg)
+            return run()
         if self._world.probe:
             self._observe(step)
         if not self._device.state.finished:
             self._history += (Applied(step, op, arg),)
-        result = self._run_task(op, arg)
+        result = run()
         if self._process.rank == 0:
             self._world.record.answers[self._history] = result
         return result
@@ -147,6 +161,9 @@ class SimulatedResidence(Residence):
         if isinstance(message, messages.Committed):
             moment, digests = self._observe(message.snapshot.step, always=True)
             message.snapshot.counters[MARK] = self._world.checks.mark(moment, digests)
+            for name, array in _arrays_of(self._device.program):
+                if name in self._bound and not self._in_view(array):
+                    self._world.end(Sign.REBOUND, f"self.{name}")
             self._process.reach(Point.COMMIT)
 
     def _observe(self, step: int, *, always: bool = False) -> tuple[Moment, Digests]:
@@ -166,6 +183,10 @@ class SimulatedResidence(Residence):
             )
             record.captures.append((moment, capture))
         return moment, digests
+
+
+def _arrays_of(program: Program) -> list[tuple[str, NDArray[Any]]]:
+    return [(name, it) for name, it in vars(program).items() if isinstance(it, np.ndarray)]
 
 
 def _digests(state: State, arrays: tuple[Array, ...]) -> Digests:

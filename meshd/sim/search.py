@@ -6,7 +6,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from typing import Any, cast
@@ -15,6 +15,7 @@ import msgspec
 
 from meshd.errors import Error, InputError
 from meshd.mailbox.region import Budget
+from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.program.image import open_scratch
 from meshd.program.loader import load_class, take_modules
 from meshd.program.spec import Wish, prepare
@@ -54,7 +55,11 @@ class Search:
         self.judge = judge = Judge(subject, replace(Pace(), **pace))
         if isinstance(judge.baseline.error, InputError):
             raise judge.baseline.error
-        self._bounds = Bounds(subject.spec.size, judge.steps, judge.rounds_per_step, kinds, pace)
+        spec, ops = subject.spec, [3, 3, 4]
+        ops += [OP_REQUEST] * 3 * subject.has_request + [OP_INPUT] * 3 * bool(spec.manifest.input)
+        self._bounds = Bounds(
+            spec.size, judge.steps, judge.rounds_per_step, kinds, tuple(ops), pace
+        )
 
     def try_seed(self, seed: int) -> tuple[list[Kind], Sign | None]:
         record = self.judge.try_out(draw(seed, self._bounds))
@@ -110,20 +115,22 @@ def open_subject(wish: Wish) -> Iterator[Subject]:
                 f"--steps times -n can be at most {MAX_MEMBER_STEPS:,} in a simulation"
             )
         stack.enter_context(virtualised())
+        stack.enter_context(chdir("."))  # and back, if the program has moved
         stack.callback(setattr, sys, "path", sys.path.copy())
-        has_step = _has_step(spec.image, spec.source)
+        methods = _methods(spec.image, spec.source)
+        has_step = "step" in methods
         spec = msgspec.structs.replace(spec, size=wish.size, steps=steps if has_step else None)
         gc.freeze()  # what is imported so far stays, which makes later collections quick
         stack.callback(gc.unfreeze)
-        yield Subject(spec, steps, has_step, scratch, Budget().limit_bytes)
+        yield Subject(spec, steps, has_step, "request" in methods, scratch, Budget().limit_bytes)
 
 
-def _has_step(image: str, source: str) -> bool:
+def _methods(image: str, source: str) -> list[str]:
     try:
         with muted(True):
-            return hasattr(load_class(image, source), "step")
+            return dir(load_class(image, source))
     except (Exception, SystemExit):  # the first launch will report it
-        return True
+        return ["step"]
     finally:
         take_modules(image)
 

@@ -27,6 +27,7 @@ class Subject:
     spec: Spec
     steps: int  # for a program without `step`, the number of tasks
     has_step: bool
+    has_request: bool
     scratch: Path
     memory_bytes: int
 

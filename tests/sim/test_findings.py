@@ -46,6 +46,29 @@ MISTAKES = {
         "hidden_state",
         "global generator of np.random",
     ),
+    "in a cached function": (
+        STEP.format("next(__import__('sibling').numbers())"),
+        "hidden_state",
+        "numbers, a global of sibling.py",
+    ),
+    "in a copy": (
+        STEP.format(1) + "    self.v = self.v + 1",
+        "hidden_state",
+        "self.v was an array",
+    ),
+    "behind a metric, beside a timer": (
+        "n = 0"
+        + STEP.format(1)
+        + "    self.n += 1; ctx.metric('n', self.n); ctx.metric('t', time.time())",
+        "hidden_state",
+        "metric 'n'",
+    ),
+    "set by a request": (
+        "gain = 1\ndef request(self, body):\n    self.gain = 7\n    return body"
+        + STEP.format("self.gain"),
+        "hidden_state",
+        "self.gain",
+    ),
     "the constructor": (
         "def __init__(self, ctx):\n    self.ctx, self.v = ctx, ctx.array('v', 4, np.int64)\n"
         "    self.v[:] = 1" + STEP.format(1),
@@ -89,13 +112,16 @@ def test_it_is_found_and_named(mistake, write_program):
     body, kind, words = MISTAKES[mistake]
     folder = write_program(body)
     (folder / "sibling.py").write_text(
-        "SEEN = []\ndef bump():\n    SEEN.append(1)\n    return len(SEEN)"
+        "SEEN = []\ndef bump():\n    SEEN.append(1)\n    return len(SEEN)\n"
+        "import functools\nnumbers = functools.cache(lambda: iter(range(999)))"
     )
-    done = cli("sim", folder, "-n", 3, "--steps", 40, "--seeds", 12, "--json")
+    seeds = 30 if "request" in mistake else 8
+    done = cli("sim", folder, "-n", 3, "--steps", 40, "--seeds", seeds, "--json")
     assert done.returncode == 1, done.stderr
     (finding,) = json.loads(done.stdout)["findings"]
     assert finding["kind"] == kind and words in finding["message"], finding
-    assert len(finding["faults"]) == (kind in ("hidden_state", "constructor"))
+    usually = int(kind in ("hidden_state", "constructor"))
+    assert len(finding["faults"]) == {"in a copy": 0, "set by a request": 2}.get(mistake, usually)
 
 
 def test_a_replay_shows_the_same_finding_and_stops_at_a_breakpoint(write_program):

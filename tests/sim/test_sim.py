@@ -49,7 +49,7 @@ def test_simulate_raises_a_finding_or_a_refusal(write_program):
 def test_one_seed_gives_one_trace(tmp_path):
     traces = []
     for name in "ab":
-        flags = "--steps", 60, "--seed", 1, "--trace", tmp_path / name
+        flags = "--steps", 60, "--seed", 25, "--trace", tmp_path / name
         assert cli("sim", "train", "-n", 3, *flags).returncode == 0
         traces.append((tmp_path / name).read_bytes())
     assert traces[0] == traces[1]
