@@ -38,8 +38,8 @@ if not TYPE_CHECKING:
     __all__ = list(_HOMES)
 
     def __getattr__(name):
-        if name == "testing":
-            return import_module("meshd.testing")
+        if name in ("testing", "torch"):
+            return import_module(f"meshd.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'meshd' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"meshd.{_HOMES[name]}"), name)

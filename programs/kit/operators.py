@@ -25,8 +25,8 @@ def _unbroadcast(gradient: Array, shape: Shape) -> Array:
     if gradient.shape[1:] != shape:
         padded = (1,) * (gradient.ndim - len(shape)) + shape
         axes = tuple(axis for axis, length in enumerate(padded) if length == 1)
-        return np.add.reduce(gradient, axes).reshape(shape)  # type: ignore[no-any-return]
-    return np.add.reduce(gradient, 0)  # type: ignore[no-any-return]
+        return np.add.reduce(gradient, axes).reshape(shape)
+    return np.add.reduce(gradient, 0)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class MatMul(Operator):
 
 class Add(Operator):
     def forward(self, inputs: list[Array]) -> Array:
-        return inputs[0] + inputs[1]  # type: ignore[no-any-return]
+        return inputs[0] + inputs[1]
 
     def backward(self, index: int, dy: Array, y: Array, inputs: list[Array]) -> Array:
         return _unbroadcast(dy, inputs[index].shape)
@@ -120,7 +120,7 @@ class Softmax(Operator):
         return y
 
     def backward(self, index: int, dy: Array, y: Array, inputs: list[Array]) -> Array:
-        return y * (dy - (dy * y).sum(self.axis, keepdims=True))  # type: ignore[no-any-return]
+        return y * (dy - (dy * y).sum(self.axis, keepdims=True))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from meshd.cli.top import Top, sparkline
-from support.daemons import cli
+from support.daemons import SHIPPED, cli
 
 
 def test_new_writes_a_program_that_runs_passes_its_test_and_is_plotted(tmp_path):
@@ -25,7 +25,7 @@ def test_the_catalog_shows_descriptions_settings_and_broken_manifests(
     shown = serve("--programs", tmp_path).cli("catalog").stdout
     assert "Does it" in shown and "seed=0  lr=0.5" in shown and "`nodes`" in shown
     without_daemon = json.loads(cli("catalog", "--json").stdout)["programs"]
-    assert [program["name"] for program in without_daemon] == ["hello", "infer", "train"]
+    assert [program["name"] for program in without_daemon] == SHIPPED
 
 
 def test_req_input_and_peek(daemon, write_program):

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from support.daemons import MESHD, cli, until
+from support.daemons import MESHD, SHIPPED, cli, until
 
 ECHO = """
     def task(self, op, arg): return len(self.ctx.take_input()) + self.ctx.param
@@ -103,7 +103,7 @@ def test_a_script_for_the_original_works(port, client):
     assert port.frame("peek it 0x200 3") == b"c\na"
     assert port.frame("peek hello 2 4").startswith(b"err ")
     assert port.frame("peek nobody 0 4") == b'err no program "nobody"\n'
-    assert port.frame("catalog") == b"echo\nhello\ninfer\ntrain\n"
+    assert port.frame("catalog") == "\n".join([*sorted(["echo", *SHIPPED]), ""]).encode()
     assert port.frame("log 1").decode().endswith("hello: stop: stopped at step 0\n")
     status = client.status("it")
     assert status["fields"] == {"head": ord("a")}

@@ -15,6 +15,7 @@ import psutil
 import meshd
 
 MESHD = [sys.executable, "-m", "meshd"]
+SHIPPED = ["fit", "hello", "infer", "ppo", "rans", "train"]
 CHAIN = Path(__file__).parent / "chain"
 
 
