@@ -19,7 +19,6 @@ from meshd.programs.kit.weights import in_memory
 from meshd.programs.ppo.agent import Agent, Batch
 from meshd.programs.ppo.environment import ActionRange, Environment
 from meshd.programs.ppo.moments import Moments
-from meshd.programs.ppo.onnx_policy import save_policy
 from meshd.programs.ppo.program import Ppo
 from meshd.programs.ppo.rollout import assess
 
@@ -203,12 +202,15 @@ def test_an_update_that_is_not_finite_is_skipped_and_learning_goes_on(toy):
     assert len(program.ctx.counted) == 4 and (program.agent.weights.vector != before).any()
 
 
-def test_the_onnx_model_is_the_policy(tmp_path):
+def test_export_writes_the_policy_and_changes_nothing(tmp_path):
     program, rng = started(), np.random.default_rng(0)
     trio.run(program.step)
     program.agent.weights.vector[:] = rng.standard_normal(program.agent.weights.size)
-    save_policy(path := tmp_path / "policy.onnx", program.agent, program.env)
-    onnx.checker.check_model(path, full_check=True)
+    before = [array.tobytes() for array in program.ctx.arrays.values()]
+    trio.run(program.export, tmp_path)
+    assert before == [array.tobytes() for array in program.ctx.arrays.values()]
+    assert (tmp_path / "policy.png").read_bytes().startswith(b"\x89PNG")
+    onnx.checker.check_model(path := tmp_path / "policy.onnx", full_check=True)
     seen = np.float32(rng.standard_normal((200, 2)) * np.geomspace(0.1, 1000, 200)[:, None])
     (actions,) = onnxruntime.InferenceSession(path).run(None, {"observations": seen})
     np.testing.assert_allclose(actions, program.env.action_range(program.agent(seen)), atol=1e-5)

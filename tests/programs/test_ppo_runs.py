@@ -27,37 +27,29 @@ def digest(status):
     return only
 
 
-def test_any_size_gives_the_same_bits_and_the_simulator_finds_nothing():
-    reports = [
-        meshd.testing.simulate("ppo", size, steps=4, seeds=seeds, config=SMALL)
-        for size, seeds in ((1, 1), (2, 8), (3, 1), (4, 1))
-    ]
-    assert reports[1].faults["kill"] > 0
-    assert all((r.digest, r.metrics) == (reports[0].digest, reports[0].metrics) for r in reports)
+def test_no_size_fault_or_resumption_changes_a_bit(tmp_path):
+    three = meshd.testing.simulate("ppo", 3, steps=6, seeds=3, config=SMALL)
+    four = meshd.testing.simulate("ppo", 4, steps=6, seeds=1, config=SMALL)
+    run("--steps", 2, "--checkpoints", tmp_path, **SMALL)
+    two = run("-n", 2, "--chaos", 1, "--checkpoints", tmp_path, **SMALL)
+
+    assert three.faults["kill"] > 0 and two["recoveries"] > 0
+    assert digest(two) == three.digest == four.digest
+    assert two["metrics"] == three.metrics == four.metrics
+    assert (two["step"], two["metrics"]["env_steps"]) == (6, 288)
+    assert {"episode_return", "eval_return", "kl"} < two["metrics"].keys()
 
 
-def test_chaos_and_resuming_at_another_size_change_no_bit(tmp_path):
-    plain = run("--out", tmp_path / "out", **SMALL)
-    assert (plain["step"], plain["metrics"]["env_steps"]) == (6, 288)
-    assert {"episode_return", "eval_return", "kl"} < plain["metrics"].keys()
-    assert (tmp_path / "out/policy.png").read_bytes().startswith(b"\x89PNG")
-    assert mean_return(tmp_path / "out", "Pendulum-v1", episodes=1) < 0
-
-    run("--steps", 2, "--checkpoints", tmp_path / "saved", **SMALL)
-    resumed = run("-n", 2, "--chaos", 1, "--checkpoints", tmp_path / "saved", **SMALL)
-    assert resumed["recoveries"] > 0 and digest(resumed) == digest(plain)
-
-
-def mean_return(folder, name, episodes=100):
+def mean_return(folder, name):
     policy, env = onnxruntime.InferenceSession(folder / "policy.onnx"), gymnasium.make(name)
     total = 0
-    for seed in range(10_000, 10_000 + episodes):
+    for seed in range(10_000, 10_100):
         (observation, _), ended = env.reset(seed=seed), False
         while not ended:
             (actions,) = policy.run(None, {"observations": np.float32([observation])})
             observation, reward, terminated, truncated, _ = env.step(actions[0])
             total, ended = total + reward, terminated or truncated
-    return total / episodes
+    return total / 100
 
 
 @pytest.mark.learn
@@ -75,7 +67,9 @@ def test_the_defaults_reach_the_yardstick(tmp_path, env, seed, floor):
 
 
 @pytest.mark.learn
-def test_mujoco_is_replayed_bit_for_bit():
-    settings = SMALL | {"env": "InvertedPendulum-v5", "env_steps": 10_000}
-    shaken = run("-n", 4, "--chaos", 2, **settings)
-    assert shaken["recoveries"] > 0 and digest(shaken) == digest(run(**settings))
+def test_mujoco_is_replayed_bit_for_bit_at_every_size():
+    settings = SMALL | {"env": "InvertedPendulum-v5", "env_steps": 5000}
+    expected = digest(run(**settings))
+    for size in (1, 2, 3, 4):
+        shaken = run("-n", size, "--chaos", size, **settings)
+        assert shaken["recoveries"] > 0 and digest(shaken) == expected
