@@ -38,7 +38,9 @@ def _load(path: Path) -> tuple[Array, list[str] | None]:
                 )
             names = np.ravel(arrays["columns"]).astype(str)
             return np.asarray(arrays["grid"]), [name.strip().lower() for name in names]
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except OSError as error:
+        raise meshd.InputError(f"{error.strerror or error}: check data.data_path") from None
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise meshd.InputError(
             f"cannot read it ({error}): give a file from numpy.save or numpy.savez, with no objects"
         ) from None
