@@ -1,6 +1,7 @@
 """The settings and their limits. The defaults are in program.toml."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
@@ -9,6 +10,9 @@ import meshd
 from meshd.programs.kit.settings import Count, Positive, Share, checked
 
 MAX_ACTIVATIONS = 2**25  # batch_size * layers * neurons
+MAY_BE_AUTO = {
+    "labelled_rim", "labelled_share", "weight", "viscosity", "train_epochs", "eval_interval_epochs"
+}  # fmt: skip
 
 Auto = Literal["auto"]
 Weight = Annotated[float, Meta(ge=0, le=1e12)]
@@ -63,8 +67,18 @@ def or_else(setting: T | Auto, default: T) -> T:
     return default if isinstance(setting, str) else setting
 
 
+def _with_numbers(key: str, value: Any) -> Any:
+    """meshd reads text that spells a number as one only where the default is a number."""
+    if isinstance(value, Mapping):
+        return {name: _with_numbers(name, inner) for name, inner in value.items()}
+    if key in MAY_BE_AUTO and isinstance(value, str):
+        with suppress(ValueError):
+            return int(value) if value.strip().isdecimal() else float(value)
+    return value
+
+
 def read_settings(config: Mapping[str, Any]) -> Settings:
-    settings = checked(config, Settings)
+    settings = checked(_with_numbers("", config), Settings)
     model = settings.model
     if model.activation.lower() != "tanh":
         raise meshd.InputError(

@@ -171,6 +171,11 @@ def test_a_wrong_setting_is_refused_with_the_cause(tables, message):
         settings(**tables)
 
 
+def test_text_that_spells_a_number_can_replace_auto():
+    read = settings(optimizer={"train_epochs": "16"}, physics={"weight": ".5"})
+    assert (read.optimizer.train_epochs, read.physics.weight) == (16, 0.5)
+
+
 def test_the_rate_decays_over_the_programs_own_length_and_then_stays():
     schedule = Schedule(settings(), flow_of(""))
     assert schedule.steps == 10_000
