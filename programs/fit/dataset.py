@@ -1,6 +1,7 @@
 """A table as a model sees it: inputs in its order, and an expected value for each output."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import meshd
 from meshd.programs.kit.weights import Array
 
 from .archive import read_npz
-from .columns import Columns, listed
+from .columns import Columns, key, listed
 from .model import Model
 from .settings import Settings
 from .table import read_csv
@@ -37,8 +38,9 @@ class Dataset:
     def __init__(self, columns: Columns, loss: str, model: Model | None) -> None:
         metadata = model.metadata if model else {}
         outputs = model.graph.width(model.graph.output) if model else None
+        self._known_inputs = _noted(metadata, "input_columns")
         self.input_names, self.inputs = _in_order(
-            columns.input_names, columns.inputs, _noted(metadata, "input_columns")
+            columns.input_names, columns.inputs, self._known_inputs
         )
         self.target_names, targets = _in_order(
             columns.target_names, columns.targets, _noted(metadata, "target_columns")
@@ -67,6 +69,18 @@ class Dataset:
                 f"{listed(self.classes or self.target_names)}: check `target`"
             )
 
+    def warnings(self) -> list[str]:
+        found = []
+        if self._known_inputs and self._known_inputs != self.input_names:
+            found.append(
+                f"the model was trained on the columns {listed(self._known_inputs)}; the table's "
+                "have other names, and are taken in the table's order"
+            )
+        spellings = Counter(key(str(label)) for label in self.classes)
+        if alike := [label for label in self.classes if spellings[key(str(label))] > 1]:
+            found.append(f"these classes differ only in case, and are kept apart: {listed(alike)}")
+        return found
+
     def expected(self, rows: Array) -> Array:
         if not self.classes:
             return self._targets.take(rows, 0)
@@ -80,13 +94,13 @@ class Dataset:
             "target_columns": self.target_names,
             "classes": self.classes,
         }
-        return {key: json.dumps(names, ensure_ascii=False) for key, names in notes.items()}
+        return {note: json.dumps(names, ensure_ascii=False) for note, names in notes.items()}
 
 
-def _noted(metadata: Mapping[str, str], key: str) -> list[Label]:
+def _noted(metadata: Mapping[str, str], note: str) -> list[Label]:
     """What an earlier run wrote. Another tool may have used the key for something else."""
     try:
-        return msgspec.json.decode(metadata.get(key, "[]"), type=list[Label])
+        return msgspec.json.decode(metadata.get(note, "[]"), type=list[Label])
     except msgspec.DecodeError:
         return []
 

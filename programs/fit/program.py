@@ -53,7 +53,7 @@ class Fit(meshd.Program):
     def init(self) -> None:
         self.learner.init()
         self.first_checksum[0] = self.checksum
-        for warning in self.learner.warnings():
+        for warning in self.data.warnings() + self.learner.warnings():
             self.warn(warning)
 
     async def step(self) -> None:
