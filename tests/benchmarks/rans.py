@@ -7,16 +7,16 @@ import tempfile
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 
 import numpy as np
 import psutil
-from bench import Row, daemon
+from bench import Row, daemon, until
 
 from meshd.programs.rans.flows import KOVASZNAY, kovasznay
 
 TURNS = 5
-STEPS, PEER_STEPS, WARM_STEPS = 300, 60, 10  # ours are whole intervals between evaluations
+PEER_STEPS, WARM_STEPS = 50, 10
 BATCH_SIZE, WIDTHS = 256, (2, 32, 32, 32, 32, 6)
 
 
@@ -41,12 +41,20 @@ def _faster(measure, ours, peer, target):
 def _load(client, name, members, settings=None):
     """Gives a function that measures the group's steps a second."""
     client.load("rans", name=name, n=members, steps=10**6, set=settings or {})
-    client.advance(name, WARM_STEPS)
+    client.stop(name)
 
-    def rate(steps=STEPS):
-        began = perf_counter()
-        client.advance(name, steps)
-        return steps / (perf_counter() - began)
+    def reading():
+        return client.status(name)["members"][0]["counters"]["steps"], perf_counter()
+
+    def rate(window_s=1):
+        stopped_at, _ = reading()
+        client.start(name)
+        until(lambda: reading()[0] > stopped_at + WARM_STEPS)
+        first = reading()
+        sleep(window_s)
+        steps, seconds = np.subtract(reading(), first)
+        client.stop(name)
+        return steps / seconds
 
     return rate
 
@@ -56,7 +64,7 @@ def _ten_times_the_data():
     with tempfile.TemporaryDirectory() as folder, daemon() as (client, _):
         for name, shape in (("large", (408, 307)), ("small", (129, 97))):
             np.save(path := Path(folder, f"{name}.npy"), kovasznay(*shape))
-            step_ms.append(1e3 / _load(client, name, 1, {"data.data_path": str(path)})(700))
+            step_ms.append(1e3 / _load(client, name, 1, {"data.data_path": str(path)})(4))
             (member,) = client.status(name)["members"]
             megabytes.append(psutil.Process(member["pid"]).memory_info().rss / 1e6)
     for what, unit, (large, small) in (("a step", "ms", step_ms), ("memory", "MB", megabytes)):
