@@ -25,7 +25,7 @@ def read_npz(path: Path, target: Sequence[str], ignore: Sequence[str]) -> Column
             names = [entry.filename.removesuffix(".npy") for entry in entries]
             inputs, targets = choose(names, target, ignore)
             arrays = {names[at]: _read(archive, entries[at]) for at in inputs + targets}
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise meshd.InputError(f"it is no sound .npz file ({error}): use numpy.savez") from None
 
     lengths = {name: len(array) for name, array in arrays.items()}

@@ -54,8 +54,7 @@ class Graph:
 
 def refuse_other_operators(graph: onnx.GraphProto) -> None:
     used = {
-        node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        for node in graph.node
+        f"{node.domain}.{node.op_type}".removeprefix("ai.onnx").lstrip(".") for node in graph.node
     }
     if others := sorted(used - {*OPERATORS, "Constant"}):
         hint = ". If PyTorch made it, export a fixed batch size" if "Shape" in others else ""

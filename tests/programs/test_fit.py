@@ -175,20 +175,28 @@ def test_a_checkpoint_is_refused_once_external_data_has_changed(config, tmp_path
 
 
 @pytest.mark.learn
-def test_digits_reach_96_percent_with_one_digest_whatever_happens(tmp_path):
+@pytest.mark.parametrize("seed", range(3))
+def test_digits_reach_96_percent(tmp_path, seed):
     x, digit = pytest.importorskip("sklearn.datasets").load_digits(return_X_y=True)
     x, held_out = np.float32(x / 16), np.arange(len(x)) % 5 == 0
     np.savez(data := tmp_path / "digits.npz", x=x[~held_out], digit=digit[~held_out])
-    command = [
-        *flags({"data": data, "target": "digit", "layers": [64], "epochs": 60, "batch_size": 64}),
-        *flags({"loss": "cross_entropy", "optimizer": "adam"}),
-    ]
-    for seed in (2, 1, 0):
-        alone = run_json("fit", *command, f"--set=seed={seed}", "--out", tmp_path / "out")
-        predicted = outputs(tmp_path / "out/model.onnx", x[held_out]).argmax(1)
-        print(f"digits, seed {seed}: {(accuracy := np.mean(predicted == digit[held_out])):.2%}")
-        assert accuracy >= 0.96
-    for size in (2, 3, 4):
-        assert digest(run_json("fit", *command, "-n", size)) == digest(alone)
-    chaotic = run_json("fit", *command, "-n", 3, "--chaos", 7)
-    assert chaotic["recoveries"] and digest(chaotic) == digest(alone)
+    config = {
+        "data": data, "target": "digit", "layers": [64], "epochs": 60, "batch_size": 64,
+        "loss": "cross_entropy", "optimizer": "adam", "seed": seed,
+    }  # fmt: skip
+    run_json("fit", *flags(config), "--out", tmp_path / "out")
+    predicted = outputs(tmp_path / "out/model.onnx", x[held_out]).argmax(1)
+    print(f"digits, seed {seed}: {(accuracy := np.mean(predicted == digit[held_out])):.2%}")
+    assert accuracy >= 0.96
+
+
+@pytest.mark.learn
+def test_one_digest_at_any_size(config):
+    assert len({digest(run_json("fit", *flags(config), "-n", n)) for n in (1, 2, 3, 4)}) == 1
+
+
+@pytest.mark.learn
+def test_chaos_changes_no_bit(config):
+    command = ["fit", *flags(config), "--steps", 1500]
+    chaotic = run_json(*command, "-n", 2, "--chaos", 7)
+    assert chaotic["recoveries"] and digest(chaotic) == digest(run_json(*command))
