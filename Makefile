@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH ?= torch==2.13.0
 NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
 
 .PHONY: run test lint sanitize install-check soak learn fuzz bench clean
@@ -26,7 +27,7 @@ soak: .venv/installed-dev  ## 1,000 worker kills, 50 daemon kills and 10,000 sim
 	$(BIN)/pytest -m soak -s
 
 learn: .venv/installed-dev  ## Train fit, rans and ppo to their yardsticks
-	$(BIN)/pip install --quiet 'gymnasium[mujoco]' onert==0.1.0 circle-schema
+	$(BIN)/pip install --quiet $(TORCH) onnxscript 'gymnasium[mujoco]' onert==0.1.0 circle-schema
 	$(BIN)/pytest -m learn -s
 
 fuzz: .venv/installed-dev  ## The parsers under atheris, for SECONDS
@@ -54,5 +55,5 @@ $(BIN)/pip:
 
 .venv/installed-bench: .venv/installed-dev
 	bash tests/benchmarks/install_open_mpi.sh .venv/openmpi
-	$(BIN)/pip install --quiet mpi4py
+	$(BIN)/pip install --quiet mpi4py $(TORCH) stable-baselines3
 	@touch $@

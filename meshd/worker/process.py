@@ -16,15 +16,18 @@ from meshd.relay.links import Link, Links
 from meshd.worker import messages
 from meshd.worker.channel import Channel
 
-# A BLAS sums in another order with another number of threads.
 ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONIOENCODING": "utf-8:backslashreplace",
+    # A BLAS sums in another order with another number of threads.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "BLIS_NUM_THREADS": "1",
     "NUMEXPR_NUM_THREADS": "1",
+    # glibc would hand a step's temporary arrays back to the kernel, and fault them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 
 

@@ -14,6 +14,9 @@ import numpy as np
 import psutil
 import trio
 from bench import PROGRAMS, TURNS, Row, daemon, in_turns, open_mpi, until, warm
+from fit import fit
+from ppo import ppo
+from rans import rans
 from simulator import sim
 
 import meshd
@@ -220,4 +223,4 @@ def scale():
         yield Row(measure, f"{ours:.1f} {unit}", f"{peer:.1f} {unit}", ours / peer, 8)
 
 
-MEASURES = (allreduce, call, cpu, recovery, commits, task, scale, sim)
+MEASURES = (allreduce, call, cpu, recovery, commits, task, scale, sim, fit, rans, ppo)
