@@ -56,4 +56,6 @@ $(BIN)/pip:
 .venv/installed-bench: .venv/installed-dev
 	bash tests/benchmarks/install_open_mpi.sh .venv/openmpi
 	$(BIN)/pip install --quiet mpi4py $(TORCH) stable-baselines3
+	$(PYTHON) -m venv .venv/nengo
+	.venv/nengo/bin/pip install --quiet nengo==4.1.0 nengo-loihi==1.1.0 "numpy==1.26.*" scipy
 	@touch $@

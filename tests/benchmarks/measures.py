@@ -18,6 +18,7 @@ from fit import fit
 from ppo import ppo
 from rans import rans
 from simulator import sim
+from spike import spike
 
 import meshd
 
@@ -223,4 +224,4 @@ def scale():
         yield Row(measure, f"{ours:.1f} {unit}", f"{peer:.1f} {unit}", ours / peer, 8)
 
 
-MEASURES = (allreduce, call, cpu, recovery, commits, task, scale, sim, fit, rans, ppo)
+MEASURES = (allreduce, call, cpu, recovery, commits, task, scale, sim, fit, rans, ppo, spike)

@@ -1,0 +1,57 @@
+"""One chip: the cores that were allocated to it, and its share of each step's round."""
+
+import numpy as np
+
+from .neurons import Allocate, Array, Neurons
+from .probes import readouts
+from .synapses import Synapses
+from .wiring import Wiring
+
+
+class Report:
+    """What a step's round carries. Each chip fills in its own neurons and leaves the others zero,
+    so the sum over chips is the whole."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        probed = max((readout.words.stop for readout in readouts(wiring).values()), default=0)
+        self.words = np.zeros(1 + probed + -(-wiring.neuron_count // 4), np.int32)
+        self.overflows, self.probed = self.words[:1], self.words[1 : 1 + probed]
+        self.spiked = self.words[1 + probed :].view(np.bool_)[: wiring.neuron_count]
+
+
+class Chip:
+    def __init__(self, wiring: Wiring, cores: list[int], allocate: Allocate) -> None:
+        places, start = {}, 0
+        for core in cores:
+            places[core] = slice(start, start := start + len(wiring.neurons[core]))
+        nothing = np.empty(0, np.int64)
+        self._numbers = np.concatenate([nothing, *(wiring.neurons[core] for core in cores)])
+        parameters = {
+            key: np.concatenate([nothing, *(wiring.parameters[core][key] for core in cores)])
+            for key in wiring.parameters[0]
+        }
+        self._neurons = Neurons(parameters, allocate)
+        bundles = {n: bundle for n, bundle in enumerate(wiring.bundles) if bundle.core in places}
+        self.synapses = Synapses(bundles, places, wiring.line_count, allocate)
+
+        self.report = Report(wiring)
+        self._taps: list[tuple[Array, Array]] = []
+        for readout in readouts(wiring).values():
+            if (core := wiring.cores[readout.probe.block]) in places:
+                neurons = wiring.neurons[core]
+                source = {
+                    "current": self._neurons.current[places[core]],
+                    "voltage": self._neurons.voltage[places[core]],
+                    "spiked": self.report.spiked[neurons.start : neurons.stop],
+                }[readout.probe.key]
+                self._taps.append((source, self.report.probed[readout.words]))
+
+    def step(self, lines: Array) -> None:
+        """Take the spikes that arrive, and write `report` afresh."""
+        spiking, overflows = self._neurons.step(self.synapses.deliver(lines))
+        report = self.report
+        report.words.fill(0)
+        report.overflows[0] = overflows
+        report.spiked[self._numbers[spiking]] = True
+        for source, words in self._taps:
+            words[:] = source

@@ -1,0 +1,150 @@
+"""Building a network from time constants, and keeping it in a file."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import meshd
+
+from . import form
+
+MAX_FILE_BYTES = 512 << 20
+THRESHOLD = 2**17  # leaves a weight room to be 16 thresholds, and a voltage 64
+ERROR_SCALE = 100
+
+
+def decay(dt: float, tau_s: ArrayLike) -> NDArray[Any]:
+    """The share of a quantity that is lost in one step."""
+    with np.errstate(divide="ignore"):
+        return -np.expm1(-dt / np.asarray(tau_s, float))
+
+
+def whole(values: ArrayLike, what: str) -> Any:
+    numbers = np.asarray(values, float)
+    if not (np.abs(numbers) < 2**62).all():
+        raise meshd.InputError(f"{what} must be finite, and of a size that a chip can hold")
+    return np.rint(numbers).astype(np.int64).tolist()
+
+
+def decays(lost_u: ArrayLike, lost_v: ArrayLike) -> dict[str, Any]:
+    """A chip takes one 4096th more off the current than it is told to."""
+    decay_u = np.maximum(4096 * np.asarray(lost_u) - 1, 0)
+    return {
+        "decay_u": whole(decay_u, "a time constant"),
+        "decay_v": whole(4096 * np.asarray(lost_v), "a time constant"),
+    }
+
+
+class Network:
+    """Inputs, blocks of neurons, connections and probes, each known by its name.
+
+    A neuron follows `tau_syn du/dt = -u + Σ weight δ(spike)` and `tau_mem dv/dt = -v + u + bias`,
+    or without a leak `dv/dt = u + bias`. It spikes when v passes 1.
+    """
+
+    def __init__(self, dt: float = 0.001) -> None:
+        if not 0 < dt < math.inf:
+            raise meshd.InputError(f"dt must be a time above 0, not {dt}")
+        self._dt = dt
+        self._form = form.Form([])
+        self._gains: dict[str, float] = {}  # by block: from a weight to the chip's
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], dt: float = 0.001) -> "Network":
+        """From JSON or, with `dt`, from NIR."""
+        network = cls(dt)
+        network._form, _ = read_form(Path(path), dt)
+        return network
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_bytes(msgspec.json.encode(self._form))
+
+    def add_input(self, name: str, size: int, spikes: ArrayLike = ()) -> None:
+        """`spikes` are those known beforehand, as pairs of a step and an index."""
+        pairs = whole(spikes, f"the spikes of input {name!r}")
+        self._form.inputs.append(form.Input(name, int(size), [tuple(pair) for pair in pairs]))
+
+    def add_block(
+        self, name: str, size: int, *, tau_syn_s: float = 0.005, tau_mem_s: float | None = 0.02,
+        refractory_s: float = 0.0, bias: ArrayLike = 0.0,
+    ) -> None:  # fmt: skip
+        dt = self._dt
+        if not (tau_syn_s >= 0 and refractory_s >= 0 and (tau_mem_s is None or tau_mem_s > 0)):
+            raise meshd.InputError(f"block {name!r}: a time constant cannot be negative")
+        lost_u, lost_v = decay(dt, tau_syn_s), 0.0 if tau_mem_s is None else decay(dt, tau_mem_s)
+        gain = THRESHOLD * float(lost_v or dt)
+        self._gains[name] = gain * float(lost_u) / dt
+        block = form.Block(
+            name, int(size), **decays(lost_u, lost_v), threshold=THRESHOLD,
+            refractory=1 + whole(refractory_s / dt, "refractory_s"),
+            bias=whole(gain * np.asarray(bias), f"the bias of block {name!r}"),
+        )  # fmt: skip
+        self._form.blocks.append(block)
+
+    def connect(
+        self, source: str, target: str, weights: ArrayLike, *, learning_rate: float | None = None,
+        tau_trace_s: float = 0.01,
+    ) -> None:  # fmt: skip
+        """`weights[from][to]`. With a `learning_rate`, an error of 1 moves a weight that far for
+        each spike that has crossed it."""
+        if target not in self._gains:
+            raise meshd.InputError(f"add_block({target!r}, ...) comes before connections to it")
+        gain, lost = self._gains[target], float(decay(self._dt, tau_trace_s))
+        matrix = whole(gain * np.asarray(weights), f"the weights from {source!r} to {target!r}")
+        connection = form.Connection(source, target, matrix)
+        if learning_rate is not None:
+            rate = learning_rate * gain * lost / ERROR_SCALE
+            connection.learning = form.Learning(rate, round(4096 * lost))
+        self._form.connections.append(connection)
+
+    def probe(
+        self, name: str, block: str, key: Literal["current", "voltage", "spiked"] = "spiked", *,
+        weights: ArrayLike | None = None, tau_s: float = 0.0,
+    ) -> None:  # fmt: skip
+        """`weights[neuron][output]` are applied first, and then a low-pass filter."""
+        matrix = None if weights is None else np.asarray(weights, float).tolist()
+        self._form.probes.append(form.Probe(name, block, key, matrix, tau_s / self._dt))
+
+
+def read_form(path: Path, dt: float) -> tuple[form.Form, dict[str, float]]:
+    """Also returns the errors of quantising, if there was any of that."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise meshd.InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
+        data = path.read_bytes()
+    except OSError as error:
+        raise meshd.InputError(f"cannot read the network {path}: {error.strerror}") from None
+    if data.startswith(b"\x89HDF"):
+        from .from_nir import read_nir
+
+        return read_nir(path, dt)
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        network = msgspec.json.decode(text, type=form.Form, strict=False)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise meshd.InputError(f"{path} is no network in JSON or NIR: {error}") from None
+    if network.version != form.VERSION:
+        raise meshd.InputError(f"{path} has version {network.version}, not {form.VERSION}")
+    return network, {}
+
+
+def built_in() -> form.Form:
+    """Two bursts of input each set a wave running down a chain of three blocks."""
+    network, size = Network(), 32
+    lanes = np.arange(size)
+    bursts = [
+        (start + 3 * lane + beat, lane) for start in (5, 150) for lane in lanes for beat in (0, 2)
+    ]
+    network.add_input("sweep", size, bursts)
+    source = "sweep"
+    for name in ("first", "second", "third"):
+        network.add_block(name, size, refractory_s=0.004, bias=0.5)
+        network.connect(source, name, 0.02 * np.maximum(0, 1 - np.abs(lanes - lanes[:, None]) / 2))
+        network.probe(source := name, name)
+    network.probe("voltage", "third", "voltage")
+    return network._form

@@ -1,0 +1,62 @@
+"""The integer neuron model, for all the neurons of one chip at once."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+Allocate = Callable[[str, tuple[int, ...], DTypeLike], Array]
+
+
+def decay_in_place(x: Array, kept: Array | float) -> None:
+    """sign(x) ⌊|x| k / 4096⌋, with `kept` = k / 4096. A double holds the product exactly, and the
+    cast rounds towards zero."""
+    np.multiply(x, kept, out=x, casting="unsafe")
+
+
+def _wrap(x: Array, bits: int) -> int:
+    """Wrap to this many signed bits, and count the values that needed it."""
+    half = 1 << bits - 1
+    if -half <= x.min(initial=0) and x.max(initial=0) < half:
+        return 0
+    count = np.count_nonzero((x < -half) | (x >= half))
+    x[:] = (x + half & 2 * half - 1) - half
+    return int(count)
+
+
+class Neurons:
+    def __init__(self, parameters: Mapping[str, Array], allocate: Allocate) -> None:
+        size = len(parameters["bias"])
+        self.current = allocate("current", (size,), np.int32)
+        self.voltage = allocate("voltage", (size,), np.int32)
+        self._resting = allocate("refractory", (size,), np.int32)
+        self._kept_u = (4095 - parameters["decay_u"]) / 4096
+        self._kept_v = (4096 - parameters["decay_v"]) / 4096
+        self._bias, self._vmin, self._vmax, self._threshold, self._refractory = (
+            parameters[key].astype(np.int32)
+            for key in ("bias", "vmin", "vmax", "threshold", "refractory")
+        )
+
+    def step(self, q: Array) -> tuple[Array, int]:
+        """Given the summed weights of arriving spikes: who spikes, and how many values overflow."""
+        u, v, resting = self.current, self.voltage, self._resting
+        overflows = _wrap(q, 22)
+
+        decay_in_place(u, self._kept_u)
+        u += q.astype(np.int32, copy=False)
+        overflows += _wrap(u, 24)
+
+        drive = u + self._bias
+        overflows += _wrap(drive, 24)
+        decay_in_place(v, self._kept_v)
+        v += drive
+        np.minimum(np.maximum(v, self._vmin, out=v), self._vmax, out=v)
+        v *= resting == 0
+
+        spiking = (v > self._threshold).nonzero()[0]
+        v[spiking] = 0
+        resting[spiking] = self._refractory[spiking]
+        resting -= resting > 0
+        return spiking, overflows

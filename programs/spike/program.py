@@ -1,0 +1,147 @@
+"""A spiking network, with one chip to a member. Spikes cross chips in each step's round."""
+
+import zipfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta, Struct
+
+import meshd
+from meshd.programs.kit.settings import Positive, checked
+
+from . import raster
+from .chip import Chip
+from .inbox import Inbox
+from .messages import WORD
+from .network import built_in, read_form
+from .neurons import Array
+from .probes import readouts
+from .stimulus import Schedule, add_spikes
+from .wiring import Wiring
+
+MAX_HISTORY_BYTES = 1 << 30
+RASTER_NEURONS = 512
+
+
+class Settings(Struct):
+    network: str
+    input: str
+    dt: Positive
+    allocator: str
+    max_spikes_per_step: Annotated[int, Meta(ge=0, le=100_000)]
+    history: Annotated[int, Meta(ge=0)]
+
+
+class Spike(meshd.Program):
+    def __init__(self, ctx: meshd.Context) -> None:
+        self.ctx = ctx
+        self.settings = settings = checked(ctx.config, Settings)
+        network, self.quantised = (
+            read_form(Path(settings.network), settings.dt) if settings.network else (built_in(), {})
+        )
+        rows = add_spikes(network, Path(settings.input)) if settings.input else 0
+        self.wiring = wiring = Wiring(network)
+        self.schedule = Schedule(wiring)
+        chips = wiring.allocate(ctx.size, settings.allocator)
+        cores = [core for core, chip in enumerate(chips) if chip == ctx.rank]
+        self.spiked = ctx.array("spiked", wiring.neuron_count, np.bool_)
+        self.chip = Chip(wiring, cores, lambda *array: ctx.array(*array, local=True))
+        self.inbox = Inbox(ctx, wiring, settings.max_spikes_per_step)
+
+        length = rows or max(100, -(-self.schedule.last_step // 100) * 100)
+        if not settings.history:
+            ctx.default_steps(length)
+        self._make_history(settings.history or (length if ctx.steps is None else ctx.steps))
+        self.warned = ctx.array("warned", 2, np.bool_)  # of overflows, and of dropped spikes
+
+    def _make_history(self, steps: int) -> None:
+        """Two rings, in which step t has row (t - 1) modulo their length."""
+        words = len(self.chip.report.probed)
+        if steps * words * WORD.itemsize > MAX_HISTORY_BYTES:
+            raise meshd.InputError(
+                f"{steps:,} steps of {words:,} probed neurons are past the limit of "
+                f"{MAX_HISTORY_BYTES >> 20} MiB; probe less, or keep only the last `history` steps"
+            )
+        self.probed = self.ctx.array("probed", (max(1, steps), words), WORD)
+        self.drawn = slice(None, None, -(-self.wiring.neuron_count // RASTER_NEURONS))
+        shape = max(1, min(steps, raster.MAX_STEPS)), len(self.spiked[self.drawn])
+        self.raster = self.ctx.array("raster", shape, np.bool_)
+
+    def init(self) -> None:
+        for learner in self.chip.synapses.learners:
+            learner.weights[:] = learner.bundle.weights
+        if self.quantised:
+            self.ctx.metric("quantisation_error", max(self.quantised.values()))
+            errors = (f"{error:.2%} in {what}" for what, error in self.quantised.items())
+            self._say(f"the largest quantisation errors are {' and '.join(errors)}")
+
+    async def step(self) -> None:
+        ctx, chip, report = self.ctx, self.chip, self.chip.report
+        from_inputs = np.concatenate([self.schedule.lines_of(ctx.step), self.inbox.turn()])
+        from_inputs.sort()
+        chip.step(np.concatenate([self.spiked.nonzero()[0], from_inputs]))
+        if self.inbox.errors:
+            self._learn()
+
+        await ctx.allreduce(report.words, out=report.words)
+        self.spiked[:] = report.spiked
+        self.probed[ctx.step % len(self.probed)] = report.probed
+        self.raster[ctx.step % len(self.raster)] = report.spiked[self.drawn]
+        ctx.count("spikes", spikes := int(np.count_nonzero(report.spiked)))
+        ctx.metric("spikes", spikes)
+        if overflows := int(report.overflows[0]):
+            ctx.count("overflows", overflows)
+            self._warn(
+                0, f"a current overflowed in step {ctx.step + 1}; see the counter `overflows`"
+            )
+
+    def _learn(self) -> None:
+        for core, errors in self.inbox.errors.items():
+            learners = [it for it in self.chip.synapses.learners if it.bundle.core == core]
+            if learners and errors.any():
+                rng = self.ctx.rng(("core", core))
+                for learner in learners:
+                    learner.learn(errors, rng)
+            errors[:] = 0
+
+    def request(self, body: bytes) -> bytes:
+        """Takes the host's message for the coming step, if any, and gives the last step's."""
+        if body and (dropped := self.inbox.put(body)):
+            self.ctx.count("dropped_spikes", dropped)
+            limit = self.settings.max_spikes_per_step
+            self._warn(
+                1,
+                f"the host's spikes past {limit} in a step are dropped; raise max_spikes_per_step",
+            )
+        step = self.ctx.step
+        return (
+            np.array(step % 2**31, WORD).tobytes()
+            + self.probed[(step - 1) % len(self.probed)].tobytes()
+        )
+
+    async def export(self, folder: Path) -> None:
+        if self.ctx.rank:
+            return
+        rows = self._in_order(self.probed)
+        with zipfile.ZipFile(folder / "probes.npz", "w") as archive:  # np.savez refuses some names
+            for name, readout in readouts(self.wiring).items():
+                with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
+                    np.lib.format.write_array(entry, readout.read(rows))
+        blocks, spiked = self.wiring.network.blocks, self._in_order(self.raster)
+        cores = np.repeat(range(len(blocks)), [block.size for block in blocks])[self.drawn]
+        first_step = self.ctx.step - len(spiked) + 1
+        raster.draw(folder / "raster.png", spiked, first_step, cores, [b.name for b in blocks])
+
+    def _in_order(self, ring: Array) -> Array:
+        step = self.ctx.step
+        return ring[np.arange(max(0, step - len(ring)), step) % len(ring)]
+
+    def _warn(self, which: int, text: str) -> None:
+        if not self.warned[which]:
+            self.warned[which] = True
+            self._say(f"warning: {text}")
+
+    def _say(self, text: str) -> None:
+        if self.ctx.rank == 0:
+            print(text)

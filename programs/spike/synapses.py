@@ -1,0 +1,99 @@
+"""From the lines that carry a spike to the sums that arrive at one chip's neurons.
+
+The work grows with the spikes and their synapses, and never with the size of a matrix.
+"""
+
+import numpy as np
+
+from .neurons import Allocate, Array, decay_in_place
+from .wiring import Bundle
+
+_DENSE_FROM = (
+    1 / 8
+)  # the share of a matrix that is not zero, from which adding whole rows is faster
+_DENSE_WIDTH = 128  # narrower rows are not worth the calls
+_FRESH_TRACE = 4096
+_MAX_LEARNED = 2**21 - 1
+
+
+class Learner:
+    """PES on one connection. Weights and trace are state, so they live in the view."""
+
+    def __init__(self, bundle: Bundle, name: str, allocate: Allocate) -> None:
+        self.bundle = bundle
+        self.weights = allocate(f"{name}.weights", bundle.weights.shape, np.int32)
+        self._trace = allocate(f"{name}.trace", (len(bundle.lines),), np.int64)
+        rate, decay = (bundle.learning.rate, bundle.learning.decay) if bundle.learning else (0, 0)
+        self._rate, self._kept = rate / _FRESH_TRACE, (4096 - decay) / 4096
+
+    def notice(self, sources: Array) -> None:
+        decay_in_place(self._trace, self._kept)
+        np.add.at(self._trace, sources, _FRESH_TRACE)
+
+    def learn(self, errors: Array, rng: np.random.Generator) -> None:
+        change = np.outer(self._rate * self._trace, np.concatenate([-errors, errors]))
+        moved = self.weights + np.floor(change + rng.random(change.shape))
+        self.weights[:] = moved.clip(-_MAX_LEARNED, _MAX_LEARNED)
+
+
+class Synapses:
+    def __init__(
+        self, bundles: dict[int, Bundle], places: dict[int, slice], line_count: int,
+        allocate: Allocate,
+    ) -> None:  # fmt: skip
+        """`bundles` are those that end on this chip, and `places` each core's neurons there."""
+        self.learners: list[Learner] = []
+        self._size = max((place.stop for place in places.values()), default=0)
+        self._dense: list[tuple[int, slice, Array, Learner | None]] = []
+        bounds, sparse = [], [np.empty((3, 0), np.int64)]
+        for number, bundle in bundles.items():
+            place, weights, learner = places[bundle.core], bundle.weights, None
+            if bundle.learning:
+                self.learners.append(learner := Learner(bundle, f"connection{number}", allocate))
+                weights = learner.weights
+            elif not _is_worth_whole_rows(bundle):
+                pairs = np.nonzero(weights) if bundle.pairs is None else bundle.pairs
+                values = weights[tuple(pairs)] if bundle.pairs is None else weights
+                sparse.append(
+                    np.stack([pairs[0] + bundle.lines.start, pairs[1] + place.start, values])
+                )
+                continue
+            elif np.abs(weights).max() < 2**15:
+                weights = weights.astype(np.int16)
+            self._dense.append((bundle.lines.start, place, weights, learner))
+            bounds += [bundle.lines.start, bundle.lines.stop]
+        self._bounds = np.array(bounds, np.int64)
+
+        # Compressed rows: line i has the synapses from starts[i], and counts[i] of them.
+        lines, targets, values = np.concatenate(sparse, 1)
+        order = np.argsort(lines, kind="stable")
+        self._targets, self._weights = targets[order], values[order]
+        self._counts = np.bincount(lines, minlength=line_count)
+        self._starts = np.cumsum(self._counts) - self._counts
+
+    def deliver(self, lines: Array) -> Array:
+        """`lines` is sorted, and has a line once for each spike on it."""
+        q = np.zeros(self._size, np.int64)
+        if len(self._targets) and len(lines):
+            counts = self._counts[lines]
+            ends = counts.cumsum()
+            chosen = (self._starts[lines] + counts - ends).repeat(counts)
+            chosen += np.arange(len(chosen))
+            np.add.at(q, self._targets.take(chosen), self._weights.take(chosen))
+        cuts = iter(lines.searchsorted(self._bounds).tolist())
+        for (first, place, weights, learner), low, high in zip(
+            self._dense, cuts, cuts, strict=True
+        ):
+            if high > low:
+                narrow = weights.itemsize == 2 and high - low < 2**16
+                rows = weights.take(lines[low:high] - first, 0)
+                q[place] += np.add.reduce(rows, 0, np.int32 if narrow else np.int64)
+            if learner:
+                learner.notice(lines[low:high] - first)
+        return q
+
+
+def _is_worth_whole_rows(bundle: Bundle) -> bool:
+    weights = bundle.weights
+    wide = bundle.pairs is None and weights.shape[1] >= _DENSE_WIDTH
+    return bool(wide and np.count_nonzero(weights) >= _DENSE_FROM * weights.size)
