@@ -12,6 +12,8 @@ from .network import MAX_FILE_BYTES
 from .neurons import Array
 from .wiring import Wiring
 
+_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
+
 
 class Schedule:
     def __init__(self, wiring: Wiring) -> None:
@@ -69,7 +71,7 @@ def _read_text(data: bytes, width: int) -> Array:
         try:
             rows.append([float(cell) for cell in cells[:width]])
         except ValueError:
-            if rows:  # else it is a title or a header
+            if rows or any(map(_NUMBER.fullmatch, cells)):  # else it is a title or a header
                 raise ValueError(f"line {number} has a cell that is no number") from None
         if rows and len(rows[-1]) < width:
             raise ValueError(f"line {number} has {len(cells)} columns, and the inputs need {width}")

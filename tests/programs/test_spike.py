@@ -249,6 +249,12 @@ def test_input_spikes_are_read_as_people_save_them(text, tmp_path):
     assert add_spikes(network, path) == 2 and network.inputs[0].spikes == [(1, 1), (2, 0)]
 
 
+def test_a_bad_first_row_is_not_taken_for_a_header(tmp_path):
+    (path := tmp_path / "in.csv").write_text("a,b\nn/a,1\n1,0\n")
+    with pytest.raises(meshd.InputError, match="line 2 has a cell that is no number"):
+        add_spikes(form.Form([], [form.Input("in", 2)]), path)
+
+
 def test_a_neuron_built_from_time_constants_has_the_rate_of_its_equation(tmp_path):
     network = Network(dt=1e-4)
     network.add_block("a", 1, tau_mem_s=0.01, refractory_s=0.002, bias=2.0)
