@@ -1,6 +1,7 @@
 """The owner's end of a group's exchange pages, and the relay between them."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from enum import StrEnum
 
@@ -28,33 +29,39 @@ def slot_bytes(size: int) -> int:
 class Links:
     """One epoch's pages, whose counters all start at `last_round`."""
 
-    def __init__(self, size: int, link: Link, budget: Budget, last_round: int = 0) -> None:
+    def __init__(
+        self, size: int, link: Link, budget: Budget, last_round: int = 0,
+        ranks: Sequence[int] | None = None,
+    ) -> None:  # fmt: skip
+        """`ranks` are those on this host. Unless that is all, a `Carrier` drives the relay."""
         self.relayed = link is Link.RELAY and size > 1
-        self._pages: list[Region] = []
+        self.ranks = range(size) if ranks is None else ranks
+        self._spans_hosts = len(self.ranks) < size
+        self._pages: dict[int, Region] = {}
         self._read_only_fds: list[int] = []
         with ExitStack() as stack:
-            self._wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            stack.callback(os.close, self._wake_fd)
-            for _ in range(size):
+            self.wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            stack.callback(os.close, self.wake_fd)
+            for rank in self.ranks:
                 page = Region("exchange page", native.page_bytes(size, slot_bytes(size)), budget)
                 stack.callback(page.close)
-                self._pages.append(page)
+                self._pages[rank] = page
                 if not self.relayed:
                     self._read_only_fds.append(page.reopen_read_only())
                     stack.callback(os.close, self._read_only_fds[-1])
-            memory = [page.map() for page in self._pages]
-            self.relay = native.Relay(memory, slot_bytes(size), last_round, self._wake_fd)
+            memory = [self._pages[r].map() if r in self._pages else None for r in range(size)]
+            self.relay = native.Relay(memory, slot_bytes(size), last_round, self.wake_fd)
             stack.callback(self.relay.close)
             self._cleanup = stack.pop_all()
 
     def start(self) -> None:
-        if self.relayed:
+        if self.relayed and not self._spans_hosts:
             self.relay.start()
 
     def fds_for(self, rank: int) -> list[int]:
         """What a member needs to join: its page and the relay's bell, or every rank's page."""
         if self.relayed:
-            return [self._pages[rank].fd, self._wake_fd]
+            return [self._pages[rank].fd, self.wake_fd]
         fds = self._read_only_fds.copy()
         fds[rank] = self._pages[rank].fd
         return fds

@@ -31,7 +31,21 @@ def load(program: str, **options: Any) -> None:
 
     PROGRAM is a catalog name, such as train, or a folder.
     """
-    report(connect().load(program, **options))
+    result = connect().load(program, **options)
+    for warning in result.get("warnings", ()):
+        complain(warning)
+    report(result)
+
+
+@subcommand("meshd hosts --json")
+def hosts() -> None:
+    """List the hosts of the daemon's cluster."""
+    result = connect().hosts()
+    lines = (
+        "  ".join([h["name"], h["address"], f"members {h['members']}", *h["differs"]])
+        for h in result["hosts"]
+    )
+    report(result, "\n".join(lines) or "no hosts: this daemon has joined no cluster")
 
 
 @subcommand("meshd status train --json")

@@ -3,9 +3,11 @@
 import os
 import signal
 import socket
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -21,6 +23,9 @@ from meshd.errors import Error
 from meshd.program.catalog import catalog
 from meshd.program.manifest import read_manifest
 
+if TYPE_CHECKING:
+    from meshd.cluster.joining import Flags
+
 
 @dataclass(frozen=True)
 class Serve:
@@ -32,6 +37,7 @@ class Serve:
     http: str | None
     logs: Path | None
     json_logs: bool
+    cluster: "Flags | None" = None
 
     def main(self) -> None:
         if self.logs:
@@ -56,8 +62,8 @@ class Serve:
                     http = stack.enter_context(tcp.listen(self.http, "--http"))
                 listener = stack.enter_context(claim(path))
 
-                async with open_daemon(log, self.options) as daemon, trio.open_nursery() as nursery:
-                    server = Server(Desk(daemon, log))
+                async with self._open_desk(log) as (desk, part), trio.open_nursery() as nursery:
+                    server = Server(desk)
 
                     async def end_on_signal() -> None:
                         await anext(signals)
@@ -67,7 +73,7 @@ class Serve:
                         """Clients queue meanwhile, so none of them sees a catalog half loaded."""
                         if self.autoload:
                             await self._autoload(server.desk)
-                        daemon.spares.refill()
+                        desk.daemon.spares.refill()
                         self._open_ports(nursery, server.desk, control, http)
                         nursery.start_soon(server.serve, listener)
                         log.log("meshd", f"serving {path}")
@@ -77,9 +83,29 @@ class Serve:
                     nursery.start_soon(open_up)
                     await server.ending.wait()
                     _notify(systemd, b"STOPPING=1")
-                    await daemon.roster.part()
+                    await part()
                     nursery.cancel_scope.cancel()
             server.say_farewell()
+
+    @asynccontextmanager
+    async def _open_desk(
+        self, log: Log
+    ) -> AsyncIterator[tuple[Desk, Callable[[], Awaitable[None]]]]:
+        """Also gives what to await before ending."""
+        if not self.cluster:
+            async with open_daemon(log, self.options) as daemon:
+                yield Desk(daemon, log), daemon.roster.part
+            return
+        from meshd.cluster.cluster import open_cluster
+        from meshd.cluster.joining import open_site
+
+        async with (
+            open_site(self.cluster, self.options.state) as site,
+            open_daemon(log, replace(self.options, state=None)) as daemon,
+            open_cluster(site, daemon, log) as cluster,
+        ):
+            log.log("meshd", f"host {cluster.name} at {site.me.address}")
+            yield cluster.desk, cluster.part
 
     def _open_ports(
         self, nursery: trio.Nursery, desk: Desk, control: socket.socket | None,
@@ -92,16 +118,17 @@ class Serve:
             from meshd.control import http_port
 
             desk.log.log("meshd", f"HTTP at http://{tcp.spell(http)}")
-            nursery.start_soon(http_port.serve, desk.daemon, http)
+            nursery.start_soon(http_port.serve, desk, http)
 
     async def _autoload(self, desk: Desk) -> None:
         """From --programs if that is given, and else from the shipped programs."""
         root = self.options.programs
+        loaded = [group["name"] for group in (await desk.perform(methods.Status()))["groups"]]
         for program, folder in sorted(catalog(root).items()):
             if root in (None, folder.parent):
                 try:
                     manifest = read_manifest(folder)
-                    if manifest.autostart and manifest.name not in desk.daemon.roster.seats:
+                    if manifest.autostart and manifest.name not in loaded:
                         await desk.perform(methods.Load(program))
                 except Error as error:
                     desk.log.log("meshd", f"cannot autoload {program}: {error}")

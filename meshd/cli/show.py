@@ -97,7 +97,7 @@ def group_text(status: Result, *, with_error: bool = True) -> str:
 
 
 def _member_text(member: Result) -> str:
-    parts = [f"digest {member['digest']}"] if member["digest"] else []
+    parts = [f"{key} {member[key]}" for key in ("host", "digest") if member.get(key)]
     parts += [f"{name} {count}" for name, count in member["counters"].items() if count]
     if member["restarts"]:
         parts.append(f"restarts {member['restarts']}")

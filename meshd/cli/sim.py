@@ -22,6 +22,7 @@ class Sim:
     wish: Wish
     seeds: range
     replaying: bool
+    hosts: int
     faults: str | None
     pace: dict[str, float]
     trace: Path | None
@@ -30,16 +31,17 @@ class Sim:
 
     def main(self) -> int:
         _become_like_a_worker()
-        from meshd.sim.plan import Kind
+        from meshd.sim.plan import kinds_for
         from meshd.sim.search import Search, open_subject
         from meshd.sim.trace import MAX_EVENTS, Trace
         from meshd.sim.world import Audience
 
-        names = list(Kind) if self.faults is None else self.faults.replace(" ", "").split(",")
+        possible = kinds_for(self.hosts)
+        names = possible if self.faults is None else self.faults.replace(" ", "").split(",")
         for name in names:
-            if name not in (known := [*map(str, Kind), "none"]):
+            if name not in (known := [*map(str, possible), "none"]):
                 raise InputError(f"--faults: no fault {name[:80]!r}; {suggest(name, known)}")
-        kinds = [kind for kind in Kind if kind in names]
+        kinds = [kind for kind in possible if kind in names]
         trace = Trace() if self.trace else None
         if self.trace and (self.trace.is_dir() or not os.access(self.trace.parent, os.W_OK)):
             raise InputError(
@@ -49,7 +51,7 @@ class Sim:
         with ExitStack() as stack:
             if self.as_json:
                 stack.enter_context(redirect_stdout(sys.stderr))
-            subject = stack.enter_context(open_subject(self.wish))
+            subject = stack.enter_context(open_subject(self.wish, self.hosts))
             search = Search(subject, kinds, self.pace)
             if self.replaying:
                 report = search.replay(self.seeds[0], Audience(_narrate, trace))

@@ -1,7 +1,9 @@
 """The subcommands that are more than one call to a daemon."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -60,6 +62,7 @@ def run(
 @click.option(
     "--seed", type=click.IntRange(0, 2**63), metavar="X", help="Replay one seed, in this process."
 )
+@click.option("--hosts", type=click.IntRange(1, 16), metavar="H", help="Spread over a cluster.")
 @click.option("--faults", metavar="KIND,...", help="Only these kinds of fault, or `none`.")
 @click.option("--trace", type=Path, metavar="FILE", help="Write a timeline for Perfetto.")
 @click.option("--step-ms", type=Between(1e-6, 1e4), help="How long a step computes.")
@@ -67,7 +70,7 @@ def run(
 @click.option("--bandwidth-gbps", type=Between(1e-3, 1e6), help="Of each member's link, in Gbit/s.")
 def sim(
     program: str, n: int, steps: int | None, config: str | None, set: tuple[str, ...],
-    seeds: int | None, seed: int | None, faults: str | None, trace: Path | None,
+    seeds: int | None, seed: int | None, hosts: int | None, faults: str | None, trace: Path | None,
     step_ms: float | None, latency_us: float | None, bandwidth_gbps: float | None,
 ) -> int:  # fmt: skip
     """Look for bugs: run a program under simulated faults, drawn from seeds."""
@@ -82,11 +85,13 @@ def sim(
         "bytes_per_s": ("--bandwidth-gbps", bandwidth_gbps, 1e9 / 8),
     }
     given = [("--config", config), *(("--set", one) for one in set), ("--faults", faults)]
+    given += [("--hosts", str(hosts))] * bool(hosts)
     given += [(flag, str(value)) for flag, value, _ in timing.values() if value is not None]
     return Sim(
         wish=Wish(program, Path.cwd(), n, steps, config=config, assignments=list(set)),
         seeds=range(seeds or 100) if seed is None else range(seed, seed + 1),
         replaying=seed is not None,
+        hosts=hosts or 1,
         faults=faults,
         pace={key: value * unit for key, (_, value, unit) in timing.items() if value is not None},
         trace=trace,
@@ -113,25 +118,68 @@ def sim(
     "--memory-mb", type=click.IntRange(1), metavar="MB",
     help="The budget for shared memory. [default: 3/4 of the machine's]",
 )  # fmt: skip
+@click.option("--etcd", metavar="URL[,URL]", help="Join the cluster that this etcd coordinates.")
+@click.option("--host", metavar="NAME", help="This host's name in the cluster.")
+@click.option("--peer-listen", metavar="HOST:PORT", help="Where to listen for other hosts.")
+@click.option("--advertise", metavar="HOST:PORT", help="What they dial. [default: --peer-listen]")
+@click.option("--tls", type=Path, metavar="DIR", help="The folder from `meshd certs`.")
+@click.option("--etcd-ca", type=Path, metavar="FILE", help="The authority of etcd's certificate.")
+@click.option("--etcd-cert", type=Path, metavar="FILE", help="A client certificate for etcd.")
+@click.option("--etcd-key", type=Path, metavar="FILE", help="That certificate's key.")
+@click.option("--etcd-user", metavar="NAME", help="The password is $MESHD_ETCD_PASSWORD.")
 @click.option("--backend", default="wasm", hidden=True)
 @click.option("--cluster", hidden=True)
 @click.option("--peer", hidden=True)
 def serve(
     programs: Path | None, autoload: bool, state: Path | None, control: str | None,
     control_open: bool, http: str | None, logs: Path | None, log_format: str, memory_mb: int | None,
-    backend: str, cluster: str | None, peer: str | None,
+    backend: str, cluster: str | None, peer: str | None, **joining: Any,
 ) -> None:  # fmt: skip
     """Run the daemon, until `meshd shutdown`, Ctrl-C or SIGTERM."""
     if backend != "wasm":
         raise InputError(f"--backend {backend} is not supported: programs run on the CPU (`wasm`)")
     if cluster or peer:
-        raise InputError("--cluster and --peer are not supported: this meshd runs on one host")
+        raise InputError(
+            "--cluster and --peer are not supported: this meshd joins hosts through etcd, with "
+            "--etcd, --host, --peer-listen and --tls; see docs/cluster.md"
+        )
+    flags = None
+    if any(joining.values()):
+        needed = "etcd", "host", "peer_listen", "tls"
+        if missing := [f"--{name.replace('_', '-')}" for name in needed if not joining[name]]:
+            raise InputError(f"a host of a cluster also needs {', '.join(missing)}")
+        _need_cluster_extra("httpx")
+        from meshd.cluster.joining import Flags
+
+        flags = Flags(**joining)
     from meshd.cli.serve import Serve
     from meshd.daemon.service import Options
 
     options = Options(programs, state, memory_mb and memory_mb << 20)
     json_logs = log_format == "json"
-    Serve(chosen("socket"), options, autoload, control, control_open, http, logs, json_logs).main()
+    Serve(
+        chosen("socket"), options, autoload, control, control_open, http, logs, json_logs, flags
+    ).main()
+
+
+def _need_cluster_extra(module: str) -> None:
+    if not find_spec(module):
+        raise InputError(
+            f"this needs {module}, from meshd's `cluster` extra: run `pip install '.[cluster]'` in "
+            "meshd's folder"
+        )
+
+
+@subcommand("meshd certs cluster-tls")
+@click.argument("folder", metavar="DIR", type=Path)
+def certs(folder: Path) -> None:
+    """Make the certificates that `serve --tls DIR` needs."""
+    _need_cluster_extra("cryptography")
+    from meshd.cluster.certs import make
+
+    files = list(map(str, make(folder)))
+    hint = "Copy the folder to every host. Whoever has it can run code on all of them."
+    report({"files": files}, f"wrote {', '.join(files)}\n{hint}")
 
 
 @subcommand("meshd top")

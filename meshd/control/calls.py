@@ -79,6 +79,9 @@ class Calls(ABC, Generic[Result]):
     def catalog(self) -> Result:
         return self._call("catalog")
 
+    def hosts(self) -> Result:
+        return self._call("hosts")
+
     def logs(self, name: str | None = None, lines: int = 50, after: int | None = None) -> Result:
         return self._call("logs", name=name, lines=lines, after=after)
 

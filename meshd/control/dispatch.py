@@ -9,6 +9,7 @@ import msgspec
 from meshd.control import methods
 from meshd.core.status import GroupStatus
 from meshd.daemon.log import Log
+from meshd.daemon.roster import Seat
 from meshd.daemon.service import Daemon
 from meshd.errors import Code, Error, InputError, name_bytes, suggest
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
@@ -50,10 +51,14 @@ class Desk:
         self.daemon = daemon
         self.log = log
 
+    def seats(self) -> list[Seat]:
+        """The groups that this daemon runs."""
+        return list(self.daemon.roster.seats.values())
+
     async def perform(self, call: methods.Params, *, running: bool = True) -> dict[str, Any]:
         """Raises nothing but `Error`. `running` says whether a load also starts the group."""
         try:
-            result = await self._perform(call, running)
+            result = await self.carry_out(call, running)
         except Error:
             raise
         except Exception as error:
@@ -64,7 +69,7 @@ class Desk:
             self.log.log(result["name"], f"{type(call).__name__.lower()}: {outcome}")
         return result
 
-    async def _perform(self, call: methods.Params, running: bool) -> dict[str, Any]:
+    async def carry_out(self, call: methods.Params, running: bool) -> dict[str, Any]:
         daemon = self.daemon
         match call:
             case methods.Task(name, op, arg):
@@ -86,12 +91,14 @@ class Desk:
                 await daemon.export(name, path := Path(cwd or ".", folder).absolute())
                 return {"dir": str(path)}
             case methods.Upgrade(name, program, cwd):
-                return _upgraded(*await daemon.upgrade(name, program, Path(cwd or ".").absolute()))
+                return upgraded(*await daemon.upgrade(name, program, Path(cwd or ".").absolute()))
             case methods.Rollback(name):
-                return _upgraded(*await daemon.rollback(name))
+                return upgraded(*await daemon.rollback(name))
             case methods.Unload(name):
                 await daemon.roster.unload(name)
                 return {"name": name}
+            case methods.Hosts():
+                return {"hosts": []}
             case methods.Catalog():
                 return {"programs": catalog.describe(daemon.programs)}
             case methods.Logs(name, count, after):
@@ -106,10 +113,8 @@ class Desk:
         match call:
             case methods.Status(str(name)):
                 return daemon.host(name).status()
-            case methods.Load(program, n, steps, alias, link, config, assignments, cwd):
-                folder = Path(cwd or ".").absolute()
-                wish = Wish(program, folder, n, steps, alias, link, config, assignments)
-                return await daemon.load(wish, running=running)
+            case methods.Load():
+                return await daemon.load(wish_of(call), running=running)
             case methods.Wait(name):
                 return await daemon.wait(name)
             case methods.Advance(name, count):
@@ -121,6 +126,13 @@ class Desk:
         raise InputError(f"{type(call).__name__.lower()} works only on the control socket")
 
 
+def wish_of(load: methods.Load) -> Wish:
+    folder = Path(load.cwd or ".").absolute()
+    return Wish(
+        load.program, folder, load.n, load.steps, load.name, load.link, load.config, load.set
+    )
+
+
 def _bounded(data: bytes) -> bytes:
     if len(data) > MAX_BODY_BYTES:
         raise InputError(
@@ -129,5 +141,5 @@ def _bounded(data: bytes) -> bytes:
     return data
 
 
-def _upgraded(status: GroupStatus, kept: bool) -> dict[str, Any]:
+def upgraded(status: GroupStatus, kept: bool) -> dict[str, Any]:
     return {**_plain(status), "view": "kept" if kept else "reset"}

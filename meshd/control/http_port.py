@@ -19,19 +19,19 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from meshd.control.dispatch import Desk
 from meshd.core.status import State
 from meshd.daemon.latency import BOUNDS_S
-from meshd.daemon.service import Daemon
 
 _TEXT = b"text/plain; charset=utf-8"
 
 
 class _Groups(Collector):
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
 
     def collect(self) -> Iterator[Metric]:
-        groups = self._daemon.statuses()
+        groups = [seat.host.status() for seat in self._desk.seats()]
         members = [((g.name, str(m.rank)), g, m) for g in groups for m in g.members]
 
         def family(kind: Any, name: str, meaning: str, labels: str, rows: Any) -> Metric:
@@ -72,7 +72,8 @@ class _Groups(Collector):
         latency = HistogramMetricFamily(
             "meshd_task_latency_seconds", "From a client's task to its result.", labels=["group"]
         )
-        for name, seat in self._daemon.roster.seats.items():
+        for seat in self._desk.seats():
+            name = seat.host.group.spec.name
             buckets = zip(
                 [*map(str, BOUNDS_S), "+Inf"], accumulate(seat.latencies.counts), strict=True
             )
@@ -80,9 +81,9 @@ class _Groups(Collector):
         yield latency
 
 
-async def serve(daemon: Daemon, listener: socket.socket) -> None:
+async def serve(desk: Desk, listener: socket.socket) -> None:
     registry = CollectorRegistry()
-    registry.register(_Groups(daemon))
+    registry.register(_Groups(desk))
     ProcessCollector(registry=registry)
 
     def respond(method: str, path: str) -> tuple[int, bytes, bytes]:
@@ -91,7 +92,11 @@ async def serve(daemon: Daemon, listener: socket.socket) -> None:
         if path == "/healthz":
             return 200, _TEXT, b"ok\n"
         if path == "/status":
-            return 200, b"application/json", msgspec.json.encode({"groups": daemon.statuses()})
+            return (
+                200,
+                b"application/json",
+                msgspec.json.encode({"groups": [seat.host.status() for seat in desk.seats()]}),
+            )
         if path == "/metrics":
             return 200, b"text/plain; version=0.0.4; charset=utf-8", generate_latest(registry)
         return 404, _TEXT, b"there is /healthz, /status and /metrics\n"

@@ -44,7 +44,12 @@ class Listing:
         if host.group.has_steps:
             tasks = status.step / manifest.steps_per_task
         else:
-            tasks = sum(node.words[TASKS] // 2 for box in crew.mailboxes[:1] for node in box.gauges)
+            tasks = sum(
+                node.words[TASKS] // 2
+                for rank, box in crew.mailboxes.items()
+                for node in box.gauges
+                if not rank
+            )
         rates = self._measure(host, tasks, cpu_s)
         state = {State.FAILED: "failed", State.STOPPED: "loaded", State.DONE: "loaded"}.get(
             status.state, "running" if host.group.running else "stopping"

@@ -126,6 +126,10 @@ class Catalog(Params, frozen=True):
     """`programs`: each one's `name`, `description`, `settings`, `folder` and any `error`."""
 
 
+class Hosts(Params, frozen=True):
+    """`hosts`: each one's `name`, `address`, `members`, `numpy`, and how its build `differs`."""
+
+
 class Logs(Params, frozen=True):
     """The last `lines` of the log, and `next`. With that as `after`, it waits for newer ones."""
 

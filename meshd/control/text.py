@@ -11,7 +11,7 @@ MAX_LINE_BYTES = 4096
 
 _HTTP = re.compile(rb"\S+ \S+ HTTP/\d|(?i:host|origin|user-agent|content-length):")
 _NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,20}")
-_FLEET = ("fleet", "groups", "leader", "group", "sched")
+_FLEET = ("fleet", "leader", "group", "sched")
 _FRAMED = ("req", "peek", "catalog", "log", "programs")
 # Brackets mark what is optional. These words are numbers: OP, ARG, LEN, OFF and N.
 USAGE = {
@@ -30,6 +30,7 @@ USAGE = {
     "catalog": "",
     "log": "[N]",
     "programs": "",
+    "groups": "",
 }
 
 
@@ -115,7 +116,7 @@ def _parse(raw: bytes) -> Request | Refusal:
         return Refusal(error("", "empty request"))
     verb, *given = text.split(maxsplit=2 if text.split()[0] == "input" else -1)
     if verb in _FLEET:
-        return Refusal(error("", "not in a fleet (this daemon runs on one host)"))
+        return Refusal(error("", "not in a fleet of the original's kind; see `meshd hosts`"))
     if verb not in USAGE:
         return Refusal(error("", f"unknown or malformed request; try {', '.join(USAGE)}"))
 

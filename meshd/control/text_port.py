@@ -95,9 +95,8 @@ class TextPort:
             case ("load", str(program)):
                 manifest = read_manifest(catalog(daemon.programs)[self._in_catalog(program)])
                 status = await self._call("load", running=manifest.autostart, program=program)
-                return text.line(
-                    f"ok slot {daemon.roster.seat(status['name']).slot} blink {took_us()}"
-                )
+                slots = {seat.host.group.spec.name: seat.slot for seat in self._desk.seats()}
+                return text.line(f"ok slot {slots.get(status['name'], 0)} blink {took_us()}")
             case ("upgrade" | "rollback" as verb, name, *program):
                 params = {"program": self._in_catalog(str(program[0]))} if program else {}
                 view = (await self._call(verb, running=True, name=name, **params))["view"]
@@ -123,11 +122,19 @@ class TextPort:
             case ("peek", name, offset, length):
                 result = await self._call("peek", name=name, offset=offset, length=length)
                 return text.frame(result["data"])
+            case ("groups",):
+                if not (await self._call("hosts"))["hosts"]:
+                    return text.line("err not in a fleet (this daemon runs on one host)")
+                lines = [
+                    f"{group['name']} {group['state']} step {group['step']} hosts "
+                    + ",".join(member["host"] for member in group["members"])
+                    for group in (await self._call("status"))["groups"]
+                ]
             case ("catalog",):
                 lines = sorted(catalog(daemon.programs))
             case ("log", *count):
                 result = await self._call("logs", lines=count[0] if count else 50)
                 lines = [log_line(**line) for line in result["lines"]]
             case _:
-                lines = self._listing.lines(daemon.roster.seats.values())
+                lines = self._listing.lines(self._desk.seats())
         return text.frame("".join(f"{line}\n" for line in lines).encode(errors="replace"))

@@ -97,6 +97,7 @@ class Exited:
     place: Place
     status: int  # the exit status, or minus the signal
     last_output: str
+    lost_host: str | None = None  # if it was its host that went
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ class Fault:
 
 def fault_of(exited: Exited, step: int | None, verdict: str | None) -> Fault:
     """`verdict` is our reason, if it was we who killed it."""
+    if exited.lost_host:
+        return Fault(exited.place[0], step, False, f"was lost with host {exited.lost_host}")
     own = verdict is not None or exited.status >= 0 or exited.status in _SELF_INFLICTED
     detail = f"Its last output:\n{exited.last_output}" if exited.last_output else ""
     return Fault(exited.place[0], step, own, verdict or name_exit(exited.status), detail)

@@ -12,7 +12,7 @@ Its state is never stored, only derived, by the first rule that applies:
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 
 from meshd.core import events
@@ -126,7 +126,9 @@ class Group:
     def policy(self) -> Policy | None:
         return self._work.policy if self._work else self.spec.manifest.policy
 
-    def status(self, pids: Mapping[int, int], fields: dict[str, float]) -> GroupStatus:
+    def status(
+        self, pids: Mapping[int, int], fields: dict[str, float], hosts: Sequence[str] = ()
+    ) -> GroupStatus:
         commit, samples, work = self.commit, self._samples, self._work
         published, missed = work.beats if work else (0, 0)
         late = [] if self.error else self._watch.late
@@ -151,6 +153,7 @@ class Group:
             members=[
                 MemberStatus(
                     rank=rank,
+                    host=hosts[rank] if hosts else None,
                     pid=pids.get(rank),
                     restarts=self._restarts[rank],
                     digest=commit.digest(rank, local=False) if commit else None,

@@ -35,6 +35,7 @@ class Origin:
     durable: bool = False
     inherited: bool = False  # the commit comes from a predecessor, and no checkpoint holds it yet
     counters: tuple[dict[str, int], ...] = ()
+    checkpoint_gap_s: float = 1.0
 
 
 class Journal:

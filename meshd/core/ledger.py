@@ -17,7 +17,7 @@ class Ledger:
         self.buffers = 3 if origin.durable else 2  # the last commit, the next, and one being saved
         self.commits = pacing.commit_spacing()
         self.save_error: str | None = None
-        self._saves = pacing.checkpoint_spacing()
+        self._saves = pacing.checkpoint_spacing(origin.checkpoint_gap_s)
         self._saving: tuple[Commit, float] | None = None
         self._tried = None if origin.inherited else origin.commit  # the last that we tried to save
         self._actions = actions

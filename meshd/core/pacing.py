@@ -40,5 +40,5 @@ def commit_spacing() -> Spacing:
     return Spacing(least_gap_s=1.5 * GRANT_S, share=0.015)
 
 
-def checkpoint_spacing() -> Spacing:
-    return Spacing(least_gap_s=1.0, share=0.05)
+def checkpoint_spacing(least_gap_s: float) -> Spacing:
+    return Spacing(least_gap_s, share=0.05)

@@ -16,6 +16,7 @@ class State(StrEnum):
 @dataclass(frozen=True)
 class MemberStatus:
     rank: int
+    host: str | None
     pid: int | None
     restarts: int
     digest: str | None

@@ -2,15 +2,15 @@
 
 import os
 import select
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
+from typing import TYPE_CHECKING, NamedTuple
 
 from meshd.core import actions, events
 from meshd.core.events import Place
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.children import Child, Spares
-from meshd.daemon.machine import Machine
 from meshd.errors import InputError
 from meshd.mailbox.gauges import PULSE, STEP, TASKS
 from meshd.mailbox.mailbox import Mailbox
@@ -22,24 +22,29 @@ from meshd.relay.links import Links
 from meshd.worker import messages
 from meshd.worker.channel import close_all
 
+if TYPE_CHECKING:
+    from meshd.daemon.machine import Machine
+
 _MESSAGES_PER_TURN = 256  # more than a full ring can need explained
 _Note = messages.Committed | messages.Response | messages.Trouble
 _LAST_READS = 32  # enough to empty a pipe, even if a stray grandchild keeps writing to it
 
 
+class Supplies(NamedTuple):
+    machine: "Machine"
+    budget: Budget
+    spares: Spares
+    buffers: Buffers
+    on_lines: Callable[[int, list[str]], None]
+    look_up: Callable[[str], ViewCopy | None]
+
+
 class Crew:
-    def __init__(
-        self,
-        spec: Spec,
-        machine: Machine,
-        budget: Budget,
-        spares: Spares,
-        buffers: Buffers,
-        on_lines: Callable[[int, list[str]], None],
-        look_up: Callable[[str], ViewCopy | None],
-    ) -> None:
+    def __init__(self, spec: Spec, supplies: Supplies) -> None:
+        machine, budget, spares, buffers, on_lines, look_up = supplies
+        self.ranks: Sequence[int] = range(spec.size)  # those on this host
         self.children: dict[Place, Child] = {}
-        self.mailboxes: list[Mailbox] = []
+        self.mailboxes: dict[int, Mailbox] = {}
         self.arrays: dict[int, tuple[Array, ...]] = {}
         self.last_exit = 0
         self._spec = spec
@@ -50,7 +55,7 @@ class Crew:
         self._on_lines = on_lines
         self._look_up = look_up
         self._epoch = -1
-        self._explained: list[set[int]] = []  # by rank: tickets with a note even if all is well
+        self._explained: dict[int, set[int]] = {}  # by rank: tickets with a note if all is well
         self._attachments: dict[tuple[int, int], bytes] = {}  # by rank and ticket, as are notes
         self._links: Links | None = None
         self._memory = ExitStack()
@@ -74,17 +79,19 @@ class Crew:
         spec, epoch, commit = self._spec, order.epoch, order.commit
         self._close_memory()
         self._epoch = epoch
-        self._explained = [set() for _ in range(spec.size)]
-        self._links = self._machine.make_links(spec, self._budget, commit.round if commit else 0)
+        self._explained = {rank: set() for rank in self.ranks}
+        self._links = self._machine.make_links(
+            spec, self._budget, commit.round if commit else 0, self.ranks
+        )
         self._memory.callback(self._links.close)
         self._links.start()
-        for rank in range(spec.size):
+        for rank in self.ranks:
             view_bytes = commit.snapshots[rank].view_bytes if commit else spec.manifest.view_bytes
-            self.mailboxes.append(
-                Mailbox(spec.manifest.nodes, view_bytes, self._budget, spin=False)
+            self.mailboxes[rank] = Mailbox(
+                spec.manifest.nodes, view_bytes, self._budget, spin=False
             )
             self._memory.callback(self.mailboxes[rank].close)  # rings close before links do
-        for place in product(range(spec.size), range(spec.manifest.nodes)):
+        for place in product(self.ranks, range(spec.manifest.nodes)):
             self.launch_one(place, order)
 
     def launch_one(self, place: Place, order: actions.Launch | None = None) -> None:
@@ -119,11 +126,11 @@ class Crew:
         return child
 
     def make_buffers(self, count: int) -> None:
-        for index, rank in product(range(count), range(self._spec.size)):
+        for index, rank in product(range(count), self.view_bytes):
             self._buffers.make(index, rank, self.view_bytes[rank])
 
     def publish(self, order: actions.Publish) -> None:
-        for rank, mailbox in enumerate(self.mailboxes):
+        for rank, mailbox in self.mailboxes.items():
             arg = order.arg
             if order.add_view_u32 is not None:
                 arg += int.from_bytes(mailbox.view.read(order.add_view_u32, 4), "little")
@@ -140,6 +147,10 @@ class Crew:
             with _delivering(child):
                 child.channel.send(message, fds)
 
+    def kill(self, place: Place) -> None:
+        if child := self.children.get(place):
+            child.kill()
+
     def release(self) -> None:
         for child in self.children.values():
             child.kill()
@@ -149,7 +160,7 @@ class Crew:
 
     def _close_memory(self) -> None:
         self._memory.close()
-        self._links, self.mailboxes, self._notes, self._attachments = None, [], {}, {}
+        self._links, self.mailboxes, self._notes, self._attachments = None, {}, {}, {}
 
     def close(self) -> None:
         self.release()
@@ -163,7 +174,7 @@ class Crew:
             if fd == self._completion_fd:
                 with suppress(BlockingIOError):
                     os.eventfd_read(fd)
-                for rank, mailbox in enumerate(self.mailboxes):
+                for rank, mailbox in self.mailboxes.items():
                     if mailbox.open:
                         self._collect(rank)
             elif fd in self._watched:
@@ -174,16 +185,21 @@ class Crew:
 
     def await_newest(self, timeout_s: float) -> list[events.Event]:
         """Block for a lone member's only open ticket, and gather that alone."""
-        if len(self.mailboxes) == 1 == len(self.mailboxes[0].open):
+        if self._spec.size == len(self.mailboxes) == 1 == len(self.mailboxes[0].open):
             self._collect(0, timeout_s)
         news, self._news = self._news, []
         return news
 
     def sample(self) -> list[events.Event]:
-        if self._links is None or len(self.mailboxes) < self._spec.size:
+        if len(samples := self.samples()) < self._spec.size:
             return []
-        members = (
-            events.Sample(
+        return [events.Sampled(tuple(samples[rank] for rank in range(self._spec.size)))]
+
+    def samples(self) -> dict[int, events.Sample]:
+        if self._links is None:
+            return {}
+        return {
+            rank: events.Sample(
                 round=self._links.relay.released(rank),
                 step=mailbox.gauges[0].words[STEP],
                 pulses=tuple(node.words[PULSE] for node in mailbox.gauges),
@@ -192,9 +208,15 @@ class Crew:
                 metrics=mailbox.metrics(),
                 slept_s=self._links.relay.slept_s(rank),
             )
-            for rank, mailbox in enumerate(self.mailboxes)
-        )
-        return [events.Sampled(tuple(members))]
+            for rank, mailbox in self.mailboxes.items()
+        }
+
+    def pids(self) -> dict[int, int]:
+        return {rank: child.pid for (rank, node), child in self.children.items() if node == 0}
+
+    def hosts(self) -> Sequence[str]:
+        """By rank, in a cluster."""
+        return ()
 
     def _collect(self, rank: int, timeout_s: float = 0.0) -> None:
         mailbox, nodes = self.mailboxes[rank], self._spec.manifest.nodes
@@ -241,7 +263,7 @@ class Crew:
 
     def _on_message(self, place: Place, message: messages.FromWorker) -> None:
         rank = place[0]
-        if message.epoch != self._epoch or rank >= len(self.mailboxes):
+        if message.epoch != self._epoch or rank not in self.mailboxes:
             return  # if it waits for an answer, the next launch is that
         mailbox = self.mailboxes[rank]
         match message:

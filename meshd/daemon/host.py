@@ -16,7 +16,7 @@ from meshd.core.status import GroupStatus
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.checkpoints import Checkpoints
 from meshd.daemon.children import Spares
-from meshd.daemon.crew import Crew
+from meshd.daemon.crew import Supplies
 from meshd.daemon.machine import Machine
 from meshd.daemon.views import Views
 from meshd.errors import Code, Error, InputError, Reshaped
@@ -61,10 +61,11 @@ class Host:
         self.opened_s = time.monotonic()
         self.group = group
         self.buffers = buffers
-        self.crew = Crew(
-            group.spec, shared.machine, shared.budget, shared.spares, buffers,
+        supplies = Supplies(
+            shared.machine, shared.budget, shared.spares, buffers,
             lambda rank, lines: shared.reporter.output(name, rank, lines), shared.look_up,
         )  # fmt: skip
+        self.crew = shared.machine.make_crew(group.spec, supplies, self._hear)
         self.views = Views(group, self.crew, buffers)
         self._checkpoints = checkpoints
         self._shared = shared
@@ -115,12 +116,15 @@ class Host:
 
     def status(self) -> GroupStatus:
         self.poll()
-        pids = {rank: child.pid for (rank, node), child in self.crew.children.items() if node == 0}
-        return self.group.status(pids, self.views.fields())
+        return self.group.status(self.crew.pids(), self.views.fields(), self.crew.hosts())
 
     @property
     def closed(self) -> bool:
         return self._closing
+
+    def _hear(self) -> None:
+        if not self._closing:
+            self.feed(self.crew.gather())
 
     def poll(self) -> None:
         if not self._closing:
@@ -204,8 +208,7 @@ class Host:
                 self.crew.launch_one(place)
                 self._shared.spares.refill()
             case actions.Kill(place):
-                if child := self.crew.children.get(place):
-                    child.kill()
+                self.crew.kill(place)
             case actions.MakeBuffers(count):
                 self.crew.make_buffers(count)
             case actions.Save(commit):
@@ -219,4 +222,8 @@ class Host:
         async with self._saving:
             if self._checkpoints and not self._closing:
                 save = partial(self._checkpoints.save, commit, self.buffers)
-                self.feed([await self._shared.machine.offload(save)])
+                try:
+                    saved = await self._shared.machine.offload(save)
+                except Error as error:  # in a cluster: no second host has taken it
+                    saved = events.Saved(str(error))
+                self.feed([saved])

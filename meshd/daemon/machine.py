@@ -1,6 +1,6 @@
 """What the daemon asks of the machine that it runs on. The simulator offers another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -12,6 +12,7 @@ from meshd.core.events import Event
 from meshd.core.group import Group
 from meshd.daemon import disk
 from meshd.daemon.children import Child
+from meshd.daemon.crew import Crew, Supplies
 from meshd.mailbox.region import Budget
 from meshd.program.spec import Spec
 from meshd.relay.links import Links
@@ -20,14 +21,22 @@ Result = TypeVar("Result")
 
 
 class Machine:
+    checkpoint_gap_s = 1.0
+
     def budget(self, limit_bytes: int | None) -> Budget:
         return Budget(limit_bytes)
 
     def start_child(self) -> Child:
         return Child()
 
-    def make_links(self, spec: Spec, budget: Budget, last_round: int) -> Links:
-        return Links(spec.size, spec.link, budget, last_round)
+    def make_links(
+        self, spec: Spec, budget: Budget, last_round: int, ranks: Sequence[int]
+    ) -> Links:
+        return Links(spec.size, spec.link, budget, last_round, ranks)
+
+    def make_crew(self, spec: Spec, supplies: Supplies, on_news: Callable[[], None]) -> Crew:
+        """A crew that learns something other than by its descriptor calls `on_news`."""
+        return Crew(spec, supplies)
 
     async def offload(self, chore: Callable[[], Result]) -> Result:
         """Run something that waits for the disk. It cannot be cancelled."""

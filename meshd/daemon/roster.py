@@ -8,7 +8,7 @@ import itertools
 import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -164,9 +164,9 @@ class Roster:
         buffers = Buffers(self._shared.budget)
         checkpoints = Checkpoints(folder, spec, self._shared.machine) if folder else None
         try:
-            group = Group(
-                spec, origin(buffers, checkpoints), running=running, unattended=unattended
-            )
+            gap_s = self._shared.machine.checkpoint_gap_s
+            start = replace(origin(buffers, checkpoints), checkpoint_gap_s=gap_s)
+            group = Group(spec, start, running=running, unattended=unattended)
             return Host(group, buffers, checkpoints, self._shared)
         except BaseException:
             buffers.close()

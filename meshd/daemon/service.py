@@ -1,6 +1,6 @@
 """The daemon, as its clients see it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import trio
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from meshd.core import events
 from meshd.core.actions import TaskResult
@@ -36,6 +37,9 @@ class Options:
     state: Path | None = None
     memory_bytes: int | None = None
     images: Path | None = None  # without `state`; by default a temporary folder
+    # In a cluster each group has a daemon of its own, and those on one host share these.
+    spares: Spares | None = None
+    look_up: Callable[[str], ViewCopy | None] | None = None
     machine: Machine = field(default_factory=Machine)
 
 
@@ -67,14 +71,16 @@ class Daemon:
     ) -> None:  # fmt: skip
         self.programs = options.programs
         self._machine = machine = options.machine
-        self.spares = Spares(machine.start_child)
-        budget = machine.budget(options.memory_bytes)
-        shared = Facilities(machine, budget, self.spares, reporter, nursery, self._look_up)
+        self.spares = options.spares or Spares(machine.start_child)
+        self._look_up = options.look_up or self.view_of
+        self.budget = machine.budget(options.memory_bytes)
+        shared = Facilities(machine, self.budget, self.spares, reporter, nursery, self._look_up)
         self.roster = Roster(shared, state, self._supply)
         self._images = images
         self._supplied: WeakKeyDictionary[Host, dict[str, ViewCopy]] = WeakKeyDictionary()
         self._readers_changed = trio.Event()
-        nursery.start_soon(self.spares.keep_warm)
+        if not options.spares:
+            nursery.start_soon(self.spares.keep_warm)
 
     def host(self, name: str) -> Host:
         return self.roster.seat(name).host
@@ -126,8 +132,10 @@ class Daemon:
         self._changed()
         return seat.host.status()
 
-    async def upgrade(self, name: str, program: str | None, cwd: Path) -> tuple[GroupStatus, bool]:
-        """Returns the status, and whether the view was kept."""
+    async def upgrade(
+        self, name: str, program: str | None, cwd: Path, source: str | None = None
+    ) -> tuple[GroupStatus, bool]:
+        """Returns the status, and whether the view was kept. `program` may be `source`'s copy."""
         old = (await self._readable(name)).group.spec
         seat, wish = self.roster.seat(name), old.again(program or old.source, cwd)
         try:
@@ -137,7 +145,7 @@ class Daemon:
                 f"the new code lacks a setting that was given at load ({error}); keep it in "
                 "`[config]`, or unload and load"
             ) from None
-        kept = await self.roster.upgrade(seat, spec)
+        kept = await self.roster.upgrade(seat, replace(spec, source=source or spec.source))
         self._changed()
         return seat.host.status(), kept
 
@@ -216,7 +224,7 @@ class Daemon:
 
     # `reads`. A program without steps asks when it likes. A step program is told, at a hold.
 
-    def _look_up(self, name: str) -> ViewCopy | None:
+    def view_of(self, name: str) -> ViewCopy | None:
         seat = self.roster.seats.get(name)
         return seat.host.views.copy() if seat and not seat.host.closed else None
 

@@ -45,7 +45,7 @@ class Views:
 
     def _live(self, rank: int) -> _Source | None:
         crew = self._crew
-        if rank >= len(crew.mailboxes) or rank not in crew.arrays:
+        if rank not in crew.mailboxes or rank not in crew.arrays:
             return None
         region = crew.mailboxes[rank].view
         return _Source(0, crew.arrays[rank], region, crew.view_bytes[rank])

@@ -117,11 +117,18 @@ class Exchange:
 class Relay:
     """Formats a group's pages and delivers their rounds, by hand or on a thread."""
 
-    def __new__(cls, pages: list[mmap], slot_bytes: int, round: int, wake_fd: int, /) -> Relay: ...
+    def __new__(
+        cls, pages: list[mmap | None], slot_bytes: int, round: int, wake_fd: int, /
+    ) -> Relay:
+        """A rank on another host has no page."""
     def due(self, source: int, /) -> bool: ...
     def copy(self, source: int, /) -> int:
         """Returns the bytes that each other member was sent."""
     def forward(self, source: int, /) -> None: ...
+    def next_slot(self, source: int, /) -> bytes:
+        """What `copy` would copy."""
+    def put(self, source: int, slot: bytes | memoryview, /) -> bool:
+        """`copy`, for another host's `next_slot`. False unless it is of the source's next round."""
     def released(self, rank: int, /) -> int:
         """The last round that a rank claims to have released."""
     def slept_s(self, rank: int, /) -> float:

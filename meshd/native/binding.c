@@ -11,6 +11,7 @@ bool hold_region(PyObject *region, Py_buffer *buffer, size_t bytes, bool writabl
 
 bool check_header(const Py_buffer *buffer, uint32_t magic) {
     const struct header *header = buffer->buf;
+    if (!header) return PyErr_Format(PyExc_ValueError, "a page is missing") != NULL;
     if (header->magic == magic && header->version == LAYOUT_VERSION) return true;
     PyErr_Format(PyExc_ValueError,
                  "the region has magic %x and layout version %u, not %x and %u; "
@@ -29,8 +30,9 @@ bool hold_pages(PyObject *list, uint32_t slot_bytes, struct held_pages *held,
     }
     *geometry = (struct geometry){(uint32_t)size, slot_bytes};
     for (Py_ssize_t rank = 0; rank < size; rank++) {
-        if (!hold_region(PyList_GetItem(list, rank), &held->buffers[rank], page_bytes(*geometry),
-                         false))
+        PyObject *page = PyList_GetItem(list, rank); /* None leaves its buffer NULL */
+        if (page != Py_None &&
+            !hold_region(page, &held->buffers[rank], page_bytes(*geometry), false))
             return false;
         held->count++;
     }

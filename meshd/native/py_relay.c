@@ -5,11 +5,13 @@
 typedef struct {
     PyObject_HEAD
     struct relay relay;
-    bool running;
+    bool running, spans_hosts;
     struct held_pages held;
 } Relay;
 
 static bool format_pages(Relay *self, uint64_t round) {
+    for (uint32_t rank = 0; rank < self->held.count; rank++)
+        self->spans_hosts |= !self->held.buffers[rank].buf;
     for (uint32_t rank = 0; rank < self->held.count; rank++) {
         if (self->held.buffers[rank].readonly) {
             PyErr_SetString(PyExc_ValueError, "the relay needs writable pages");
@@ -17,7 +19,10 @@ static bool format_pages(Relay *self, uint64_t round) {
         }
         self->relay.pages[rank] = self->held.buffers[rank].buf;
         self->relay.delivered[rank] = round;
+        if (!self->relay.pages[rank]) continue;
         page_format(self->relay.pages[rank], self->relay.geometry, round);
+        /* Whoever drives us by hand waits on `wake_fd`, among sockets, and never lingers. */
+        atomic_store(&self->relay.pages[rank]->relay_asleep, self->spans_hosts);
     }
     return true;
 }
@@ -48,6 +53,7 @@ static void relay_dealloc(Relay *self) {
 }
 
 static PyObject *py_start(Relay *self, PyObject *unused) {
+    if (self->spans_hosts) return PyErr_Format(PyExc_ValueError, "the thread needs every page");
     if (!self->running && (errno = relay_start(&self->relay)))
         return PyErr_SetFromErrno(PyExc_OSError);
     self->running = true;
@@ -58,9 +64,9 @@ static PyObject *py_close(Relay *self, PyObject *unused) {
     stop_thread(self);
     /* In a direct link a member sleeps on another's page, so all must be closed before any rings. */
     for (uint32_t rank = 0; rank < self->held.count; rank++)
-        atomic_store(&self->relay.pages[rank]->closed, 1);
+        if (self->relay.pages[rank]) atomic_store(&self->relay.pages[rank]->closed, 1);
     for (uint32_t rank = 0; rank < self->held.count; rank++)
-        page_wake(self->relay.pages[rank], self->relay.geometry);
+        if (self->relay.pages[rank]) page_wake(self->relay.pages[rank], self->relay.geometry);
     Py_RETURN_NONE;
 }
 
@@ -70,27 +76,54 @@ static bool as_rank(Relay *self, PyObject *number, uint32_t *rank) {
     return *rank < self->held.count;
 }
 
+static bool as_local_rank(Relay *self, PyObject *number, uint32_t *rank) {
+    if (!as_rank(self, number, rank)) return false;
+    if (!self->relay.pages[*rank]) PyErr_SetString(PyExc_IndexError, "that rank is on another host");
+    return self->relay.pages[*rank];
+}
+
 static PyObject *py_released(Relay *self, PyObject *number) {
     uint32_t rank;
-    if (!as_rank(self, number, &rank)) return NULL;
+    if (!as_local_rank(self, number, &rank)) return NULL;
     struct lane *lane = lane_of(self->relay.pages[rank], self->relay.geometry, rank);
     return PyLong_FromUnsignedLongLong(atomic_load(&lane->counter));
 }
 
 static PyObject *py_slept_s(Relay *self, PyObject *number) {
     uint32_t rank;
-    if (!as_rank(self, number, &rank)) return NULL;
+    if (!as_local_rank(self, number, &rank)) return NULL;
     return PyFloat_FromDouble((double)atomic_load(&self->relay.pages[rank]->slept_ns) / 1e9);
 }
 
 static PyObject *py_due(Relay *self, PyObject *number) {
     uint32_t rank;
-    return as_rank(self, number, &rank) ? PyBool_FromLong(relay_due(&self->relay, rank)) : NULL;
+    if (!as_local_rank(self, number, &rank)) return NULL;
+    return PyBool_FromLong(relay_due(&self->relay, rank));
 }
 
 static PyObject *py_copy(Relay *self, PyObject *number) {
     uint32_t rank;
-    return as_rank(self, number, &rank) ? PyLong_FromSize_t(relay_copy(&self->relay, rank)) : NULL;
+    if (!as_local_rank(self, number, &rank)) return NULL;
+    return PyLong_FromSize_t(relay_copy(&self->relay, rank));
+}
+
+static PyObject *py_next_slot(Relay *self, PyObject *number) {
+    uint32_t rank;
+    size_t bytes;
+    if (!as_local_rank(self, number, &rank)) return NULL;
+    const struct slot *slot = relay_next_slot(&self->relay, rank, &bytes);
+    return PyBytes_FromStringAndSize((const char *)slot, (Py_ssize_t)bytes);
+}
+
+static PyObject *py_put(Relay *self, PyObject *args) {
+    PyObject *number;
+    Py_buffer slot;
+    uint32_t rank;
+    if (!PyArg_ParseTuple(args, "Oy*", &number, &slot)) return NULL;
+    bool known = as_rank(self, number, &rank);
+    bool put = known && relay_put(&self->relay, rank, slot.buf, (size_t)slot.len);
+    PyBuffer_Release(&slot);
+    return known ? PyBool_FromLong(put) : NULL;
 }
 
 static PyObject *py_forward(Relay *self, PyObject *number) {
@@ -104,7 +137,8 @@ static PyMethodDef relay_methods[] = {
     METHOD("start", py_start, METH_NOARGS),  METHOD("close", py_close, METH_NOARGS),
     METHOD("released", py_released, METH_O), METHOD("due", py_due, METH_O),
     METHOD("copy", py_copy, METH_O),         METHOD("forward", py_forward, METH_O),
-    METHOD("slept_s", py_slept_s, METH_O),   {0},
+    METHOD("slept_s", py_slept_s, METH_O),   METHOD("next_slot", py_next_slot, METH_O),
+    METHOD("put", py_put, METH_VARARGS),     {0},
 };
 
 static PyType_Slot relay_slots[] = {

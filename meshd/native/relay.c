@@ -18,30 +18,55 @@ bool relay_due(struct relay *relay, uint32_t source) {
     return ahead == 1 || ahead == 2;
 }
 
-size_t relay_copy(struct relay *relay, uint32_t source) {
+static bool is_target(struct relay *relay, uint32_t rank, uint32_t source) {
+    return rank != source && relay->pages[rank];
+}
+
+const struct slot *relay_next_slot(struct relay *relay, uint32_t source, size_t *bytes) {
     struct geometry geometry = relay->geometry;
     uint64_t round = relay->delivered[source] + 1; /* the next one, never simply the newest */
     const struct slot *slot = slot_of(lane_in(relay, source, source), geometry, round);
     uint32_t claimed = *(const volatile uint32_t *)&slot->stamp.payload_bytes; /* read it once */
-    size_t bytes = sizeof *slot + (claimed < geometry.slot_bytes ? claimed : geometry.slot_bytes);
-    for (uint32_t target = 0; target < geometry.size; target++)
-        if (target != source)
-            memcpy(slot_of(lane_in(relay, target, source), geometry, round), slot, bytes);
+    *bytes = sizeof *slot + (claimed < geometry.slot_bytes ? claimed : geometry.slot_bytes);
+    return slot;
+}
+
+static void spread(struct relay *relay, uint32_t source, const void *slot, size_t bytes) {
+    uint64_t round = relay->delivered[source] + 1;
+    for (uint32_t target = 0; target < relay->geometry.size; target++)
+        if (is_target(relay, target, source))
+            memcpy(slot_of(lane_in(relay, target, source), relay->geometry, round), slot, bytes);
+}
+
+size_t relay_copy(struct relay *relay, uint32_t source) {
+    size_t bytes;
+    const struct slot *slot = relay_next_slot(relay, source, &bytes);
+    spread(relay, source, slot, bytes);
     return bytes;
+}
+
+bool relay_put(struct relay *relay, uint32_t source, const void *slot, size_t bytes) {
+    struct stamp stamp;
+    if (bytes < sizeof stamp || bytes > sizeof stamp + relay->geometry.slot_bytes) return false;
+    memcpy(&stamp, slot, sizeof stamp);
+    if (stamp.round != relay->delivered[source] + 1) return false;
+    spread(relay, source, slot, bytes);
+    return true;
 }
 
 void relay_forward(struct relay *relay, uint32_t source) {
     uint64_t round = ++relay->delivered[source];
     for (uint32_t target = 0; target < relay->geometry.size; target++) {
-        if (target == source) continue;
+        if (!is_target(relay, target, source)) continue;
         struct lane *copy = lane_in(relay, target, source);
         /* Pairs with round_missing: makes the copied slot visible. */
         atomic_store_explicit(&copy->counter, round, memory_order_release);
     }
     wake_fence();
     for (uint32_t target = 0; target < relay->geometry.size; target++)
-        if (atomic_load_explicit(&relay->pages[target]->awaited, memory_order_relaxed) ==
-            source + 1)
+        if (is_target(relay, target, source) &&
+            atomic_load_explicit(&relay->pages[target]->awaited, memory_order_relaxed) ==
+                source + 1)
             bell_ring(&lane_in(relay, target, source)->bell, 1);
 }
 

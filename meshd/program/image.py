@@ -14,6 +14,7 @@ from meshd.errors import InputError, name_bytes
 
 MAX_IMAGE_BYTES = 256 << 20
 MAX_IMAGE_FILES = 4096
+ABSENT = "absent"  # the digest of what is not there
 _SCRATCH_PREFIX = "meshd-images-"
 # A subfolder that holds one of these is a virtual environment, or meshd's own output.
 _NOT_PROGRAM = ("pyvenv.cfg", "state.npz", "meshd.lock")
@@ -23,7 +24,7 @@ def capture(source: Path, image: Path) -> dict[str, str]:
     """Copy a program's folder, and return each file's digest by its relative path."""
     digests: dict[str, str] = {}
     total_bytes = 0
-    for path in _files(source):
+    for path in files_in(source):
         total_bytes += path.stat().st_size
         if total_bytes > MAX_IMAGE_BYTES or len(digests) == MAX_IMAGE_FILES:
             raise InputError(
@@ -37,14 +38,14 @@ def capture(source: Path, image: Path) -> dict[str, str]:
     return digests
 
 
-def _files(root: Path) -> Iterator[Path]:
+def files_in(root: Path) -> Iterator[Path]:
     for path in sorted(root.iterdir()):
         if path.name.startswith(".") or path.name == "__pycache__":
             continue
         if path.is_file():
             yield path
         elif path.is_dir() and not any((path / mark).exists() for mark in _NOT_PROGRAM):
-            yield from _files(path)
+            yield from files_in(path)
 
 
 def _printable(path: Path) -> str:
@@ -55,14 +56,14 @@ def digest_of(path: Path) -> str:
     """Covers a file's bytes, or the names and bytes of a folder's files."""
     digest = xxhash.xxh3_128()
     if path.is_dir():
-        for file in _files(path):
+        for file in files_in(path):
             digest.update(f"{_printable(file.relative_to(path))}\0{digest_of(file)}".encode())
     elif path.is_file():
         with path.open("rb") as stream:
             while chunk := stream.read(1 << 20):
                 digest.update(chunk)
     else:
-        return "absent"
+        return ABSENT
     return digest.hexdigest()
 
 

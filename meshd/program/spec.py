@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -35,11 +36,20 @@ class Spec(Struct, frozen=True):
     def check_inputs(self) -> None:
         leaves = settings.flatten(self.settings)
         for key, digest in self.inputs.items():
-            if image.digest_of(Path(leaves[key])) != digest:
-                raise InputError(
-                    f"{leaves[key]} (the setting {key!r}) has changed since the group was loaded, "
-                    "so going on would change the result; put it back, or start afresh"
+            if (now := image.digest_of(Path(leaves[key]))) != digest:
+                what = (
+                    "is missing"
+                    if now == image.ABSENT
+                    else "has changed since the group was loaded"
                 )
+                raise InputError(
+                    f"{leaves[key]} (the setting {key!r}) {what}, so going on would change the "
+                    "result; put it back, or start afresh"
+                )
+
+    @property
+    def image_digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(repr(sorted(self.files.items())).encode())
 
     def again(self, program: str, cwd: Path) -> "Wish":
         """The wish that led to this group, for other code."""
@@ -72,8 +82,7 @@ class Wish:
     assignments: list[str] | settings.Table = field(default_factory=list)
 
 
-def prepare(wish: Wish, images: Path, programs: Path | None = None) -> Spec:
-    """Check a wish, and copy its program into a new folder under `images`."""
+def check(wish: Wish) -> None:
     if not 1 <= wish.size <= MAX_MEMBERS:
         raise InputError(f"-n: a group has 1 to {MAX_MEMBERS} members, not {wish.size}")
     if wish.steps is not None and not 0 <= wish.steps <= MAX_STEPS:
@@ -83,6 +92,10 @@ def prepare(wish: Wish, images: Path, programs: Path | None = None) -> Spec:
     if wish.name is not None:
         check_name(wish.name, "--name")
 
+
+def prepare(wish: Wish, images: Path, programs: Path | None = None) -> Spec:
+    """Check a wish, and copy its program into a new folder under `images`."""
+    check(wish)
     folder = None
     try:
         source = catalog.find(wish.program, wish.cwd, programs)

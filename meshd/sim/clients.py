@@ -28,7 +28,7 @@ class Clients:
         self._name = spec.name
         self._daemon = daemon
         self._errands = errands
-        self._machine = world.machine
+        self._machine = world.machines[""]
         world.run_errand = lambda fault: errands.start_soon(self._run_errand, fault)
 
     def _image(self) -> Spec:
@@ -101,17 +101,8 @@ class Clients:
         self._conclude()
 
     def _conclude(self) -> None:
-        world, group = self._world, self._daemon.host(self._name).group
-        if not self._machine.alive:
-            return
-        if commit := group.commit:
-            world.record.final, world.record.history = (
-                commit.snapshots,
-                world.checks.history(commit),
-            )
-            world.record.digest = commit.digest(0, local=False)
-        world.checks.at_rest(group, world.record)
-        world.over = True
+        if self._machine.alive:
+            self._world.conclude(self._daemon.host(self._name).group)
 
     async def _run_errand(self, fault: Fault) -> None:
         daemon, name = self._daemon, self._name

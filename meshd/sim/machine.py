@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -30,8 +31,9 @@ _DISK_S = 0.002
 class SimulatedMachine(Machine):
     """It is the daemon's reporter too."""
 
-    def __init__(self, world: "World", folder: Path) -> None:
+    def __init__(self, world: "World", host: str, folder: Path) -> None:
         self.folder = folder  # its disk
+        self._host = host
         self.power = trio.CancelScope()
         self._world = world
 
@@ -44,13 +46,15 @@ class SimulatedMachine(Machine):
 
     def start_child(self) -> Process:
         processes = self._world.processes
-        processes.append(process := Process(self._world, len(processes) + 1))
+        processes.append(process := Process(self._world, self._host, len(processes) + 1))
         if not self.alive:
             process.kill()
         return process
 
-    def make_links(self, spec: Spec, budget: Budget, last_round: int) -> Wires:
-        return Wires(self._world, spec, budget, last_round)
+    def make_links(
+        self, spec: Spec, budget: Budget, last_round: int, ranks: Sequence[int]
+    ) -> Wires:
+        return Wires(self._world, spec, budget, last_round, ranks)
 
     def witness(self, group: Group, heard: list[Event], decided: list[Action]) -> None:
         if self.alive:
@@ -93,7 +97,7 @@ class SimulatedMachine(Machine):
 
     def log(self, group: str, text: str) -> None:
         if self.alive:
-            self._world.tell(text.replace(f"{self.folder}/", ""))
+            self._world.tell(self._host or "the daemon", text.replace(f"{self.folder}/", ""))
 
     def output(self, group: str, rank: int, lines: list[str]) -> None:
         pass
@@ -102,3 +106,19 @@ class SimulatedMachine(Machine):
         if self.alive:
             self._world.record.error = error
             self._world.end(Sign.FAILED, str(error).replace(f"{self.folder}/", ""))
+
+
+@contextmanager
+def blaming(world: "World", machine: SimulatedMachine) -> Iterator[None]:
+    """Whatever ends a daemon, other than a fault, ends the run."""
+    try:
+        yield
+    except Exception as error:
+        first: BaseException = error
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+        if isinstance(first, Error):
+            machine.failed("", first)
+        elif machine.alive:
+            told = "".join(traceback.format_exception(first)).rstrip()
+            world.end(Sign.BROKEN, f"the daemon crashed:\n{told}")

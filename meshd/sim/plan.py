@@ -21,6 +21,11 @@ class Kind(StrEnum):
     TASK = "task"
     STOP = "stop"
     UPGRADE = "upgrade"
+    # Only with several hosts.
+    HOST_KILL = "host_kill"
+    PARTITION = "partition"
+    LOST_CONNECTION = "lost_connection"
+    ETCD_AWAY = "etcd_away"
 
 
 class Point(StrEnum):
@@ -41,6 +46,9 @@ class Point(StrEnum):
 
 
 _OF_MEMBERS = tuple(Point)[:8]
+OF_HOSTS = (Kind.HOST_KILL, Kind.PARTITION, Kind.LOST_CONNECTION, Kind.ETCD_AWAY)
+_OF_ONE_HOST = (Kind.HANG, Kind.SLOW_LINK, Kind.DAEMON_KILL, Kind.TORN_WRITE)
+_OUTAGES_S = (0.3, 2.0, 7.0, 14.0)  # around a lease's time, and the silence that a leader bears
 _DURABLE = {Kind.DAEMON_KILL, Kind.TORN_WRITE, Kind.FAILED_WRITE}
 
 # How many of each a seed has at most, and where. A third hang at one step would rightly fail the
@@ -72,6 +80,10 @@ _STORIES = {
     Kind.TASK: "a client sends {task}",
     Kind.STOP: "a client stops the group for {ms} ms",
     Kind.UPGRADE: "a client upgrades the group to the same code",
+    Kind.HOST_KILL: "its host is killed, for {ms} ms",
+    Kind.PARTITION: "its host is cut off for {ms} ms",
+    Kind.LOST_CONNECTION: "its host loses every connection",
+    Kind.ETCD_AWAY: "etcd goes away for {ms} ms",
 }
 
 
@@ -127,6 +139,10 @@ class Bounds:
     pace: dict[str, float]  # the fields of `Pace` that the user has fixed
 
 
+def kinds_for(hosts: int) -> list[Kind]:
+    return [kind for kind in Kind if kind not in (_OF_ONE_HOST if hosts > 1 else OF_HOSTS)]
+
+
 def draw(seed: int, bounds: Bounds) -> Plan:
     random = Random(seed)
     step_s = min(0.1, _log_uniform(random, 0.08, 0.8) / max(1, bounds.steps))
@@ -144,6 +160,7 @@ def draw(seed: int, bounds: Bounds) -> Plan:
     def add(kind: Kind, step: int, point: Point) -> None:
         rank = random.randrange(bounds.size) if point in _OF_MEMBERS else None
         seconds, op = ROUND_BOUND_S * random.uniform(1.05, 2.2), random.choice(bounds.ops)
+        seconds = random.choice(_OUTAGES_S) if kind in OF_HOSTS else seconds
         faults.append(Fault(kind, step, point, rank, seconds, op, len(faults) + 1))
 
     for kind in kinds:
@@ -153,6 +170,12 @@ def draw(seed: int, bounds: Bounds) -> Plan:
         add(kind, step // 2 if kind is Kind.TASK else step, random.choice(_MIX[kind][1]))
     if Kind.TASK in kinds:  # what a task has done is put to the test only by a later recovery
         add(Kind.KILL, bounds.steps - 1 - random.randrange(1 + bounds.steps // 8), Point.STEP)
+
+    for kind in (*OF_HOSTS, Kind.LOST_CONNECTION):
+        if kind in bounds.kinds and random.random() < 0.4:
+            near = random.choice(faults).step if faults and random.random() < 0.5 else None
+            step = random.randrange(max(1, bounds.steps)) if near is None else near
+            add(kind, step, random.choice(_OF_MEMBERS))
 
     linkless = direct or bounds.size == 1
     kept = [f for f in faults if f.kind in bounds.kinds]

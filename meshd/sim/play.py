@@ -14,11 +14,12 @@ import trio
 from msgspec.structs import replace
 
 from meshd.daemon.service import Options, open_daemon
-from meshd.errors import Error
 from meshd.program.manifest import Policy
 from meshd.program.spec import MAX_STEPS, Spec
 from meshd.relay.links import slot_bytes
 from meshd.sim.clients import Clients
+from meshd.sim.hosts import Hosts
+from meshd.sim.machine import blaming
 from meshd.sim.plan import Kind, Plan
 from meshd.sim.record import History, Probe, Record, Sign
 from meshd.sim.world import Audience, Subject, World
@@ -48,7 +49,7 @@ def play(
     hangs = any(fault.kind is Kind.HANG for fault in plan.faults)
     deadline_ms = min(2**31, int(1000 + 10_000 * step_s)) if hangs else 2**31
     spec = replace(spec, manifest=replace(spec.manifest, task_ms=deadline_ms))
-    _watch_progress(world, _PATIENCE_S + 1000 * step_s, None)
+    _watch_progress(world, _PATIENCE_S * (1 + 3 * (subject.hosts > 1)) + 1000 * step_s, None)
 
     try:
         with _repeatable_trio(plan.seed), _watched(world), muted(not (audience and audience.tell)):
@@ -59,7 +60,11 @@ def play(
                 for process in world.processes:
                     process.unwind()
     finally:
-        for disk in subject.scratch.glob(f"disk-{os.getpid()}-*") if plan.durable else ():
+        for disk in (
+            subject.scratch.glob(f"disk-{os.getpid()}-*")
+            if plan.durable or subject.hosts > 1
+            else ()
+        ):
             shutil.rmtree(disk)
     if world.escaped and not isinstance(world.escaped, _Overrun):
         raise world.escaped
@@ -67,29 +72,18 @@ def play(
 
 
 async def _attend(world: World, spec: Spec, script: History | None) -> None:
+    if script is None and world.subject.hosts > 1:
+        return await Hosts(world, spec).run()
     while not world.over:
         machine = world.power_on()
         state = machine.folder / "state" if world.plan.durable else None
         options = Options(state=state, images=machine.folder, machine=machine)
-        try:
-            with machine.power:
-                async with open_daemon(machine, options) as daemon, trio.open_nursery() as errands:
-                    clients = Clients(world, spec, daemon, errands)
-                    await (clients.see_through() if script is None else clients.follow(script))
-        except* Error as group:
-            machine.failed(spec.name, Error(_first(group)))
-        except* Exception as group:
-            if machine.alive:
-                told = "".join(traceback.format_exception(_first(group)))
-                world.end(Sign.BROKEN, f"the daemon crashed:\n{told.rstrip()}")
+        with blaming(world, machine), machine.power:
+            async with open_daemon(machine, options) as daemon, trio.open_nursery() as errands:
+                clients = Clients(world, spec, daemon, errands)
+                await (clients.see_through() if script is None else clients.follow(script))
         if not world.over:
             await trio.sleep(_RESTART_S)
-
-
-def _first(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error
 
 
 def _watch_progress(world: World, patience_s: float, before: object) -> None:

@@ -43,8 +43,9 @@ class _Thread(greenlet):
 
 
 class Process(Child):
-    def __init__(self, world: "World", pid: int) -> None:
+    def __init__(self, world: "World", host: str, pid: int) -> None:
         self.world = world
+        self.host = host
         self.pid = pid
         self.rank = -1
         self.status: int | None = None

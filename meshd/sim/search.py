@@ -101,14 +101,14 @@ class Search:
 
 
 @contextmanager
-def open_subject(wish: Wish) -> Iterator[Subject]:
+def open_subject(wish: Wish, hosts: int = 1) -> Iterator[Subject]:
     """Until the block ends, this process's clocks and generators belong to the simulator."""
     if not 1 <= wish.size <= MAX_MEMBERS:
         raise InputError(f"-n: a simulated group has 1 to {MAX_MEMBERS} members, not {wish.size}")
     raise_descriptor_limit()
     with ExitStack() as stack:
         scratch = stack.enter_context(open_scratch())
-        spec = prepare(replace(wish, size=1), scratch)
+        spec = prepare(wish if hosts > 1 else replace(wish, size=1), scratch)
         steps = spec.manifest.sim_steps if wish.steps is None else wish.steps
         if steps * wish.size > MAX_MEMBER_STEPS:
             raise InputError(
@@ -119,10 +119,14 @@ def open_subject(wish: Wish) -> Iterator[Subject]:
         stack.callback(setattr, sys, "path", sys.path.copy())
         methods = _methods(spec.image, spec.source)
         has_step = "step" in methods
+        if hosts > 1 and not has_step:
+            raise InputError("--hosts needs a step program: any other runs on one host")
         spec = msgspec.structs.replace(spec, size=wish.size, steps=steps if has_step else None)
         gc.freeze()  # what is imported so far stays, which makes later collections quick
         stack.callback(gc.unfreeze)
-        yield Subject(spec, steps, has_step, "request" in methods, scratch, Budget().limit_bytes)
+        yield Subject(
+            spec, steps, has_step, "request" in methods, scratch, Budget().limit_bytes, hosts
+        )
 
 
 def _methods(image: str, source: str) -> list[str]:

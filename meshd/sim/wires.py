@@ -1,6 +1,6 @@
 """One epoch's links, with the relay's actions taken one by one in virtual time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,12 +13,15 @@ if TYPE_CHECKING:
 
 
 class Wires(Links):
-    def __init__(self, world: "World", spec: Spec, budget: Budget, last_round: int) -> None:
-        super().__init__(spec.size, spec.link, budget, last_round)
+    def __init__(
+        self, world: "World", spec: Spec, budget: Budget, last_round: int, here: Sequence[int]
+    ) -> None:
+        super().__init__(spec.size, spec.link, budget, last_round, here)
         ranks = range(spec.size)
         self.closed = False
         self.lag_s = [0.0 for _ in ranks]  # by source: how long its next round is held up
         self.sleepers: list[list[Callable[[], None]]] = [[] for _ in ranks]  # by awaited rank
+        self.on_release: Callable[[], None] | None = None  # a courier's, if it spans hosts
         self._world = world
         self._busy = [False for _ in ranks]
         self._forwards = [partial(self._forward, rank) for rank in ranks]
@@ -30,7 +33,10 @@ class Wires(Links):
 
     def notice(self, source: int) -> None:
         """A member has done something to its lane."""
-        if not self.relayed:
+        if self.on_release:
+            if not self.closed:
+                self.on_release()
+        elif not self.relayed:
             if self.sleepers[source]:
                 self._world.timeline.after(0.0, partial(self._ring, source))
         elif not self._busy[source] and not self.closed and self.relay.due(source):
@@ -63,6 +69,9 @@ class Wires(Links):
     def close(self) -> None:
         super().close()
         self.closed = True
+        self.ring_all()
+
+    def ring_all(self) -> None:
         for source, sleepers in enumerate(self.sleepers):
             if sleepers:
                 self._world.timeline.after(0.0, partial(self._ring, source))

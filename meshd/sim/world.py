@@ -1,16 +1,17 @@
 """One run's shared state: time, processes, and the faults that are yet to strike."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
+from meshd.core.group import Group
 from meshd.program.spec import Spec
 from meshd.sim.checks import Checks
 from meshd.sim.machine import SimulatedMachine
-from meshd.sim.plan import Fault, Kind, Plan, Point
+from meshd.sim.plan import OF_HOSTS, Fault, Kind, Plan, Point
 from meshd.sim.process import Process
 from meshd.sim.record import Probe, Record, Sign, Symptom
 from meshd.sim.timeline import Timeline
@@ -30,6 +31,7 @@ class Subject:
     has_request: bool
     scratch: Path
     memory_bytes: int
+    hosts: int
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Audience:
 
 
 class World:
-    machine: SimulatedMachine
+    upset_host: Callable[[Fault, str], None]
     run_errand: Callable[[Fault], None]
 
     def __init__(self, subject: Subject, plan: Plan, probe: Probe | None, audience: Audience):
@@ -55,6 +57,7 @@ class World:
         if self.trace:
             self.trace.timeline = self.timeline
         self.step = 0  # the furthest that any member has come
+        self.machines: dict[str, SimulatedMachine] = {}  # by host; a lone one has no name
         self.processes: list[Process] = []
         self.listeners: list[Process] = []  # those that wait for the daemon to do something
         self.traps: dict[int | None, dict[Point, list[Fault]]] = defaultdict(dict)  # by rank
@@ -67,7 +70,7 @@ class World:
         self._jitter = plan.pace.jitter
         self.hesitant = plan.pace.jitter >= 1
         self._alerted = False
-        self._lives = 0
+        self._lives: Counter[str] = Counter()
 
     # Time.
 
@@ -115,6 +118,8 @@ class World:
             case Kind.TASK | Kind.STOP | Kind.UPGRADE:
                 self.run_errand(fault)
                 self.timeline.interrupt()
+            case kind if kind in OF_HOSTS and process:
+                self.upset_host(fault, process.host)
             case Kind.KILL if process:
                 process.kill()
             case Kind.STALL if process:
@@ -126,38 +131,52 @@ class World:
         if process and process.has_exited():
             process.wait()
 
-    def tell(self, text: str) -> None:
+    def tell(self, who: str, text: str) -> None:
         if self._tell:
-            self._tell(self.timeline.now_s, f"the daemon says: {text}")
+            self._tell(self.timeline.now_s, f"{who} says: {text}")
         if self.trace:
-            self.trace.mark(None, "log", text=text)
+            self.trace.mark(None, "log", who=who, text=text)
 
     # The daemon's lives.
 
-    def power_on(self) -> SimulatedMachine:
-        self.machine = SimulatedMachine(self, self._disk())
-        return self.machine
+    def power_on(self, host: str = "") -> SimulatedMachine:
+        self.machines[host] = SimulatedMachine(self, host, self._disk(host))
+        return self.machines[host]
 
-    def _disk(self) -> Path:
-        return self.subject.scratch / f"disk-{os.getpid()}-{self._lives}"
+    def _disk(self, host: str) -> Path:
+        return self.subject.scratch / f"disk-{os.getpid()}-{host}-{self._lives[host]}"
 
-    def kill_daemon(self) -> None:
+    def kill_daemon(self, host: str = "") -> None:
         """Its disk goes to the next one as it is, out of reach of this one's `finally` blocks."""
-        if self.machine.alive:
-            self.machine.power.cancel()
-            self._lives += 1
-            if self.plan.durable and not self.over:
-                self.machine.folder.rename(self._disk())
+        if (machine := self.machines[host]).alive:
+            machine.power.cancel()
+            self._lives[host] += 1
+            if not self.over and machine.folder.exists():
+                machine.folder.rename(self._disk(host))
             for process in self.processes:
-                process.kill()
+                if process.host == host:
+                    process.kill()
             self.timeline.interrupt()
+
+    def _kill_all(self) -> None:
+        for host in self.machines:
+            self.kill_daemon(host)
+
+    # Ending.
+
+    def conclude(self, group: Group) -> None:
+        if commit := group.commit:
+            self.record.final, self.record.history = commit.snapshots, self.checks.history(commit)
+            self.record.digest = commit.digest(0, local=False)
+        self.checks.at_rest(group, self.record)
+        self.over = True
 
     def end(self, sign: Sign, text: str) -> None:
         if not self.over:
             self.over, self.record.symptom = True, Symptom(sign, text)
-            self.kill_daemon()
+            self._kill_all()
 
     def _abort(self, error: BaseException) -> None:
         self.over, self.escaped = True, self.escaped or error
-        self.kill_daemon()
+        self._kill_all()
         self.timeline.interrupt()

@@ -32,6 +32,7 @@ def simulate(
     *,
     steps: int | None = None,
     seeds: int = 30,
+    hosts: int = 1,
     config: dict[str, Any] | None = None,
     faults: Iterable[str] | None = None,
 ) -> Report:
@@ -41,6 +42,7 @@ def simulate(
     """
     __tracebackhide__ = True
     flags = [f"-n{members}", f"--seeds={seeds}"]
+    flags += [f"--hosts={hosts}"] * (hosts != 1)
     if steps is not None:
         flags.append(f"--steps={steps}")
     if faults is not None:

@@ -11,7 +11,7 @@ from bench import in_turns
 from meshd import native
 from meshd.program.spec import Wish
 from meshd.programs.train.program import Train
-from meshd.sim.plan import Kind
+from meshd.sim.plan import kinds_for
 from meshd.sim.search import Search, open_subject
 
 MEMBERS, STEPS, SEEDS_PER_TURN = 3, 200, 30
@@ -58,7 +58,7 @@ def sim():
 
     seeds, sys.dont_write_bytecode = itertools.count(), False
     with open_subject(Wish("train", Path.cwd(), MEMBERS, STEPS)) as subject:
-        search = Search(subject, list(Kind), {})
+        search = Search(subject, kinds_for(1), {})
         measure = "a simulated seed of train, 3 members, 200 steps; their arithmetic alone"
         row = in_turns(measure, mean_seed, lambda: [arithmetic() for _ in range(15)], 3, "ms")
     yield row

@@ -15,9 +15,9 @@ from support.daemons import cli
 CANARIES = {
     "a relay that copies only the newest round": (
         "native/relay.c",
-        "uint64_t round = relay->delivered[source] + 1;",
+        "uint64_t round = relay->delivered[source] + 1; /* the next one,",
         "uint64_t round = lane_in(relay, source, source)->counter;"
-        "relay->delivered[source] = round - 1;",
+        "relay->delivered[source] = round - 1; /*",
         "runtime",
     ),
     "a counter released before its slot": (

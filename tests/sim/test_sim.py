@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import meshd
-from meshd.sim.plan import Kind
+from meshd.sim.plan import kinds_for
 from meshd.testing import simulate
 from support.daemons import CHAIN, MESHD, cli, gone, run_json, until
 
@@ -19,7 +19,12 @@ def test_train_has_no_finding_and_the_bits_of_a_real_run(members):
 
 def test_a_hash_of_every_round_and_task_meets_every_kind_of_fault():
     report = simulate(CHAIN, 3, steps=40, seeds=100, config={"pause_every": 5})
-    assert report.seeds == 100 and all(report.faults[kind] > 0 for kind in Kind)
+    assert report.seeds == 100 and all(report.faults[kind] > 0 for kind in kinds_for(1))
+
+
+def test_a_cluster_meets_every_kind_of_fault():
+    report = simulate(CHAIN, 4, steps=30, seeds=30, hosts=3)
+    assert all(report.faults[kind] > 0 for kind in kinds_for(3))
 
 
 @pytest.mark.parametrize("program", ["hello", "infer"])

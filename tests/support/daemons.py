@@ -60,12 +60,14 @@ def kill(pid, number=signal.SIGKILL):
 
 
 class Daemon:
-    def __init__(self, folder, *flags, wait=True, socket=None):
+    def __init__(self, folder, *flags, wait=True, socket=None, prefix=(), env=None):
         self.socket = socket or folder / "sock"
         self._log = folder / "daemon.log"
         with self._log.open("a") as log:
-            command = [*MESHD, "serve", "--socket", self.socket, *map(str, flags)]
-            self.process = subprocess.Popen(command, stderr=log, cwd=folder)
+            command = [*prefix, *MESHD, "serve", "--socket", self.socket, *map(str, flags)]
+            self.process = subprocess.Popen(
+                command, stderr=log, cwd=folder, env=os.environ | (env or {})
+            )
         self.client = meshd.Client(self.socket, timeout=120)
         if wait:
             until(self.answers)

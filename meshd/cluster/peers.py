@@ -1,0 +1,74 @@
+"""Calling other hosts by name."""
+
+from collections import defaultdict
+from typing import Any
+
+from msgspec import msgpack
+
+from meshd.cluster import messages
+from meshd.cluster.directory import Directory
+from meshd.cluster.network import Connection, Network, Unreachable
+from meshd.errors import Code, Error, error_for
+
+_KEPT_CONNECTIONS = 4  # to each host
+
+
+class NotSent(Unreachable):
+    """So it is safe to send again."""
+
+
+class Deposed(Error):
+    """The call went to, or came from, a host that does not lead the group. It had no effect."""
+
+
+class Peers:
+    def __init__(self, network: Network, directory: Directory) -> None:
+        self._network = network
+        self._directory = directory
+        self._kept: dict[object, list[Connection]] = defaultdict(list)
+
+    async def dial(self, name: str) -> Connection:
+        with self._directory.relying_on(name) as host:
+            return await self._network.dial(host.address)
+
+    async def call(self, name: str, message: messages.Call) -> Any:
+        """It lasts as long as the host takes, or stays in the cluster."""
+        connection = None
+        try:
+            with self._directory.relying_on(name) as host:
+                kept = self._kept[host]
+                while kept and not kept[-1].idle:
+                    kept.pop().close()
+                connection = kept.pop() if kept else await self._network.dial(host.address)
+                answer = await exchange(connection, message)
+                if len(kept) < _KEPT_CONNECTIONS:
+                    kept.append(connection)
+                    connection = None
+        except Unreachable as error:
+            raise error if connection else NotSent(error) from None
+        finally:
+            if connection:
+                connection.close()
+        return result_of(answer)
+
+    def close(self) -> None:
+        while self._kept:
+            for connection in self._kept.popitem()[1]:
+                connection.close()
+
+
+async def exchange(connection: Connection, message: messages.Opening) -> messages.Answer:
+    await connection.send(msgpack.encode(message))
+    return msgpack.decode(await connection.receive(), type=messages.Answer)
+
+
+def result_of(answer: messages.Answer) -> Any:
+    if answer.deposed:
+        raise Deposed("the group has another leader now")
+    if answer.error:
+        raise error_for(Code(answer.error[0]), answer.error[1])
+    return answer.result
+
+
+def answer_for(error: Error) -> messages.Answer:
+    return messages.Answer(error=(error.code, str(error)), deposed=isinstance(error, Deposed))

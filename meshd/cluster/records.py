@@ -1,0 +1,85 @@
+"""What etcd holds, and the decisions that follow from it alone."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+VERSION = 1
+
+
+class Build(Struct, frozen=True):
+    """What a result may depend on, beside the program."""
+
+    numpy: str
+    cpu: tuple[str, ...]
+
+    def differences(self, other: "Build") -> list[str]:
+        features = sorted(set(self.cpu) ^ set(other.cpu))
+        return [
+            *[f"numpy is {self.numpy}, not {other.numpy}"] * (self.numpy != other.numpy),
+            *[f"CPU features differ in {', '.join(features)}"] * bool(features),
+        ]
+
+
+class Holder(Struct, frozen=True):
+    """A host with its files. One that restarts without --state is another holder."""
+
+    name: str
+    disk: str
+
+
+class HostRecord(Struct, frozen=True):
+    holder: Holder
+    address: str
+    build: Build
+    version: int
+
+
+class GroupRecord(Struct, frozen=True):
+    name: str
+    id: str  # tells it from earlier groups of that name
+    term: int  # rises with each new leader
+    leader: Holder
+    deputy: Holder | None  # has all that was ever acknowledged
+    placement: tuple[str, ...]  # each rank's host
+    build: Build
+    version: int
+
+
+@dataclass(frozen=True)
+class View:
+    """etcd's contents at one revision."""
+
+    revision: int = 0
+    hosts: dict[str, HostRecord] = field(default_factory=dict)
+    groups: dict[str, GroupRecord] = field(default_factory=dict)
+    revisions: dict[str, int] = field(default_factory=dict)  # by key
+
+    def has(self, holder: Holder | None) -> bool:
+        return any(host.holder == holder for host in self.hosts.values())
+
+    def members_by_host(self) -> Counter[str]:
+        return Counter(host for group in self.groups.values() for host in group.placement)
+
+    def fit_for(self, build: Build) -> list[str]:
+        """The hosts that would give this build's bits, the least busy first."""
+        busy = self.members_by_host()
+        alike = (name for name, host in self.hosts.items() if host.build == build)
+        return sorted(alike, key=lambda name: (busy[name], name))
+
+    def passes_to(self, group: GroupRecord) -> Holder | None:
+        """Who should lead it."""
+        return next(filter(self.has, (group.leader, group.deputy)), None)
+
+
+def place(before: Sequence[str | None], leader: str, hosts: Sequence[str]) -> tuple[str, ...]:
+    """Ranks stay where they can, and the others even things out. Rank 0 is with the leader."""
+    kept = [leader, *(host if host in (leader, *hosts) else None for host in before[1:])]
+    load, placement = Counter(kept), []
+    for host in kept:
+        if host is None:
+            load[host := min((*hosts, leader), key=load.__getitem__)] += 1
+        placement.append(host)
+    return tuple(placement)

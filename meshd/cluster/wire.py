@@ -1,0 +1,81 @@
+"""Frames over TLS over a socket, without ever blocking.
+
+trio's own TLS streams belong to its loop. A wire can be handed on to a courier's thread.
+"""
+
+import socket
+import ssl
+from collections import deque
+from contextlib import suppress
+
+from meshd.cluster.network import MAX_FRAME_BYTES, SILENCE_S
+
+_LENGTH_BYTES = 4
+_READ_BYTES = 256 << 10
+_RECORD_BYTES = 16 << 10
+
+
+class Wire:
+    """Its methods raise OSError once it is broken."""
+
+    def __init__(self, sock: socket.socket, context: ssl.SSLContext, *, server_side: bool) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (
+            (socket.TCP_NODELAY, 1),
+            (socket.TCP_KEEPIDLE, 2),
+            (socket.TCP_KEEPINTVL, 1),
+            (socket.TCP_USER_TIMEOUT, int(SILENCE_S * 500)),
+        ):
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        self.socket = sock
+        self.frames: deque[bytes] = deque()  # received and not yet taken
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server_side)
+        self._unsent = memoryview(b"")
+        self._received = memoryview(bytearray(_READ_BYTES))
+        self._plain = bytearray()
+
+    def shake_hands(self) -> bool:
+        """Whether the handshake is over. If not, flush, fill and ask again."""
+        with suppress(ssl.SSLWantReadError):
+            self._tls.do_handshake()
+            return True
+        return False
+
+    def push(self, frame: bytes) -> None:
+        if len(frame) > MAX_FRAME_BYTES:
+            raise OSError(f"a message of {len(frame):,} bytes is past the limit of 2 GiB")
+        self._tls.write(len(frame).to_bytes(_LENGTH_BYTES, "little") + frame)
+
+    def flush(self) -> bool:
+        """Whether everything has gone out."""
+        try:
+            while unsent := self._unsent or memoryview(self._outgoing.read()):
+                self._unsent = unsent
+                self._unsent = unsent[self.socket.send(unsent, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            return False
+        return True
+
+    def fill(self) -> None:
+        try:
+            count = self.socket.recv_into(self._received)
+        except BlockingIOError:
+            return
+        if not count:
+            raise ConnectionError("the other end closed the connection")
+        self._incoming.write(self._received[:count])
+
+    def decrypt(self) -> None:
+        plain = self._plain
+        with suppress(ssl.SSLWantReadError):
+            while self._incoming.pending:
+                if not (record := self._tls.read(_RECORD_BYTES)):
+                    raise ConnectionError("the other end closed the connection")
+                plain += record
+        while len(plain) >= (
+            end := _LENGTH_BYTES + int.from_bytes(plain[:_LENGTH_BYTES], "little")
+        ):
+            self.frames.append(bytes(memoryview(plain)[_LENGTH_BYTES:end]))
+            del plain[:end]

@@ -1,0 +1,257 @@
+import json
+import socket
+import ssl
+import subprocess
+import threading
+from contextlib import ExitStack, suppress
+
+import msgspec
+import numpy as np
+import pytest
+import trio
+
+import meshd
+from meshd.cluster import certs, messages
+from meshd.cluster.etcd import Etcd
+from meshd.cluster.records import place
+from support.clusters import Cluster, free_port, needs_etcd
+from support.daemons import CHAIN, cli, digests, gone, kill, pids, run_json, until
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@needs_etcd
+def test_every_command_works_through_any_daemon(cluster, write_program, tmp_path):
+    a = cluster.start("a", "--control", "127.0.0.1:0")  # before etcd
+    until(lambda: "waiting: etcd is away" in a.log)
+    cluster.start_etcd()
+    b, c = cluster.start("b"), cluster.start("c")
+    cluster.await_hosts("abc")
+    assert [host["name"] for host in json.loads(c.cli("hosts", "--json").stdout)["hosts"]] == list(
+        "abc"
+    )
+
+    b.client.load("train", n=5, steps=300, link="direct")
+    status = c.client.wait("train")
+    assert sorted(member["host"] for member in status["members"]) == list("aabcc")
+    assert digests(status) == digests(run_json("train", "-n", 5, "--steps", 300))
+    assert a.client.export("train", tmp_path / "out") and (tmp_path / "out/state.npz").exists()
+    with socket.create_connection(("127.0.0.1", a.port("text port"))) as port:
+        port.sendall(b"groups\n")
+        assert b"train done step 300 hosts b," in port.recv(4096)
+
+    c.client.load("infer")
+    a.status_when("infer", lambda status: status["fields"]["train_step"] == 300)
+    assert {m["host"] for m in a.client.load("hello", n=3)["members"]} == {"a"}
+    assert c.client.task("hello", 0, 5)["result"] == 22
+
+    step = (
+        "async def step(self): self.v += await self.ctx.allreduce({}); print('rank', self.ctx.rank)"
+    )
+    old, new = (write_program(step.format(n), 'policy = "on_demand"') for n in (1, 100))
+    a.client.load(old, n=3)
+    b.client.advance("it", 2)
+    assert c.client.upgrade("it", new)["view"] == "kept"
+    kill(pids(b.client.advance("it", 1))[2])
+    c.client.rollback("it")
+    assert b.client.advance("it", 1)["step"] == 4 and c.client.get("it", "v", 2)["values"][0] == 309
+    assert "rank 2" in [line["text"] for line in b.client.logs("it")["lines"]]
+    workers = pids(c.client.reset("it"))
+    with pytest.raises(meshd.InputError, match="a group named 'it' exists"):
+        b.client.load(old)
+    b.client.unload("it")
+    until(lambda: all(map(gone, workers)))
+    assert [group["name"] for group in a.client.status()["groups"]] == ["hello", "infer", "train"]
+
+    b.client.shutdown()
+    assert digests(a.client.wait("train")) == digests(status)
+
+
+@needs_etcd
+def test_an_odd_build_and_a_missing_file_are_reported_with_their_host(
+    cluster, write_program, tmp_path
+):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/table").write_text("1")
+    hidden = [
+        "unshare",
+        "--mount",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'mount -t tmpfs x "$0" && exec "$@"',
+    ]
+    if subprocess.run([*hidden, tmp_path / "data", "true"]).returncode:
+        pytest.skip("hiding a file from one daemon needs a mount namespace")
+    feature = np.show_config(mode="dicts")["SIMD Extensions"]["found"][-1]
+    cluster.start_etcd()
+    a = cluster.start("a")
+    cluster.start("b", prefix=[*hidden, tmp_path / "data"])
+    cluster.start("c", env={"NPY_DISABLE_CPU_FEATURES": feature})
+    cluster.await_hosts("abc")
+
+    loaded = a.cli("load", CHAIN, "-n", 3, "--steps", 1)
+    assert (
+        f"host c gets no rank, since its bits could differ: CPU features differ in {feature}"
+        in loaded.stderr
+    )
+    assert "host c" not in loaded.stdout and feature in a.cli("hosts").stdout
+    folder = write_program("async def step(self): pass", 'paths = ["data"]\n[config]\ndata = ""')
+    with pytest.raises(meshd.InputError, match=r"on host b: .*data/table .* is missing"):
+        a.client.load(folder, n=2, set={"data": str(tmp_path / "data/table")})
+    assert a.client.load(folder, steps=1)["name"] == "it"
+
+
+ASK = msgspec.msgpack.encode(messages.GetView("chain"))
+
+
+class Proxy(ExitStack):
+    """Forwards a port, and can drop every connection."""
+
+    def __init__(self, port):
+        super().__init__()
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self.port, self._target, self.open = self._server.getsockname()[1], port, []
+        self._threads = [threading.Thread(target=self._accept)]
+        self._threads[0].start()
+        self.callback(self._end)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                self.open.append(near := self.enter_context(self._server.accept()[0]))
+                with suppress(ConnectionError):
+                    far = self.enter_context(socket.create_connection(("127.0.0.1", self._target)))
+                    self.open.append(far)
+                    for pair in ((near, far), (far, near)):
+                        pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        self._threads.append(threading.Thread(target=self._pump, args=pair))
+                        self._threads[-1].start()
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def drop(self):
+        while self.open:
+            with suppress(OSError):
+                self.open.pop().shutdown(socket.SHUT_RDWR)
+
+    def _end(self):
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._threads[0].join()
+        self._server.close()
+        self.drop()
+        for thread in self._threads:
+            thread.join()
+
+
+@needs_etcd
+def test_dropped_connections_resume_without_a_recovery_and_strangers_get_nothing(cluster, tmp_path):
+    port = free_port()
+    with Proxy(port) as proxy:
+        cluster.start_etcd()
+        a = cluster.start("a")
+        cluster.start("b", f"--peer-listen=127.0.0.1:{port}", f"--advertise=127.0.0.1:{proxy.port}")
+        cluster.await_hosts("ab")
+        step = a.client.load(CHAIN, n=2)["step"]
+        for _ in range(5):
+            step = a.status_when("chain", lambda status, s=step: status["step"] > s + 200)["step"]
+            proxy.drop()
+        status = a.client.stop("chain")
+        assert status["recoveries"] == 0
+        assert digests(status) == digests(run_json(CHAIN, "-n", 2, "--steps", status["step"]))
+
+    certs.make(tmp_path / "other")
+    for folder in (None, tmp_path / "other"):
+        stranger = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        stranger.check_hostname, stranger.verify_mode = False, ssl.CERT_NONE
+        if folder:
+            stranger.load_cert_chain(folder / "cert.pem", folder / "key.pem")
+        plain = socket.create_connection(("127.0.0.1", port), 30)
+        with stranger.wrap_socket(plain) as tls, suppress(ssl.SSLError, ConnectionError):
+            tls.sendall(len(ASK).to_bytes(4, "little") + ASK)
+            assert tls.recv(1) == b""
+
+
+@needs_etcd
+def test_etcds_compaction_leases_and_logins(cluster):
+    async def watch_and_lease():
+        etcd = Etcd([f"http://127.0.0.1:{free_port()}", cluster.url], None, None)
+        assert await etcd.swap("/k/a", 0, b"1") and not await etcd.swap("/k/a", 0, b"2")
+        lease = await etcd.grant(60)
+        assert await etcd.swap("/k/b", 0, b"2", lease) and await etcd.renew(lease)
+        await etcd.revoke(lease)
+        revision, values = await etcd.read("/k/")
+        assert list(values) == ["/k/a"] and not await etcd.renew(lease)
+        cluster.ask_etcd("kv/compaction", {"revision": revision})
+        with trio.fail_after(9):  # sooner than a quiet watch ends
+            await etcd.await_change("/k/", 1)
+        with trio.move_on_after(0.2) as quiet:
+            await etcd.await_change("/k/", revision)
+        assert quiet.cancelled_caught
+        await etcd.aclose()
+
+    cluster.start_etcd()
+    cluster.ask_etcd("auth/user/add", {"name": "root", "password": "secret"})
+    trio.run(watch_and_lease)
+    cluster.ask_etcd("auth/role/add", {"name": "root"})
+    cluster.ask_etcd("auth/user/grant", {"user": "root", "role": "root"})
+    cluster.ask_etcd("auth/enable", {})
+    cluster.start("a", "--etcd-user", "root", env={"MESHD_ETCD_PASSWORD": "secret"})
+    wrong = cluster.start("b", "--etcd-user", "root", env={"MESHD_ETCD_PASSWORD": "guess"})
+    until(lambda: "authentication failed" in wrong.log)
+    cluster.await_hosts("a")
+    cluster.stop_etcd()
+    cluster.start_etcd()  # which forgets its tokens
+    until(lambda: cluster.hosts["a"].cli("load", "hello").returncode == 0)
+
+
+@needs_etcd
+def test_etcd_over_mutual_tls(cluster, tmp_path):
+    cert, key = tmp_path / "etcd.pem", tmp_path / "etcd.key"
+    making = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=etcd"
+    )
+    extra = "-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key
+    subprocess.run([*making.split(), *extra], check=True, capture_output=True)
+    cluster.url = cluster.url.replace("http", "https")
+    cluster.start_etcd(
+        "--cert-file", cert, "--key-file", key, "--trusted-ca-file", cert, "--client-cert-auth"
+    )
+    cluster.start("a", "--etcd-ca", cert, "--etcd-cert", cert, "--etcd-key", key)
+    cluster.await_hosts("a")
+
+
+def test_ranks_stay_where_they_can_and_the_others_even_things_out():
+    assert place([None] * 5, "b", ["c", "a"]) == tuple("bcaca")
+    assert place("abcabc", "b", ["c"]) == tuple("bbccbc")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--etcd http://localhost:1", "also needs --host, --peer-listen, --tls"),
+        ("--peer x", "--etcd"),
+        ("--etcd localhost:1 --host a --peer-listen 127.0.0.1:0 --tls tls", "URLs like"),
+        ("--etcd http://localhost:1 --host a --peer-listen 127.0.0.1:0 --tls .", "`meshd certs`"),
+    ],
+)
+def test_wrong_flags_are_refused(flags, words, tmp_path):
+    certs.make(tmp_path / "tls")
+    done = cli("serve", *flags.split(), cwd=tmp_path)
+    assert done.returncode == 2 and words in done.stderr
+
+
+def test_certs_never_replace_a_folder_in_use(tmp_path):
+    assert cli("certs", tmp_path / "tls").returncode == 0
+    assert (tmp_path / "tls/key.pem").stat().st_mode & 0o077 == 0
+    assert cli("certs", tmp_path / "tls").returncode == 2

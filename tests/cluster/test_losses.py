@@ -1,0 +1,102 @@
+"""The reference's bits, whatever happens to a host, the network or etcd."""
+
+import signal
+
+import pytest
+
+import meshd
+from support.clusters import Cluster, needs_etcd
+from support.daemons import CHAIN, gone, pids, until
+from support.scalar_chain import check_chain
+
+pytestmark = needs_etcd
+
+
+@pytest.fixture(params=["loopback", "namespaces"])
+def cluster(request, tmp_path):
+    with Cluster(tmp_path, namespaces=request.param == "namespaces") as cluster:
+        yield cluster
+
+
+class Run:
+    """Four members of `chain`, led by host a, and the tasks that were acknowledged."""
+
+    def __init__(self, daemon):
+        self.tasks = []
+        assert hosts(daemon.client.load(CHAIN, n=4)) == ["a", "b", "c", "a"]
+
+    def task(self, daemon):
+        self.tasks.append((daemon.client.task("chain", 3, arg := len(self.tasks) + 1)["step"], arg))
+
+    def goes_on(self, daemon, without=None):
+        status = daemon.status_when("chain", lambda status: without not in hosts(status))
+        return daemon.status_when("chain", lambda now: now["step"] > status["step"] + 20)
+
+    def check(self, daemon):
+        daemon.client.stop("chain")
+        check_chain(daemon.client, tasks=self.tasks)
+
+
+def hosts(status):
+    return [member["host"] for member in status["members"]]
+
+
+def test_a_killed_leader_and_a_paused_host_that_wakes_while_etcd_restarts(cluster):
+    a, b, c = cluster.form()
+    run = Run(a)
+    run.goes_on(c)
+    run.task(c)
+    a.kill()
+    status = run.goes_on(c, without="a")
+    assert status["recoveries"] >= 1 and sorted(hosts(status)) == list("bbcc")
+    run.task(c)
+
+    cluster.stop_etcd()
+    run.task(b)
+    run.goes_on(c)
+    with pytest.raises(meshd.Error, match="nothing can be changed just now: etcd is away"):
+        c.client.load("hello")
+    cluster.start_etcd()
+    until(lambda: all(host.log.count("in touch with etcd") == 2 for host in (b, c)))
+
+    stale = pids(b.client.status("chain"))[0]
+    b.process.send_signal(signal.SIGSTOP)  # which is the leader now
+    run.goes_on(c, without="b")
+    run.task(c)
+    b.process.send_signal(signal.SIGCONT)
+    until(lambda: gone(stale))
+    cluster.await_hosts("bc")
+    run.task(b)
+    run.check(b)
+
+
+def test_a_leader_that_is_cut_off_affects_nothing_and_a_lost_member_is_moved(tmp_path):
+    with Cluster(tmp_path, namespaces=True) as cluster:
+        a, _, c = cluster.form()
+        run = Run(a)
+        run.task(a)
+        cluster.plug("a", plugged=False)
+        with meshd.Client(a.socket, timeout=1) as impatient, pytest.raises(TimeoutError):
+            impatient.task("chain", 3, 999)
+        run.goes_on(c, without="a")
+        run.task(c)
+        cluster.plug("a", plugged=True)
+        cluster.await_hosts("abc")
+        run.task(a)
+
+        c.kill()
+        assert "was lost with host c" in run.goes_on(a, without="c")["last_fault"]
+        run.check(a)
+
+
+def test_a_cluster_that_is_shut_down_comes_back_from_its_state(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        a, b, c = cluster.form("abc", "--state", "state")
+        run = Run(a)
+        run.task(b)
+        for daemon in (a, b, c):
+            daemon.kill()
+        b = cluster.start("b", "--state", "state")
+        until(b.answers)
+        run.goes_on(b, without="a")
+        run.check(b)
