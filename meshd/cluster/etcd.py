@@ -41,14 +41,13 @@ class Etcd:
         request = {"create_request": {**_span(prefix), "start_revision": revision + 1}}
         url, headers = f"{self._urls[0]}/v3/watch", self._token
         try:
-            with trio.move_on_after(_QUIET_WATCH_S):
+            with trio.move_on_after(_QUIET_WATCH_S) as watching:
                 async with self._http.stream("POST", url, json=request, headers=headers) as reply:
                     said = b""
-                    async for chunk in (chunks := reply.aiter_bytes()):
-                        said += chunk
+                    async for chunk in reply.aiter_bytes():
+                        said += chunk  # whose first line only confirms the watch
                         if said.count(b"\n") > 1 or b'"canceled"' in said or b'"error"' in said:
-                            await chunks.aclose()  # type: ignore[attr-defined]
-                            break  # the first line only confirms the watch
+                            watching.cancel()  # unlike `break`, this unwinds httpx's generators
         except (httpx.HTTPError, OSError) as error:
             raise EtcdAway(f"the watch on etcd broke: {_reason(error)}") from None
 

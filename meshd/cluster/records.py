@@ -80,6 +80,6 @@ def place(before: Sequence[str | None], leader: str, hosts: Sequence[str]) -> tu
     load, placement = Counter(kept), []
     for host in kept:
         if host is None:
-            load[host := min((*hosts, leader), key=load.__getitem__)] += 1
+            load[host := min((leader, *hosts), key=load.__getitem__)] += 1
         placement.append(host)
     return tuple(placement)

@@ -37,7 +37,7 @@ def test_every_command_works_through_any_daemon(cluster, write_program, tmp_path
 
     b.client.load("train", n=5, steps=300, link="direct")
     status = c.client.wait("train")
-    assert sorted(member["host"] for member in status["members"]) == list("aabcc")
+    assert sorted(member["host"] for member in status["members"]) == list("aabbc")
     assert digests(status) == digests(run_json("train", "-n", 5, "--steps", 300))
     assert a.client.export("train", tmp_path / "out") and (tmp_path / "out/state.npz").exists()
     with socket.create_connection(("127.0.0.1", a.port("text port"))) as port:
@@ -118,7 +118,10 @@ class Proxy(ExitStack):
         self.port, self._target, self.open = self._server.getsockname()[1], port, []
         self._threads = [threading.Thread(target=self._accept)]
         self._threads[0].start()
-        self.callback(self._end)
+
+    def __exit__(self, *_):
+        self._end()
+        super().__exit__(*_)
 
     def _accept(self):
         with suppress(OSError):
@@ -232,7 +235,7 @@ def test_etcd_over_mutual_tls(cluster, tmp_path):
 
 
 def test_ranks_stay_where_they_can_and_the_others_even_things_out():
-    assert place([None] * 5, "b", ["c", "a"]) == tuple("bcaca")
+    assert place([None] * 5, "b", ["c", "a"]) == tuple("bcabc")
     assert place("abcabc", "b", ["c"]) == tuple("bbccbc")
 
 

@@ -57,7 +57,7 @@ def test_a_killed_leader_and_a_paused_host_that_wakes_while_etcd_restarts(cluste
     with pytest.raises(meshd.Error, match="nothing can be changed just now: etcd is away"):
         c.client.load("hello")
     cluster.start_etcd()
-    until(lambda: all(host.log.count("in touch with etcd") == 2 for host in (b, c)))
+    until(lambda: c.cli("load", "hello").returncode == 0)
 
     stale = pids(b.client.status("chain"))[0]
     b.process.send_signal(signal.SIGSTOP)  # which is the leader now
