@@ -30,9 +30,9 @@ class Row:
     at_least: bool = False  # the target is a floor, not a ceiling
 
 
-def in_turns(measure, ours, peer, target, unit="µs"):
+def in_turns(measure, ours, peer, target, unit="µs", turns=TURNS):
     """Each side returns nanoseconds per call. The ratio is the median of the turns' ratios."""
-    turns = [(np.asarray(ours()), np.asarray(peer())) for _ in range(TURNS)]
+    turns = [(np.asarray(ours()), np.asarray(peer())) for _ in range(turns)]
     ratio = np.median([np.median(a) / np.median(b) for a, b in turns])
 
     def spell(side):
@@ -82,13 +82,13 @@ os.execvp(sys.argv[1], sys.argv[1:])
 """
 
 
-def open_mpi(kind, calls, transport):
+def open_mpi(kind, calls, transport, floats=5):
     btl = {"shared memory": "self,vader", "TCP": "self,tcp"}[transport]  # 5.0 calls vader "sm" too
     command = [
         *("unshare", "--net", "--uts", *(["--map-root-user"] if os.getuid() else [])),
         *(sys.executable, "-c", _ISOLATE, "mpirun", "--allow-run-as-root", "-n", "2"),
         *("--mca", "pml", "ob1", "--mca", "btl", btl, "--mca", "btl_tcp_if_include", "lo"),
-        *(sys.executable, HERE / "mpi_peer.py", kind, str(calls)),
+        *(sys.executable, HERE / "mpi_peer.py", kind, str(calls), str(floats)),
     ]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     if (libraries := Path(sys.prefix, "openmpi/lib")).exists():

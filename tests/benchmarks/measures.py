@@ -15,6 +15,7 @@ import psutil
 import trio
 from bench import PROGRAMS, TURNS, Row, daemon, in_turns, open_mpi, until, warm
 from fit import fit
+from hosts import hosts
 from ppo import ppo
 from rans import rans
 from simulator import sim
@@ -224,4 +225,4 @@ def scale():
         yield Row(measure, f"{ours:.1f} {unit}", f"{peer:.1f} {unit}", ours / peer, 8)
 
 
-MEASURES = (allreduce, call, cpu, recovery, commits, task, scale, sim, fit, rans, ppo, spike)
+MEASURES = (allreduce, call, cpu, recovery, commits, task, scale, sim, fit, rans, ppo, spike, hosts)

@@ -8,11 +8,11 @@ import numpy as np
 from mpi4py import MPI
 
 world = MPI.COMM_WORLD
-kind, calls = sys.argv[1], int(sys.argv[2])
+kind, calls, floats = sys.argv[1], *map(int, sys.argv[2:])
 times = [0] * calls
 
 if kind == "sum":
-    x, out = np.ones(5, np.float32), np.empty(5, np.float32)
+    x, out = np.ones(floats, np.float32), np.empty(floats, np.float32)
     for i in range(calls):
         began = perf_counter_ns()
         world.Allreduce(x, out)

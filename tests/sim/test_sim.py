@@ -109,6 +109,12 @@ def test_no_fork_outlives_the_command(number):
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
+def test_a_thousand_seeds_of_a_cluster():
+    assert simulate(CHAIN, 4, steps=30, seeds=1000, hosts=3).faults["partition"] > 100
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("members", range(1, 9))
 def test_ten_thousand_seeds_of_train(members):
     report = simulate("train", members, seeds=1250)

@@ -12,7 +12,7 @@ class Sum(meshd.Program):
 
     async def step(self):
         ctx, times = self.ctx, [0] * len(self.times)
-        x = np.ones(5, np.float32)
+        x = np.ones(ctx.config["floats"], np.float32)
         for i in range(len(times)):
             began = perf_counter_ns()
             await ctx.allreduce(x)
