@@ -56,6 +56,13 @@ CANARIES = {
         "deque(e for e in self._journal.after(self._published_tasks) if e.serial in self._callers)",
         "runtime",
     ),
+    "an answer before the deputy holds it": (
+        "cluster/lead.py",
+        "        await self._lead.replicate()\n",
+        "        if not self._lead.desk or self._lead.loading:\n"
+        "            await self._lead.replicate()\n",
+        "runtime",
+    ),
 }
 
 
@@ -72,6 +79,8 @@ def test_it_is_found(canary, tmp_path):
         compiler = os.environ.get("CC", "cc")
         subprocess.run([compiler, *flags, *copy.glob("native/*.c"), "-o", library], check=True)
 
-    done = cli("sim", "train", "-n", 3, "--steps", 30, "--seeds", 60, "--json", cwd=tmp_path)
+    hosts = ("--hosts=3", "--faults=task,host_kill") if file.startswith("cluster") else ()
+    flags = "-n3", "--steps=30", "--seeds=60", "--json", *hosts
+    done = cli("sim", "train", *flags, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 1, done.stderr
     assert kind in [finding["kind"] for finding in json.loads(done.stdout)["findings"]]
