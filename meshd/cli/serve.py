@@ -71,7 +71,9 @@ class Serve:
 
                     async def open_up() -> None:
                         """Clients queue meanwhile, so none of them sees a catalog half loaded."""
-                        if self.autoload:
+                        if self.autoload and self.cluster:
+                            nursery.start_soon(self._autoload_once_joined, desk, self.cluster.host)
+                        elif self.autoload:
                             await self._autoload(server.desk)
                         desk.daemon.spares.refill()
                         self._open_ports(nursery, server.desk, control, http)
@@ -119,6 +121,11 @@ class Serve:
 
             desk.log.log("meshd", f"HTTP at http://{tcp.spell(http)}")
             nursery.start_soon(http_port.serve, desk, http)
+
+    async def _autoload_once_joined(self, desk: Desk, name: str) -> None:
+        while name not in (host["name"] for host in (await desk.perform(methods.Hosts()))["hosts"]):
+            await trio.sleep(0.2)
+        await self._autoload(desk)
 
     async def _autoload(self, desk: Desk) -> None:
         """From --programs if that is given, and else from the shipped programs."""

@@ -1,6 +1,8 @@
 """One host of a cluster: the groups that it leads or stands in for, and the ranks that it runs."""
 
 import itertools
+import math
+import traceback
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -20,15 +22,15 @@ from meshd.cluster.lead import Lead
 from meshd.cluster.network import SILENCE_S, Connection, Network, Unreachable
 from meshd.cluster.outpost import Outpost
 from meshd.cluster.peers import Deposed, Peers, answer_for
+from meshd.cluster.readings import Readings
 from meshd.cluster.records import GroupRecord, HostRecord, View, place
 from meshd.cluster.store import EtcdAway, Store
 from meshd.daemon.log import Log
 from meshd.daemon.machine import Machine
 from meshd.daemon.service import Daemon
 from meshd.errors import Code, Error
-from meshd.mailbox.view import ViewCopy
 
-_READINGS_S = 0.1
+_REMEMBERED_GROUPS = 4096
 _RETRY_S = 0.25
 _OPENINGS = msgpack.Decoder(messages.Opening)
 
@@ -64,19 +66,22 @@ class Cluster:
         self.programs, self.spares, self.budget = daemon.programs, daemon.spares, daemon.budget
         self.log = log
         self.nursery = nursery
-        self.directory = Directory(site.store, site.me, lambda text: log.log("meshd", text))
+        self.directory = Directory(
+            site.store, site.me, site.boot, lambda text: log.log("meshd", text)
+        )
         self.peers = Peers(site.network, self.directory)
         self.images = files.Images(self, site.folder / "images")
         self.leads: dict[str, Lead] = {}  # by the group's id
         self.outposts: dict[str, Outpost] = {}  # by the line's
         self.crossings: dict[str, Crossing] = {}  # by the epoch's
+        self.readings = Readings(self)
+        self.parting = False
         self.desk = Front(self, daemon)
         self.founding = trio.Lock()  # held from writing a record that names us until we lead
         self._site = site
         self._numbers = itertools.count()
         self._holding = trio.Lock()
-        self._readings: dict[str, ViewCopy] = {}
-        self._parting = False
+        self._terms: dict[str, float] = {}  # the highest heard of, by id; infinite once unloaded
         nursery.start_soon(self.directory.run)
         nursery.start_soon(site.network.serve, self._serve)
         nursery.start_soon(self._follow)
@@ -85,8 +90,13 @@ class Cluster:
     def new_id(self) -> str:
         return f"{self._site.boot}-{next(self._numbers)}"
 
+    @property
+    def _groups_folder(self) -> Path:
+        """One for each cluster, so that joining a wrong etcd clears nothing away."""
+        return self._site.folder / "groups" / self.directory.view.cluster[:64]
+
     def folder_of(self, group_id: str) -> Path:
-        return self._site.folder / "groups" / Path(group_id).name
+        return self._groups_folder / Path(group_id).name
 
     def lead_of(self, name: str) -> Lead | None:
         record = self.directory.view.groups.get(name)
@@ -95,7 +105,7 @@ class Cluster:
 
     async def part(self) -> None:
         """Leave the deputies as little as possible to redo, and let them know at once."""
-        self._parting = True
+        self.parting = True
 
         async def part(lead: Lead) -> None:
             with suppress(Error), lead.serving() as desk:
@@ -119,7 +129,7 @@ class Cluster:
             for lead in list(self.leads.values()):
                 lead.follow(view)
             terms = {record.id: record.term for record in view.groups.values()}
-            held = (path.name for path in (self._site.folder / "groups").glob("*"))
+            held = (path.name for path in self._groups_folder.glob("*"))
             gone = {
                 *(held if before is None else (r.id for r in before.groups.values()))
             } - terms.keys()
@@ -128,7 +138,12 @@ class Cluster:
                 if group_id in gone or terms.get(group_id, 0) > term:
                     outpost.scope.cancel()
             for group_id in sorted(gone):
+                self._terms[group_id] = math.inf
+                self.readings.forget(group_id)
                 self.nursery.start_soon(self._discard, group_id)
+            while len(self._terms) > _REMEMBERED_GROUPS:
+                del self._terms[next(iter(self._terms))]
+            self.peers.close(but=view.hosts.values())
             before = view
 
     async def _discard(self, group_id: str) -> None:
@@ -139,7 +154,7 @@ class Cluster:
 
     async def _take_over(self) -> None:
         me = self._site.me.holder
-        while not self._parting:
+        while not self.parting:
             async with self.founding:
                 view = self.directory.view
                 ours = [r for r in view.groups.values() if view.passes_to(r) == me]
@@ -153,8 +168,6 @@ class Cluster:
     async def _succeed(self, view: View, old: GroupRecord) -> None:
         """As its deputy, or as a leader that has restarted with its files."""
         me = self._site.me.holder
-        if self._site.me.build != old.build:
-            return
         placement = place(old.placement, self.name, view.fit_for(old.build))
         deputy = old.deputy if old.leader == me else None
         record = replace(old, term=old.term + 1, leader=me, deputy=deputy, placement=placement)
@@ -173,28 +186,8 @@ class Cluster:
             lead = self.leads[record.id] = Lead(self, record, loading=loading)
         lead.follow(self.directory.view)
         self.nursery.start_soon(run)
-        self.nursery.start_soon(self._keep_readings, lead)
+        self.nursery.start_soon(self.readings.keep_fresh, lead)
         return lead
-
-    # `reads`, of groups that other hosts lead.
-
-    def view_of(self, name: str) -> ViewCopy | None:
-        if (lead := self.lead_of(name)) and lead.desk:
-            return lead.desk.daemon.view_of(name)
-        return self._readings.get(name) if name in self.directory.view.groups else None
-
-    async def _keep_readings(self, lead: Lead) -> None:
-        while not lead.ended.is_set():
-            names = {name for crew in lead.crews for name in crew.spec.manifest.reads}
-            for name in sorted(names):
-                if (record := self.directory.view.groups.get(name)) and not self.lead_of(name):
-                    with suppress(Error), trio.move_on_after(SILENCE_S):
-                        if copy := await self.peers.call(
-                            record.leader.name, messages.GetView(name)
-                        ):
-                            self._readings[name] = msgspec.convert(copy, ViewCopy)
-            with trio.move_on_after(_READINGS_S if names or lead.loading else 1.0):
-                await lead.ended.wait()
 
     # Serving other hosts.
 
@@ -222,7 +215,9 @@ class Cluster:
 
     def _check_term(self, group_id: str, term: int) -> None:
         records = self.directory.view.groups.values()
-        if any(record.id == group_id and record.term > term for record in records):
+        known = [record.term for record in records if record.id == group_id]
+        self._terms[group_id] = max(term, self._terms.get(group_id, 0), *known)
+        if term < self._terms[group_id]:
             raise Deposed("the group has another leader now")
 
     def _outpost_for(self, opening: messages.OpenLine) -> Outpost:
@@ -259,6 +254,9 @@ class Cluster:
                 connection.close()  # the caller cannot know what became of it, as if we had died
             except Error as error:
                 answer = answer_for(error)
+            except Exception as error:
+                self.log.log("meshd", f"internal error:\n{traceback.format_exc()}")
+                answer = answer_for(Error(f"internal error on host {self.name}: {error!r}"))
             nursery.cancel_scope.cancel()
         return answer
 
@@ -267,7 +265,7 @@ class Cluster:
             case messages.Ask():
                 return await self.desk.answer(call)
             case messages.GetView(name):
-                return self.view_of(name)
+                return self.readings.view_of(name)
             case messages.GetImage(digest):
                 specs = (crew.spec for lead in self.leads.values() for crew in lead.crews)
                 if not (
@@ -275,10 +273,10 @@ class Cluster:
                 ):
                     raise Error(f"host {self.name} no longer has the program's image")
                 return await self.machine.offload(lambda: files.pack_program(Path(spec.image)))
-            case messages.Hold(group_id, term):
+            case messages.Hold(group_id, term, deputy):
                 async with self._holding:
-                    if not self.directory.view.revision:
-                        raise Error(f"host {self.name} has not heard from etcd yet")
+                    if not self.directory.view.revision or deputy != self._site.me.holder:
+                        raise Error(f"host {self.name} has restarted, and is yet to join")
                     self._check_term(group_id, term)
                     if lead := self.leads.get(group_id):
                         raise (

@@ -23,7 +23,7 @@ from meshd.program.spec import Spec
 if TYPE_CHECKING:
     from meshd.cluster.lead import Lead
 
-MAX_VIEWS_BYTES = 512 << 20  # all of a group's, since a few commits of them travel as one message
+MAX_VIEWS_BYTES = 256 << 20  # all of a group's, since a few commits of them travel as one message
 _LINK_BYTES_PER_S = 100e6  # assumed, to space commits by what they cost to send
 _FAREWELL_S = 2.0
 
@@ -123,8 +123,10 @@ class LeadCrew(SharedCrew):
 
     def gather(self) -> list[events.Event]:
         news = super().gather()
-        if self._posts and any(isinstance(e, events.Ready) and not e.has_step for e in news):
-            self._together = True
+        if any(isinstance(event, events.Ready) and event.has_step for event in news):
+            self._lead.together = False
+        elif self._posts and any(isinstance(e, events.Ready) for e in news):
+            self._together = self._lead.together = True
             self.launch(self._order)
             return [e for e in news if isinstance(e, events.Exited) and e.place[0] == 0]
         return news

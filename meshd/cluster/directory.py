@@ -18,16 +18,18 @@ Record = TypeVar("Record", HostRecord, GroupRecord)
 LEASE_S = 4
 _RENEW_S = 0.8
 _RETRY_S = 0.25
-_PREFIX, _HOSTS, _GROUPS = "/meshd/", "/meshd/hosts/", "/meshd/groups/"
+_PREFIX, _ID, _HOSTS, _GROUPS = "/meshd/", "/meshd/id", "/meshd/hosts/", "/meshd/groups/"
 
 
 class Directory:
-    def __init__(self, store: Store, me: HostRecord, log: Callable[[str], None]) -> None:
+    def __init__(self, store: Store, me: HostRecord, boot: str, log: Callable[[str], None]) -> None:
         self.me = me
         self.view = View()
         self.trouble: str | None = "etcd has not been reached yet"
         self._store = store
+        self._boot = boot
         self._log = log
+        self._told: set[str] = set()  # the troubles of this outage that the log has had
         self._lease = 0
         self._renewed_s = -math.inf
         self._changed = trio.Event()
@@ -59,11 +61,23 @@ class Directory:
             await self._changed.wait()
 
     async def refresh(self) -> View:
+        known = self.view
         revision, values = await self._store.read(_PREFIX)
+        if _ID not in values and not known.cluster:
+            await self._store.swap(_ID, 0, self._boot.encode())
+            revision, values = await self._store.read(_PREFIX)
+        cluster = values[_ID].data.hex() if _ID in values else ""
+        if not cluster or revision < known.revision or known.cluster not in ("", cluster):
+            raise EtcdAway(
+                "etcd has lost what it held, or is another one; bring back the right one, or "
+                "restart the daemons to begin afresh"
+            )
         if revision > self.view.revision:
             hosts, groups = _parse(values, _HOSTS, HostRecord), _parse(values, _GROUPS, GroupRecord)
             before = self.view
-            self.view = View(revision, hosts, groups, {k: v.revision for k, v in values.items()})
+            self.view = View(
+                revision, cluster, hosts, groups, {k: v.revision for k, v in values.items()}
+            )
             self._announce(before)
             for scope, host in self._relying.items():
                 if hosts.get(host.holder.name) != host:
@@ -72,9 +86,14 @@ class Directory:
             self._changed = trio.Event()
         return self.view
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether our lease may have run out, and others have taken our place."""
+        return trio.current_time() > self._renewed_s + LEASE_S - _RENEW_S
+
     async def doubt(self) -> None:
         """A host that has been paused or cut off looks again before it answers anybody."""
-        if trio.current_time() > self._renewed_s + LEASE_S - _RENEW_S:
+        if self.in_doubt:
             with suppress(EtcdAway):
                 await self.refresh()
 
@@ -140,9 +159,9 @@ class Directory:
         return bool(self._lease)
 
     def _note(self, trouble: str | None) -> None:
-        if trouble != self.trouble and not (trouble and self.trouble and self._renewed_s > 0):
+        if trouble != self.trouble and trouble not in self._told:
             self._log(f"waiting: {trouble}" if trouble else "in touch with etcd")
-        self.trouble = trouble
+        self.trouble, self._told = trouble, {*list(self._told)[:16], trouble} if trouble else set()
 
 
 def _parse(values: dict[str, Value], prefix: str, kind: type[Record]) -> dict[str, Record]:
@@ -154,5 +173,5 @@ def _parse(values: dict[str, Value], prefix: str, kind: type[Record]) -> dict[st
                     raise ValueError(f"it has version {version}, and this meshd reads {VERSION}")
                 records[key.removeprefix(prefix)] = msgspec.json.decode(value.data, type=kind)
             except (ValueError, LookupError, TypeError) as error:
-                raise Error(f"cannot read {key} in etcd: {error}") from None
+                raise EtcdAway(f"cannot read {key} in etcd: {error}") from None
     return records

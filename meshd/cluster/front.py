@@ -122,7 +122,8 @@ class Front(Desk):
         cluster, me = self._cluster, self._directory.me
         spec.check(wish := wish_of(call))
         source = catalog.find(wish.program, wish.cwd, cluster.programs)
-        name = wish.name or read_manifest(source).name
+        manifest = read_manifest(source)
+        name = wish.name or manifest.name
         async with cluster.founding:
             view = await self._view_for_a_change()
             if len(view.groups) >= MAX_GROUPS:
@@ -149,6 +150,7 @@ class Front(Desk):
         try:
             for warning in warnings:
                 self.log.log(name, warning)
+            await cluster.readings.fetch(manifest.reads)
             await lead.opened.wait()
             with lead.serving() as desk:
                 status = await desk.carry_out(call, running)
@@ -159,7 +161,7 @@ class Front(Desk):
             raise
         finally:
             lead.loaded()
-        return status | ({"warnings": warnings} if warnings else {})
+        return _with_record(status, lead.record) | ({"warnings": warnings} if warnings else {})
 
     async def _unload(self, name: str) -> Result:
         while True:
@@ -234,7 +236,7 @@ class Front(Desk):
         return result
 
     async def _lead(self, name: str) -> Lead:
-        if not (lead := self._cluster.lead_of(name)):
+        if self._cluster.parting or not (lead := self._cluster.lead_of(name)):
             raise Deposed(f"host {self._cluster.name} does not lead {name}")
         await lead.opened.wait()
         return lead
@@ -242,12 +244,22 @@ class Front(Desk):
     async def _perform_here(self, name: str, call: methods.Params) -> Result:
         lead = await self._lead(name)
         with lead.serving() as desk:
+            if isinstance(call, methods.Task | methods.Req | methods.Input | methods.Advance):
+                await self._cluster.readings.fetch(lead.reads)
+                if self._directory.in_doubt:  # a deputy that has taken over will say so
+                    await desk.daemon.roster.persist()
             result = await desk.carry_out(call, True)
             if isinstance(call, methods.Get):  # what a client has seen, no takeover may undo
                 await desk.daemon.roster.persist()
-        if "recoveries" in result:
-            result["recoveries"] += lead.record.term - 1
-        return result
+        return _with_record(result, lead.record) if "recoveries" in result else result
+
+
+def _with_record(status: Result, record: GroupRecord) -> Result:
+    return status | {
+        "recoveries": status["recoveries"] + record.term - 1,
+        "leader": record.leader.name,
+        "deputy": record.deputy and record.deputy.name,
+    }
 
 
 def _record(view: View, name: str) -> GroupRecord:
@@ -258,7 +270,10 @@ def _record(view: View, name: str) -> GroupRecord:
 
 def _leaderless(record: GroupRecord, trouble: str | None = None) -> str:
     holders = " or ".join(holder.name for holder in (record.leader, record.deputy) if holder)
-    remedy = trouble or f"bring back host {holders} with its --state, or unload the group"
+    remedy = trouble or (
+        f"bring back host {holders} with its --state, numpy {record.build.numpy} and the same CPU "
+        "features, or unload the group"
+    )
     return f"{record.name} has no leader in reach; {remedy}"
 
 
@@ -269,8 +284,8 @@ def _absent(record: GroupRecord) -> Result:
     ]
     status = GroupStatus(
         name=record.name, program="", state=State.RECOVERING, step=0, steps=None,
-        committed_step=None, link="relay", recoveries=record.term - 1, error=None,
+        committed_step=None, link="relay", recoveries=0, error=None,
         last_fault=_leaderless(record), checkpoint_error=None, waiting_for=[], waited_s=0.0,
         published=0, missed=0, metrics={}, fields={}, members=members,
     )  # fmt: skip
-    return dict(msgspec.to_builtins(status))
+    return _with_record(msgspec.to_builtins(status), record)

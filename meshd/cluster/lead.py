@@ -41,6 +41,7 @@ class Lead:
         self.cluster = cluster
         self.record = record
         self.loading = loading
+        self.together = False  # its ranks all stay on this host
         self.crews: list[LeadCrew] = []  # two during an upgrade
         self.desk: Desk | None = None
         self.opened, self.ended = trio.Event(), trio.Event()
@@ -55,7 +56,8 @@ class Lead:
     async def run(self) -> None:
         cluster = self.cluster
         options = Options(
-            cluster.programs, self._folder / STATE, spares=cluster.spares, look_up=cluster.view_of,
+            cluster.programs, self._folder / STATE, spares=cluster.spares,
+            look_up=cluster.readings.view_of,
             machine=_MirroredMachine(self),
         )  # fmt: skip
         try:
@@ -75,6 +77,10 @@ class Lead:
             self.end()
             self.opened.set()
             self.ended.set()
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for crew in self.crews for name in crew.spec.manifest.reads]
 
     def end(self) -> None:
         self.desk = None
@@ -101,6 +107,8 @@ class Lead:
         record = view.groups.get(self.record.name)
         if not record or (record.id, record.term) != (self.record.id, self.record.term):
             return self.end()
+        if self.record.deputy and not record.deputy:
+            self.cluster.log.log(record.name, "no other host is left to hold a copy")
         self.record = record
         for crew in self.crews.copy():
             crew.follow_placement()
@@ -136,7 +144,8 @@ class Lead:
         while self.desk:
             view, nudged, wait_s = self._current(), self._nudged, math.inf
             await trio.lowlevel.checkpoint_if_cancelled()
-            placement = place(self.record.placement, self.cluster.name, self._others(view))
+            hosts = [] if self.together else self._others(view)
+            placement = place(self.record.placement, self.cluster.name, hosts)
             try:
                 if not self.loading and not self.desk.seats():  # its load failed, or was cut short
                     await self._change(view, None)
@@ -188,7 +197,9 @@ class Lead:
         raise Error(f"no second host holds it: {reason}")
 
     def _choose_deputy(self, view: View) -> Holder | None:
-        holders = [view.hosts[name].holder for name in self._others(view)]
+        """One that is out of reach is still better than none: then nothing is acknowledged."""
+        fit = [name for name in view.fit_for(self.record.build) if name != self.cluster.name]
+        holders = [view.hosts[name].holder for name in self._others(view) or fit]
         return self.record.deputy if self.record.deputy in holders else next(iter(holders), None)
 
     async def _hand_to(self, deputy: Holder | None) -> bool:
@@ -199,7 +210,7 @@ class Lead:
             async def send(names: list[str], changed: messages.Files) -> bool:
                 return bool(
                     await peers.call(
-                        deputy.name, messages.Hold(record.id, record.term, names, changed)
+                        deputy.name, messages.Hold(record.id, record.term, deputy, names, changed)
                     )
                 )
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from meshd.cluster.records import Holder
 from meshd.core import actions, events
 from meshd.mailbox.view import Array
 from meshd.program.spec import Spec
@@ -40,6 +41,7 @@ class Hold(Message, frozen=True):
 
     group_id: str
     term: int
+    deputy: Holder
     names: list[str]
     changed: Files
 

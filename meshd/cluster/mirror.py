@@ -1,5 +1,6 @@
 """Keeping a group's state folder on a second host."""
 
+import os
 import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -44,12 +45,16 @@ class Mirror:
     def _changes(self) -> tuple[dict[str, object], messages.Files] | None:
         """None if a file was replaced or removed meanwhile."""
         folder = self._folder
-        with suppress(FileNotFoundError):
+        try:
             before = self._versions()
             names = [name for name in before if before[name] != self._sent.get(name)]
             changed = {name: (folder / name).read_bytes() for name in names}
             if before.get(STATE) == self._versions().get(STATE):
                 return before, changed
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise Error(f"cannot read {folder}: {error.strerror}") from None
         return None
 
     def _versions(self) -> dict[str, object]:
@@ -65,15 +70,17 @@ async def hold(folder: Path, order: messages.Hold, machine: Machine) -> bool:
 
 
 def _hold(folder: Path, order: messages.Hold, machine: Machine) -> bool:
-    have = {str(path.relative_to(folder)) for path in _paths(folder)}
-    if not set(order.names) <= have | order.changed.keys():
-        return False
-    files.unpack(folder, order.changed, machine)
     try:
+        have = {str(path.relative_to(folder)) for path in _paths(folder)}
+        if not set(order.names) <= have | order.changed.keys():
+            return False
+        files.unpack(folder, order.changed, machine)
         for name in have - set(order.names):
             (folder / name).unlink()
+            with suppress(OSError):  # unless others are left
+                os.removedirs((folder / name).parent)
     except OSError as error:
-        raise Error(f"cannot tidy {folder}: {error.strerror}") from None
+        raise Error(f"cannot write to {folder}: {error.strerror}") from None
     return True
 
 

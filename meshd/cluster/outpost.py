@@ -64,6 +64,7 @@ class Outpost:
                 self.scope.deadline = trio.current_time() + _ORPHANED_S
 
     async def run(self) -> None:
+        failed = False
         try:
             with self.scope:
                 async with trio.open_nursery() as nursery:
@@ -71,10 +72,14 @@ class Outpost:
                         if isinstance(order, messages.Dismiss):
                             break
                         try:
-                            await self._obey(order, nursery)
-                        except (Error, OSError) as error:
+                            if not failed:
+                                await self._obey(order, nursery)
+                        except Exception as error:  # it fails the group, and never this host
+                            failed, ours = True, isinstance(error, Error | OSError)
                             code = error.code if isinstance(error, Error) else Error.code
-                            self._line.send(messages.Failed(code, str(error)))
+                            self._line.send(
+                                messages.Failed(code, str(error) if ours else repr(error))
+                            )
                         self._nap.deadline = min(
                             self._nap.deadline, trio.current_time() + _SAMPLE_S
                         )

@@ -1,6 +1,7 @@
 """Calling other hosts by name."""
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 from msgspec import msgpack
@@ -41,7 +42,7 @@ class Peers:
                     kept.pop().close()
                 connection = kept.pop() if kept else await self._network.dial(host.address)
                 answer = await exchange(connection, message)
-                if len(kept) < _KEPT_CONNECTIONS:
+                if len(kept) < _KEPT_CONNECTIONS and kept is self._kept.get(host):
                     kept.append(connection)
                     connection = None
         except Unreachable as error:
@@ -51,9 +52,10 @@ class Peers:
                 connection.close()
         return result_of(answer)
 
-    def close(self) -> None:
-        while self._kept:
-            for connection in self._kept.popitem()[1]:
+    def close(self, *, but: Container[object] = ()) -> None:
+        """The connections that are kept for later calls."""
+        for host in [host for host in self._kept if host not in but]:
+            for connection in self._kept.pop(host):
                 connection.close()
 
 

@@ -53,6 +53,7 @@ class View:
     """etcd's contents at one revision."""
 
     revision: int = 0
+    cluster: str = ""  # tells this etcd's cluster from any other
     hosts: dict[str, HostRecord] = field(default_factory=dict)
     groups: dict[str, GroupRecord] = field(default_factory=dict)
     revisions: dict[str, int] = field(default_factory=dict)  # by key
@@ -71,7 +72,8 @@ class View:
 
     def passes_to(self, group: GroupRecord) -> Holder | None:
         """Who should lead it."""
-        return next(filter(self.has, (group.leader, group.deputy)), None)
+        fit = [self.hosts[name].holder for name in self.fit_for(group.build)]
+        return next((holder for holder in (group.leader, group.deputy) if holder in fit), None)
 
 
 def place(before: Sequence[str | None], leader: str, hosts: Sequence[str]) -> tuple[str, ...]:

@@ -1,4 +1,5 @@
 import json
+import shutil
 import socket
 import ssl
 import subprocess
@@ -107,6 +108,28 @@ def test_an_odd_build_and_a_missing_file_are_reported_with_their_host(
 
 
 ASK = msgspec.msgpack.encode(messages.GetView("chain"))
+
+
+@needs_etcd
+def test_neither_a_host_short_of_memory_nor_an_emptied_etcd_ends_a_daemon(cluster, write_program):
+    cluster.start_etcd()
+    a = cluster.start("a")
+    cluster.start("b", "--memory-mb", 40)
+    cluster.await_hosts("ab")
+    big = write_program("""
+        def __init__(self, ctx): ctx.array("big", 20 << 20, np.uint8)
+        async def step(self): pass
+    """)
+    with pytest.raises(meshd.InputError, match=r"on host b: the commit buffer needs"):
+        a.client.load(big, n=2)
+    assert a.client.load(CHAIN, n=2)["deputy"] == "b"
+
+    cluster.stop_etcd()
+    shutil.rmtree(cluster.folder / "etcd")
+    cluster.start_etcd()
+    until(lambda: "etcd has lost what it held" in a.log)
+    step = a.client.task("chain", 3, 1)["step"]
+    a.status_when("chain", lambda status: status["step"] > step)
 
 
 class Proxy(ExitStack):
