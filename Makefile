@@ -3,13 +3,16 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
 
-.PHONY: run test lint sanitize install-check soak learn fuzz bench clean
+.PHONY: run test test-slow lint sanitize install-check soak learn fuzz bench clean
 
 run: .venv/installed  ## Train a group of two
 	@$(BIN)/meshd run train -n 2 --steps 20000
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not soak and not learn"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -32,7 +32,7 @@ class Carrier:
     def recent(self) -> list[bytes]:
         return [frame for frames in self._recent.values() for frame in frames]
 
-    def accept(self, frame: bytes, senders_ranks: Collection[int]) -> None:
+    def accept(self, frame: bytes | bytearray, senders_ranks: Collection[int]) -> None:
         """A repeat is passed over."""
         rank, relay = int.from_bytes(frame[:_RANK_BYTES], "little"), self.links.relay
         if rank in senders_ranks and relay.put(rank, memoryview(frame)[_RANK_BYTES:]):

@@ -11,6 +11,7 @@ from meshd.mailbox.region import Budget, Region
 ROUND_BOUND_S = 0.1
 
 _MAX_SLOT_BYTES = 128 << 10  # both ends of a copy this large still fit a core's own cache
+_MAX_SENT_SLOT_BYTES = 256 << 10  # between hosts, each round also costs four wake-ups
 _MIN_SLOT_BYTES = 4 << 10
 _GROUP_SLOTS_BYTES = 32 << 20
 
@@ -20,10 +21,11 @@ class Link(StrEnum):
     DIRECT = "direct"
 
 
-def slot_bytes(size: int) -> int:
+def slot_bytes(size: int, *, spans_hosts: bool = False) -> int:
     """A group has 2 * size² slots, so they shrink as it grows."""
     fair = _GROUP_SLOTS_BYTES // (2 * size * size)
-    return max(_MIN_SLOT_BYTES, min(_MAX_SLOT_BYTES, fair - fair % _MIN_SLOT_BYTES))
+    most = _MAX_SENT_SLOT_BYTES if spans_hosts else _MAX_SLOT_BYTES
+    return max(_MIN_SLOT_BYTES, min(most, fair - fair % _MIN_SLOT_BYTES))
 
 
 class Links:
@@ -37,20 +39,21 @@ class Links:
         self.relayed = link is Link.RELAY and size > 1
         self.ranks = range(size) if ranks is None else ranks
         self._spans_hosts = len(self.ranks) < size
+        self.slot_bytes = slot_bytes(size, spans_hosts=self._spans_hosts)
         self._pages: dict[int, Region] = {}
         self._read_only_fds: list[int] = []
         with ExitStack() as stack:
             self.wake_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             stack.callback(os.close, self.wake_fd)
             for rank in self.ranks:
-                page = Region("exchange page", native.page_bytes(size, slot_bytes(size)), budget)
+                page = Region("exchange page", native.page_bytes(size, self.slot_bytes), budget)
                 stack.callback(page.close)
                 self._pages[rank] = page
                 if not self.relayed:
                     self._read_only_fds.append(page.reopen_read_only())
                     stack.callback(os.close, self._read_only_fds[-1])
             memory = [self._pages[r].map() if r in self._pages else None for r in range(size)]
-            self.relay = native.Relay(memory, slot_bytes(size), last_round, self.wake_fd)
+            self.relay = native.Relay(memory, self.slot_bytes, last_round, self.wake_fd)
             stack.callback(self.relay.close)
             self._cleanup = stack.pop_all()
 

@@ -50,14 +50,14 @@ def park() -> Generator[object, None, None]:
 
 def join(
     fds: list[int], rank: int, size: int, link: Link, epoch: int, *, spin: bool,
-    bound_s: float = ROUND_BOUND_S,
+    slot: int | None = None,    bound_s: float = ROUND_BOUND_S,
 ) -> native.Exchange:  # fmt: skip
     """Attach to the descriptors of `Links.fds_for`, which must stay open."""
     if link is Link.RELAY and size > 1:
         pages, relay_fd = [map_whole(fds[0])] * size, fds[1]
     else:
         pages, relay_fd = [map_whole(fd) for fd in fds], -1
-    return native.Exchange(pages, slot_bytes(size), rank, epoch, relay_fd, bound_s, spin)
+    return native.Exchange(pages, slot or slot_bytes(size), rank, epoch, relay_fd, bound_s, spin)
 
 
 class Rounds:

@@ -30,6 +30,7 @@ RUNNERS = {"sh": ["bash", "-euc"], "python": [sys.executable, "-c"]}
     [page for page in PAGES if any(b[0] in RUNNERS for b in BLOCK.findall(page.read_text()))],
     ids=lambda page: page.name,
 )
+@pytest.mark.slow
 def test_the_examples_run(page, daemon, tmp_path):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     environment = os.environ | {"MESHD_SOCKET": str(daemon.socket), "PATH": path}

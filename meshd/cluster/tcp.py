@@ -72,7 +72,7 @@ class TlsConnection:
                 await trio.lowlevel.wait_readable(wire.socket)
                 wire.fill()
                 wire.decrypt()
-            return wire.frames.popleft()
+            return bytes(wire.frames.popleft())
 
     def close(self) -> None:
         wire, self.wire = self.wire, None

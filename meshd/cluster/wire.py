@@ -7,11 +7,12 @@ import socket
 import ssl
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
 from meshd.cluster.network import MAX_FRAME_BYTES, SILENCE_S
 
 _LENGTH_BYTES = 4
-_READ_BYTES = 256 << 10
+_READ_BYTES = 1 << 20
 _RECORD_BYTES = 16 << 10
 
 
@@ -29,12 +30,14 @@ class Wire:
         ):
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
         self.socket = sock
-        self.frames: deque[bytes] = deque()  # received and not yet taken
+        self.frames: deque[bytearray] = deque()  # received and not yet taken
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server_side)
         self._unsent = memoryview(b"")
         self._received = memoryview(bytearray(_READ_BYTES))
-        self._plain = bytearray()
+        self._length = bytearray(_LENGTH_BYTES)
+        self._frame: bytearray | None = None
+        self._missing = memoryview(self._length)  # of the length, or else of the frame
 
     def shake_hands(self) -> bool:
         """Whether the handshake is over. If not, flush, fill and ask again."""
@@ -46,7 +49,9 @@ class Wire:
     def push(self, frame: bytes) -> None:
         if len(frame) > MAX_FRAME_BYTES:
             raise OSError(f"a message of {len(frame):,} bytes is past the limit of 2 GiB")
-        self._tls.write(len(frame).to_bytes(_LENGTH_BYTES, "little") + frame)
+        length = len(frame).to_bytes(_LENGTH_BYTES, "little")
+        for part in (length, frame) if len(frame) > _RECORD_BYTES else (length + frame,):
+            self._tls.write(part)
 
     def flush(self) -> bool:
         """Whether everything has gone out."""
@@ -68,14 +73,16 @@ class Wire:
         self._incoming.write(self._received[:count])
 
     def decrypt(self) -> None:
-        plain = self._plain
+        """Straight into each frame, once its length is known."""
         with suppress(ssl.SSLWantReadError):
-            while self._incoming.pending:
-                if not (record := self._tls.read(_RECORD_BYTES)):
+            while self._incoming.pending or self._tls.pending():
+                read: Any = self._tls.read  # with a buffer, it returns a count
+                if not (count := read(len(self._missing), self._missing)):
                     raise ConnectionError("the other end closed the connection")
-                plain += record
-        while len(plain) >= (
-            end := _LENGTH_BYTES + int.from_bytes(plain[:_LENGTH_BYTES], "little")
-        ):
-            self.frames.append(bytes(memoryview(plain)[_LENGTH_BYTES:end]))
-            del plain[:end]
+                self._missing = self._missing[count:]
+                if not self._missing and self._frame is None:
+                    self._frame = bytearray(int.from_bytes(self._length, "little"))
+                    self._missing = memoryview(self._frame)
+                if not self._missing and self._frame is not None:
+                    self.frames.append(self._frame)
+                    self._frame, self._missing = None, memoryview(self._length)

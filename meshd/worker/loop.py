@@ -189,7 +189,13 @@ class Residence:
             for index, name in enumerate(spec.manifest.counter_names):
                 self._gauges.counters[index] = counters.get(name, 0)
         exchange = rounds.join(
-            self._link_fds, launch.rank, spec.size, spec.link, launch.epoch, spin=launch.spin
+            self._link_fds,
+            launch.rank,
+            spec.size,
+            spec.link,
+            launch.epoch,
+            spin=launch.spin,
+            slot=launch.slot_bytes,
         )
         native.flush_subnormals(spec.manifest.flushes_subnormals)
         try:

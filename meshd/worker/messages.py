@@ -37,6 +37,7 @@ class Launch(Struct, frozen=True, tag=True):
     epoch: int
     next_ticket: int
     reserved_bytes: int
+    slot_bytes: int
     spin: bool
     notify: bool
     restore: Snapshot | None

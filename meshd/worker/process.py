@@ -106,6 +106,7 @@ class Worker:
             epoch=epoch,
             next_ticket=next(iter(mailbox.open), mailbox.next_ticket) & U32_MAX,
             reserved_bytes=mailbox.view.reserved_bytes,
+            slot_bytes=links.slot_bytes,
             spin=should_spin(spec),
             notify=completion_fd is not None,
             restore=snapshot,

@@ -46,9 +46,9 @@ class Chip:
                 }[readout.probe.key]
                 self._taps.append((source, self.report.probed[readout.words]))
 
-    def step(self, lines: Array) -> None:
+    def step(self, step: int, lines: Array) -> None:
         """Take the spikes that arrive, and write `report` afresh."""
-        spiking, overflows = self._neurons.step(self.synapses.deliver(lines))
+        spiking, overflows = self._neurons.step(step, self.synapses.deliver(lines))
         report = self.report
         report.words.fill(0)
         report.overflows[0] = overflows

@@ -16,10 +16,15 @@ def decay_in_place(x: Array, kept: Array | float) -> None:
     np.multiply(x, kept, out=x, casting="unsafe")
 
 
+def _within(x: Array, bound: int) -> bool:
+    """By argmin and argmax, which numpy does in a third of the time of min and max."""
+    return not len(x) or -bound <= x.item(x.argmin()) <= x.item(x.argmax()) < bound
+
+
 def _wrap(x: Array, bits: int) -> int:
     """Wrap to this many signed bits, and count the values that needed it."""
     half = 1 << bits - 1
-    if -half <= x.min(initial=0) and x.max(initial=0) < half:
+    if _within(x, half):
         return 0
     count = np.count_nonzero((x < -half) | (x >= half))
     x[:] = (x + half & 2 * half - 1) - half
@@ -31,32 +36,33 @@ class Neurons:
         size = len(parameters["bias"])
         self.current = allocate("current", (size,), np.int32)
         self.voltage = allocate("voltage", (size,), np.int32)
-        self._resting = allocate("refractory", (size,), np.int32)
+        self._awake_from = allocate("awake_from", (size,), np.int64)  # the step after its rest
         self._kept_u = (4095 - parameters["decay_u"]) / 4096
         self._kept_v = (4096 - parameters["decay_v"]) / 4096
-        self._bias, self._vmin, self._vmax, self._threshold, self._refractory = (
-            parameters[key].astype(np.int32)
-            for key in ("bias", "vmin", "vmax", "threshold", "refractory")
+        self._bias, self._vmin, self._vmax, self._threshold = (
+            parameters[key].astype(np.int32) for key in ("bias", "vmin", "vmax", "threshold")
         )
+        self._refractory = parameters["refractory"]
+        self._tame_bound = 2**23 - int(np.abs(self._bias).max(initial=0))  # so neither sum wraps
 
-    def step(self, q: Array) -> tuple[Array, int]:
+    def step(self, step: int, q: Array) -> tuple[Array, int]:
         """Given the summed weights of arriving spikes: who spikes, and how many values overflow."""
-        u, v, resting = self.current, self.voltage, self._resting
+        u, v = self.current, self.voltage
         overflows = _wrap(q, 22)
 
         decay_in_place(u, self._kept_u)
         u += q.astype(np.int32, copy=False)
-        overflows += _wrap(u, 24)
+        tame = _within(u, self._tame_bound)
+        overflows += 0 if tame else _wrap(u, 24)
 
         drive = u + self._bias
-        overflows += _wrap(drive, 24)
+        overflows += 0 if tame else _wrap(drive, 24)
         decay_in_place(v, self._kept_v)
         v += drive
         np.minimum(np.maximum(v, self._vmin, out=v), self._vmax, out=v)
-        v *= resting == 0
+        v[self._awake_from > step] = 0
 
         spiking = (v > self._threshold).nonzero()[0]
         v[spiking] = 0
-        resting[spiking] = self._refractory[spiking]
-        resting -= resting > 0
+        self._awake_from[spiking] = step + self._refractory[spiking]
         return spiking, overflows

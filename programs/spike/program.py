@@ -78,9 +78,11 @@ class Spike(meshd.Program):
 
     async def step(self) -> None:
         ctx, chip, report = self.ctx, self.chip, self.chip.report
-        from_inputs = np.concatenate([self.schedule.lines_of(ctx.step), self.inbox.turn()])
-        from_inputs.sort()
-        chip.step(np.concatenate([self.spiked.nonzero()[0], from_inputs]))
+        lines = self.spiked.nonzero()[0]
+        if self.wiring.inputs:
+            lines = np.concatenate([lines, self.schedule.lines_of(ctx.step), self.inbox.turn()])
+            lines.sort()
+        chip.step(ctx.step, lines)
         if self.inbox.errors:
             self._learn()
 

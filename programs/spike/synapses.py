@@ -36,6 +36,41 @@ class Learner:
         self.weights[:] = moved.clip(-_MAX_LEARNED, _MAX_LEARNED)
 
 
+class _Sparse:
+    """Each line's synapses, padded to whole rows of one width. A line usually needs just one."""
+
+    def __init__(self, synapses: Array, line_count: int) -> None:
+        lines, targets, weights = synapses[:, np.argsort(synapses[0], kind="stable")]
+        counts = np.bincount(lines, minlength=line_count)
+        width = int(
+            np.clip(
+                2 * len(lines) // max(1, int(np.count_nonzero(counts))), 1, max(1, counts.max())
+            )
+        )
+        self._row_counts = -(-counts // width)
+        self._first_rows = np.cumsum(self._row_counts) - self._row_counts
+        self._one_each = self._row_counts.max() <= 1
+        self._first_rows[counts == 0] = rows = self._row_counts.sum()  # a last row of zeros
+        self._targets, self._weights = (  # narrow, since fetching rows is most of the cost
+            np.zeros((rows + 1, width), np.min_scalar_type(-1 - np.abs(values).max(initial=0)))
+            for values in (targets, weights)
+        )
+        slots = (self._first_rows * width - np.cumsum(counts) + counts)[lines] + np.arange(
+            len(lines)
+        )
+        self._targets.flat[slots], self._weights.flat[slots] = targets, weights
+
+    def add(self, lines: Array, q: Array) -> None:
+        rows = self._first_rows[lines]
+        if not self._one_each:
+            counts = self._row_counts[lines]
+            rows = (rows + counts - counts.cumsum()).repeat(counts)
+            rows += np.arange(len(rows))
+        if len(q):
+            targets, weights = self._targets.take(rows, 0), self._weights.take(rows, 0)
+            np.add.at(q, targets.ravel().astype(np.intp), weights.ravel().astype(np.int64))
+
+
 class Synapses:
     def __init__(
         self, bundles: dict[int, Bundle], places: dict[int, slice], line_count: int,
@@ -63,23 +98,14 @@ class Synapses:
             self._dense.append((bundle.lines.start, place, weights, learner))
             bounds += [bundle.lines.start, bundle.lines.stop]
         self._bounds = np.array(bounds, np.int64)
-
-        # Compressed rows: line i has the synapses from starts[i], and counts[i] of them.
-        lines, targets, values = np.concatenate(sparse, 1)
-        order = np.argsort(lines, kind="stable")
-        self._targets, self._weights = targets[order], values[order]
-        self._counts = np.bincount(lines, minlength=line_count)
-        self._starts = np.cumsum(self._counts) - self._counts
+        self._sparse = _Sparse(np.concatenate(sparse, 1), line_count)
 
     def deliver(self, lines: Array) -> Array:
         """`lines` is sorted, and has a line once for each spike on it."""
         q = np.zeros(self._size, np.int64)
-        if len(self._targets) and len(lines):
-            counts = self._counts[lines]
-            ends = counts.cumsum()
-            chosen = (self._starts[lines] + counts - ends).repeat(counts)
-            chosen += np.arange(len(chosen))
-            np.add.at(q, self._targets.take(chosen), self._weights.take(chosen))
+        self._sparse.add(lines, q)
+        if not self._dense:
+            return q
         cuts = iter(lines.searchsorted(self._bounds).tolist())
         for (first, place, weights, learner), low, high in zip(
             self._dense, cuts, cuts, strict=True

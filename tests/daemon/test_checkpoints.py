@@ -57,6 +57,7 @@ def test_ctrl_c_saves_the_step_that_it_stopped_at(folder):
     check_file(saved(folder)[-1])
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_only_whole_steps(folder, write_program):
     body = """
         def __init__(self, ctx): self.v = ctx.array("v", 2**22, np.int64)
@@ -92,6 +93,7 @@ def rewrite(path, name, change):
         lambda path: rewrite(path, "meshd:contents.npy", lambda d: d.replace(b": 200", b": 201")),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_file_is_named_and_passed_over(folder, damage):
     for steps in (100, 200):
         run_json(*chain_run(folder, "--steps", steps))

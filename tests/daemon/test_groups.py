@@ -32,6 +32,7 @@ async def test_groups_of_both_links_run_side_by_side(daemon, size):
         check_chain(daemon.client, link)
 
 
+@pytest.mark.slow
 def test_the_largest_group_runs(client):
     client.load("train", n=64, steps=20)
     status = client.wait("train")
@@ -174,6 +175,7 @@ def wake_ups(processes):
     return [process.num_ctx_switches().voluntary for process in processes]
 
 
+@pytest.mark.slow
 def test_at_rest_nothing_wakes_and_no_worker_is_killed(daemon, client):
     """Eleven seconds, because a pool thread of trio's retires after ten."""
     client.load("hello")

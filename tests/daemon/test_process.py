@@ -15,6 +15,7 @@ import pytest
 from support.daemons import MESHD, cli, gone, kill, pids, until
 
 
+@pytest.mark.slow
 def test_it_starts_unaided_after_thirty_kills(serve):
     rng = random.Random(0)
     for turn in range(30):

@@ -24,6 +24,7 @@ def recovered(daemon, name, before):
 
 
 @pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.slow
 def test_kills_at_random_moments_change_no_bit_and_undo_no_task(daemon, client, link, size):
     rng, tasks = random.Random(size), []
     status = client.load(CHAIN, n=size, link=link)
@@ -89,6 +90,7 @@ trap(device.Device, 'commit', torn)""",
 
 
 @pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.slow
 def test_a_kill_in_any_phase_changes_no_bit(client, write_program, tmp_path, link, phase):
     folder = write_program("")
     (folder / "program.toml").write_text((CHAIN / "program.toml").read_text())
@@ -332,6 +334,7 @@ def test_one_task_that_ends_every_rank_in_turn_is_one_failure(client, write_prog
     assert client.stop("it")["state"] == "stopped"
 
 
+@pytest.mark.slow
 def test_an_idle_group_outlives_any_number_of_kills(daemon, client):
     client.load(CHAIN, steps=1)
     status = client.wait("chain")

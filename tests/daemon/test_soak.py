@@ -50,6 +50,7 @@ def batter(daemon, name, kills, rng, tasks):
 )
 @pytest.mark.parametrize("name", ["chain", "train"])
 @pytest.mark.timeout(1800)
+@pytest.mark.slow
 def test_many_kills_change_no_bit_and_leak_nothing(serve, name, groups, kills, daemon_kills):
     rng = random.Random(0)
     program = {"chain": CHAIN, "train": "train"}[name]

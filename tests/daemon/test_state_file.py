@@ -10,6 +10,7 @@ from support.scalar_chain import check_chain
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_the_next_daemon_brings_back_everything_acknowledged(serve, tmp_path, number):
     source = shutil.copytree(CHAIN, tmp_path / "source")
     daemon, tasks = serve("--state", "state"), []

@@ -58,6 +58,7 @@ def test_the_simulator_finds_nothing(config, sizes, seeds):
         assert report.metrics["epoch"] == 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_on_at_another_size_to_the_same_bits(config, tmp_path):
     saved = [*flags(config), "--checkpoints", tmp_path / "saved"]
     run_json("fit", *saved, "-n", 1, "--steps", 13)

@@ -33,7 +33,7 @@ def run_in_process(network, steps, chips=1):
     schedule, spiked, rows, overflows = Schedule(wiring), [], [], 0
     for step in range(steps):
         for chip in group:
-            chip.step(np.sort([*spiked, *schedule.lines_of(step)]).astype(int))
+            chip.step(step, np.sort([*spiked, *schedule.lines_of(step)]).astype(int))
         spiked = np.flatnonzero(sum(chip.report.spiked for chip in group))
         rows.append(sum(chip.report.probed for chip in group))
         overflows += sum(chip.report.overflows[0] for chip in group)
@@ -98,6 +98,7 @@ def test_random_networks_follow_the_scalar_rules_on_any_number_of_chips():
     [["-n1"], ["-n2"], ["-n3", "--chaos=1"], ["-n2", "--set=allocator=fill", "--chaos=2"]],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_the_recorded_traces(flags, tmp_path):
     config = {"network": str(DATA / "spike-network.json")}
     status = run_json("spike", f"--set=network={config['network']}", *flags, "--out", tmp_path)

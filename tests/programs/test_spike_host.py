@@ -43,6 +43,7 @@ def test_input_gives_the_same_whether_known_beforehand_or_sent_each_step(daemon)
     assert daemon.client.status() == {"groups": []}
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_a_killed_member_changes_nothing_that_the_host_sees(daemon):
     exec(EXAMPLE, example := {"__name__": "example"})
     with Chips(example["network"], 2, socket=daemon.socket) as chips:

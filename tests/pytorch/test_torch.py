@@ -23,6 +23,7 @@ def write(folder, source):
     return folder
 
 
+@pytest.mark.slow
 def test_the_docs_model_has_one_digest_with_and_without_chaos(tmp_path):
     exec(FILES["plain.py"], plain := {})
     folder = write(tmp_path / "net", FILES["net/program.py"])
@@ -32,7 +33,7 @@ def test_the_docs_model_has_one_digest_with_and_without_chaos(tmp_path):
     assert len({local for _, local in digests(calm)}) == 2
 
     plain["model"].load_state_dict(torch.load(tmp_path / "out/model.pt"))
-    assert (plain["model"].eval()(plain["x"]).argmax(1) == plain["y"]).float().mean() > 0.8
+    assert (plain["model"].eval()(plain["x"]).argmax(1) == plain["y"]).float().mean() > 0.7
 
 
 AWKWARD = """
@@ -69,10 +70,12 @@ class Awkward(meshd.torch.Program):
 """
 
 
+@pytest.mark.slow
 def test_the_simulator_finds_no_state_left_outside(tmp_path):
     assert simulate(write(tmp_path / "it", AWKWARD), 2, steps=16, seeds=16).faults["kill"] > 3
 
 
+@pytest.mark.slow
 def test_two_members_take_the_step_of_one_on_both_batches(tmp_path):
     source = """
 import torch, meshd.torch

@@ -67,6 +67,7 @@ CANARIES = {
 
 
 @pytest.mark.parametrize("canary", CANARIES)
+@pytest.mark.slow
 def test_it_is_found(canary, tmp_path):
     file, sound, planted, kind = CANARIES[canary]
     copy = shutil.copytree(Path(meshd.__file__).parent, tmp_path / "meshd")

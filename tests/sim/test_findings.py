@@ -108,6 +108,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.slow
 def test_it_is_found_and_named(mistake, write_program):
     body, kind, words = MISTAKES[mistake]
     folder = write_program(body)

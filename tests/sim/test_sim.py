@@ -12,6 +12,7 @@ from support.daemons import CHAIN, MESHD, cli, gone, run_json, until
 
 
 @pytest.mark.parametrize("members", [1, 2, 3, 8])
+@pytest.mark.slow
 def test_train_has_no_finding_and_the_bits_of_a_real_run(members):
     report = simulate("train", members, steps=40, seeds=50)
     assert report.digest == run_json("train", "-n", members, "--steps", 40)["members"][0]["digest"]
@@ -22,6 +23,7 @@ def test_a_hash_of_every_round_and_task_meets_every_kind_of_fault():
     assert report.seeds == 100 and all(report.faults[kind] > 0 for kind in kinds_for(1))
 
 
+@pytest.mark.slow
 def test_a_cluster_meets_every_kind_of_fault():
     report = simulate(CHAIN, 4, steps=30, seeds=30, hosts=3)
     assert all(report.faults[kind] > 0 for kind in kinds_for(3))
@@ -71,6 +73,7 @@ def test_one_seed_gives_one_trace(tmp_path):
         stack.append(end)
 
 
+@pytest.mark.slow
 def test_a_step_of_256_members_takes_what_the_links_allow():
     flags = "--step-ms", 2, "--latency-us", 50, "--bandwidth-gbps", 1, "--faults", "none"
     done = cli("sim", "train", "-n", 256, "--steps", 3, "--seed", 0, *flags, "--json")
