@@ -20,6 +20,7 @@ def leave_nothing_behind(monkeypatch, tmp_path):
     with tempfile.TemporaryDirectory(prefix="meshd-test-") as folder:
         monkeypatch.setenv("TMPDIR", folder)
         monkeypatch.setattr(tempfile, "tempdir", folder)
+        monkeypatch.setenv("XDG_CACHE_HOME", folder)
         for name in ("MESHD_SOCKET", "XDG_RUNTIME_DIR"):
             monkeypatch.delenv(name, raising=False)
         yield

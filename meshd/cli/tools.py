@@ -195,11 +195,12 @@ def top() -> None:
 
 @subcommand("meshd new mine")
 @click.argument("name", type=Path)
-def new(name: Path) -> None:
+@click.option("--c", "compiled", is_flag=True, help="Write it in C.")
+def new(name: Path, compiled: bool) -> None:
     """Write a working program, with a test, into a new folder NAME."""
     from meshd.cli.new import write_program
 
-    files = write_program(name)
+    files = write_program(name, compiled=compiled)
     path = name if name.parent.name or name.is_absolute() else f"./{name}"
     hint = f"Run it: meshd run {path} -n 2 --steps 1000\nTest it: pytest {name}"
     report({"files": files}, f"wrote {', '.join(files)}\n{hint}")

@@ -136,3 +136,20 @@ class Relay:
     def start(self) -> None: ...
     def close(self) -> None:
         """Stop the thread, and end every wait on these pages."""
+
+@final
+class Compiled:
+    """A shared library that was built against meshd.h. It takes the descriptor over."""
+
+    def __new__(
+        cls,
+        library_fd: int,
+        rank: int,
+        size: int,
+        exchange: object,
+        step_word: memoryview,
+        counters: memoryview,
+        /,
+    ) -> Compiled: ...
+    def call(self, host: object, function: str, first: int = 0, second: int = 0, /) -> int:
+        """`step` runs until the step given, and keeps the step word and the first counter."""

@@ -8,7 +8,18 @@
 
 #include "wait.h"
 
-extern PyType_Spec publisher_spec, node_spec, exchange_spec, relay_spec;
+extern PyType_Spec publisher_spec, node_spec, exchange_spec, relay_spec, compiled_spec;
+
+/* An Exchange, for callers in C. */
+struct call {
+    uint16_t operation, root, dtype;
+    uint64_t step;
+    const void *in;
+    void *out;
+    size_t count;
+};
+bool is_exchange(PyObject *);
+enum outcome exchange_call(PyObject *exchange, const struct call *); /* NULL goes on with the last */
 
 /* The buffers behind a group's pages. Holding them keeps the pages mapped. */
 struct held_pages {

@@ -62,7 +62,8 @@ static PyObject *can_fold(PyObject *module, PyObject *args) {
 }
 
 static int add_names(PyObject *module) {
-    PyType_Spec *specs[] = {&publisher_spec, &node_spec, &exchange_spec, &relay_spec};
+    PyType_Spec *specs[] = {&publisher_spec, &node_spec, &exchange_spec, &relay_spec,
+                           &compiled_spec};
     for (size_t i = 0; i < sizeof specs / sizeof *specs; i++) {
         PyObject *type = PyType_FromSpec(specs[i]);
         int error = !type || PyModule_AddType(module, (PyTypeObject *)type) < 0;

@@ -58,13 +58,37 @@ static void exchange_dealloc(Exchange *self) {
     free_object(self);
 }
 
-static void stamp_shape(struct stamp *stamp, const Py_buffer *array) {
-    stamp->ndim = (uint16_t)array->ndim;
-    for (int axis = 0; axis < array->ndim; axis++) {
-        uint64_t length = (uint64_t)array->shape[axis];
+static void stamp_shape(struct stamp *stamp, int ndim, const Py_ssize_t *shape) {
+    stamp->ndim = (uint16_t)ndim;
+    for (int axis = 0; axis < ndim; axis++) {
+        uint64_t length = (uint64_t)shape[axis];
         stamp->shape_hash = (stamp->shape_hash ^ length) * 0x9e3779b97f4a7c15u + 1;
         if (axis < STAMP_DIMS) stamp->shape[axis] = (uint32_t)length;
     }
+}
+
+static void prepare(Exchange *self, const struct call *call, size_t bytes) {
+    self->collective = (struct collective){
+        .stamp = {.step = call->step, .epoch = self->epoch, .operation = call->operation,
+                  .root = call->root, .dtype = call->dtype},
+        .fold = fold_for(call->operation, call->dtype),
+        .in = call->in,
+        .out = call->out,
+        .bytes = bytes,
+    };
+}
+
+bool is_exchange(PyObject *object) {
+    return PyType_GetSlot(Py_TYPE(object), Py_tp_dealloc) == (void *)exchange_dealloc;
+}
+
+enum outcome exchange_call(PyObject *exchange, const struct call *call) {
+    Exchange *self = (Exchange *)exchange;
+    if (call) {
+        prepare(self, call, call->count * (call->dtype & 0xffu));
+        stamp_shape(&self->collective.stamp, 1, &(Py_ssize_t){(Py_ssize_t)call->count});
+    }
+    return collective_run(&self->member, &self->collective, self->bound_ns, &(int64_t){0});
 }
 
 static bool arrays_fit(const Exchange *self) {
@@ -94,15 +118,10 @@ static bool begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
         drop_arrays(self);
         return false;
     }
-    self->collective = (struct collective){
-        .stamp = {.step = step, .epoch = self->epoch, .operation = (uint16_t)operation,
-                  .root = (uint16_t)root, .dtype = (uint16_t)dtype},
-        .fold = fold_for(operation, (uint16_t)dtype),
-        .in = self->in.buf,
-        .out = self->out.buf,
-        .bytes = (size_t)self->in.len,
-    };
-    stamp_shape(&self->collective.stamp, &self->in);
+    struct call call = {(uint16_t)operation, (uint16_t)root, (uint16_t)dtype, step, self->in.buf,
+                        self->out.buf, 0};
+    prepare(self, &call, (size_t)self->in.len);
+    stamp_shape(&self->collective.stamp, self->in.ndim, self->in.shape);
     self->busy = arrays_fit(self);
     if (self->busy) return true;
     drop_arrays(self);

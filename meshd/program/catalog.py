@@ -32,9 +32,9 @@ def find(program: str, cwd: Path, extra: Path | None = None) -> Path:
         ) from None
     if folder.is_file():
         raise InputError(f"{folder} is a file; give the program's folder, {folder.parent}")
-    for name in ("program.toml", "program.py"):
-        if not (folder / name).is_file():
-            raise InputError(f"{folder} is not a program folder: it has no {name}")
+    for names in (["program.toml"], ["program.py", "program.c"]):
+        if not any((folder / name).is_file() for name in names):
+            raise InputError(f"{folder} is not a program folder: it has no {' or '.join(names)}")
     return folder
 
 

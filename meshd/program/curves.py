@@ -1,8 +1,10 @@
 """Metric histories, thinned to a bound in a way that depends on nothing but the points."""
 
 from array import array
+from typing import Any
 
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from meshd.mailbox.gauges import MAX_METRICS, METRIC_NAME_BYTES, Gauges
 
@@ -57,6 +59,16 @@ class Curves:
             curve.steps.append(step)
             curve.values.append(value)
         curve.seen += 1
+
+    def record_many(self, name: str, steps: NDArray[Any], values: NDArray[Any]) -> None:
+        """As `record` for each, at the cost of only those that are kept."""
+        at, last = 0, len(steps) - 1
+        while at <= last:
+            self.record(name, int(steps[at]), float(values[at]))
+            curve = self._curves[name]
+            skipped = max(0, min(-curve.seen % curve.stride, last - at - 1))
+            curve.seen += skipped
+            at += 1 + skipped
 
     def save(self) -> dict[str, SavedCurve]:
         return {

@@ -29,6 +29,10 @@ def load_class(image: str, source: str) -> type[Program]:
     The image's modules are run anew each time, so that a worker which survives a recovery starts
     out exactly as a replacement does.
     """
+    if not Path(image, "program.py").exists():
+        from meshd.program.compiled import load_compiled
+
+        return load_compiled(image, source)
     shown = Path(source, "program.py")
     spec = spec_from_file_location(  # as a package, so that `from .sibling import ...` works too
         "program", Path(image, "program.py"), submodule_search_locations=[image]

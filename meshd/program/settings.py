@@ -93,10 +93,10 @@ def _resolve_path(settings: Table, dotted: str, cwd: Path | None) -> None:
         settings[key] = os.path.abspath(cwd / os.path.expanduser(path))
 
 
-def flatten(settings: Table, prefix: str = "") -> Table:
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Table:
     leaves: Table = {}
     for key, value in settings.items():
-        is_table = isinstance(value, dict)
+        is_table = isinstance(value, Mapping)
         leaves |= flatten(value, f"{prefix}{key}.") if is_table else {prefix + key: value}
     return leaves
 

@@ -60,6 +60,7 @@ class Process(Child):
         self.on_send: Callable[[object], None] = lambda message: None
         self._thread = _Thread(self._main)
         self._thread.ambient = self.ambient
+        self._waiting: greenlet = self._thread  # or a compiled step's stack within it
         self._caller = getcurrent()
         super().__init__()
 
@@ -116,7 +117,7 @@ class Process(Child):
         if torch := modules.get("torch"):
             self.ambient.enter(torch)
         try:
-            self._thread.switch()
+            self._waiting.switch()
         finally:
             if torch := modules.get("torch"):
                 self.ambient.leave(torch)
@@ -129,7 +130,7 @@ class Process(Child):
     def unwind(self) -> None:
         self._caller = self._thread.parent = getcurrent()
         with suppress(Gone):
-            self._thread.throw(Gone)
+            (self._waiting or self._thread).throw(Gone)
 
     # For the code that runs in it.
 
@@ -152,6 +153,7 @@ class Process(Child):
         if self.world.unwinding:
             raise Gone
         flushing = native.flush_subnormals(False)  # that is the thread's, and we share one
+        self._waiting = getcurrent()
         self._caller.switch()
         if flushing:
             native.flush_subnormals(True)

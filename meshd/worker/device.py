@@ -5,6 +5,7 @@ import inspect
 import operator
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -22,7 +23,7 @@ from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS
 from meshd.program.spec import Spec
 from meshd.relay.rounds import Exchange, park
 from meshd.worker.messages import Snapshot
-from meshd.worker.stepper import Stepper
+from meshd.worker.stepper import CompiledStepper, Stepper
 
 _FINISHED = "the program has finished, and takes no more tasks"
 _INITS = RUNTIME_COUNTERS.index("inits")
@@ -50,7 +51,12 @@ class Device:
         self._task: Callable[[int, int], int | None] | None = getattr(self.program, "task", None)
         self.stepper: Stepper | None = None
         if hasattr(cls, "step"):
-            self.stepper = Stepper(self.program.step, self._ctx, state, manifest)  # type: ignore[attr-defined]
+            program: Any = self.program
+            self.stepper = (
+                CompiledStepper(program, self._ctx, state, manifest)
+                if "program.py" not in spec.files
+                else Stepper(program.step, self._ctx, state, manifest)
+            )
             self.stepper.write_progress()
             if (manifest.nodes, manifest.fanout) != (1, 1):
                 raise InputError("program.toml: a step program has `nodes` = 1 and `fanout` = 1")

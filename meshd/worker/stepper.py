@@ -3,13 +3,16 @@
 import struct
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshd.mailbox.gauges import STEP
-from meshd.mailbox.tickets import U32_MAX
+from meshd.mailbox.tickets import NO_LIMIT, U32_MAX
 from meshd.program.context import Context, State
 from meshd.program.manifest import RUNTIME_COUNTERS, Manifest
 from meshd.relay.rounds import PARKED
+
+if TYPE_CHECKING:
+    from meshd.program.compiled import Compiled
 
 Work = Coroutine[Any, None, Any]
 
@@ -67,3 +70,25 @@ class Stepper:
             with suppress(Exception):  # the step's work is being thrown away, whatever it says
                 self.parked.close()
             self.parked = None
+
+
+class CompiledStepper(Stepper):
+    """One call into a compiled program runs a whole batch, or a whole grant."""
+
+    def __init__(self, program: "Compiled", ctx: Context, state: State, manifest: Manifest) -> None:
+        super().__init__(program.step, ctx, state, manifest)  # type: ignore[attr-defined]
+        self._program = program
+
+    def run_batch(self, limit: int) -> int:
+        ctx, first, per_task = self._ctx, self._ctx._step, self._manifest.steps_per_task
+        end = first - first % per_task + per_task if limit == NO_LIMIT else limit
+        self._program.stop_at = end
+        while self.parked or (ctx._step < end and not self._state.finished):
+            steps, self.parked = self.parked or self.new_step(), None
+            with suppress(StopIteration):
+                steps.send(None)
+                self.parked = steps
+                self._state.gauges.counters[_TIMEOUTS] += 1
+                break
+        self.write_progress()
+        return ctx._step - first

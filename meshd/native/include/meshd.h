@@ -1,0 +1,101 @@
+/* The interface of a compiled program: a folder with program.toml and program.c.
+ *
+ * All state lives in arrays from meshd_array. A static variable may point into them, and holds
+ * nothing else: each launch starts with fresh ones. docs/compiled.md has the rest. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct meshd_ctx {
+    uint32_t rank, size;
+    uint64_t step; /* the number of steps finished */
+    const struct meshd_calls *calls;
+} meshd_ctx;
+
+/* Define any of these. */
+void launch(meshd_ctx *); /* at every launch and recovery: declares arrays, and changes no state */
+void init(meshd_ctx *);   /* once for a fresh view */
+void step(meshd_ctx *);   /* for each step, in lockstep on all members */
+uint32_t task(meshd_ctx *, uint32_t op, uint32_t arg);
+
+#define MESHD_R_NONE 0u
+#define MESHD_R_BAD_OP 0xffffffffu
+
+enum meshd_type {
+    MESHD_F32 = 'f' << 8 | 4, MESHD_F64 = 'f' << 8 | 8,
+    MESHD_I8 = 'i' << 8 | 1, MESHD_I16 = 'i' << 8 | 2, MESHD_I32 = 'i' << 8 | 4, MESHD_I64 = 'i' << 8 | 8,
+    MESHD_U8 = 'u' << 8 | 1, MESHD_U16 = 'u' << 8 | 2, MESHD_U32 = 'u' << 8 | 4, MESHD_U64 = 'u' << 8 | 8,
+};
+enum meshd_op { MESHD_SUM, MESHD_MIN, MESHD_MAX };
+
+/* For an array's `place`, which is otherwise its offset in the view. */
+#define MESHD_ANYWHERE (-1)
+#define MESHD_LOCAL (-2) /* anywhere, and each member's own */
+
+/* The runtime's side of the functions below. */
+struct meshd_calls {
+    void *(*array)(meshd_ctx *, const char *, int type, size_t count, int64_t place);
+    double (*setting)(meshd_ctx *, const char *);
+    void (*collective)(meshd_ctx *, int op, uint32_t root, int type, const void *, void *, size_t);
+    void (*metric)(meshd_ctx *, const char *, double);
+    void (*count)(meshd_ctx *, const char *, uint64_t);
+    void (*finish)(meshd_ctx *);
+    void (*refuse)(meshd_ctx *, const char *);
+};
+
+/* A named array in the view, zero when fresh. Only in `launch`. */
+static inline void *meshd_array(meshd_ctx *ctx, const char *name, enum meshd_type type,
+                                size_t count, int64_t place) {
+    return ctx->calls->array(ctx, name, (int)type, count, place);
+}
+
+/* A setting that is a number. This is slow, so read it in `launch`. */
+static inline double meshd_setting(meshd_ctx *ctx, const char *key) {
+    return ctx->calls->setting(ctx, key);
+}
+
+/* Collectives, in `init` and `step`. Each waits for all ranks, and works in place. */
+static inline void meshd_allreduce(meshd_ctx *ctx, enum meshd_op op, enum meshd_type type,
+                                   void *values, size_t count) {
+    ctx->calls->collective(ctx, (int)op, 0, (int)type, values, values, count);
+}
+static inline void meshd_broadcast(meshd_ctx *ctx, uint32_t root, enum meshd_type type,
+                                   void *values, size_t count) {
+    ctx->calls->collective(ctx, 4, root, (int)type, values, values, count);
+}
+/* Except that `all` is apart from `own`, with room for `count` values of each rank. */
+static inline void meshd_allgather(meshd_ctx *ctx, enum meshd_type type, const void *own, void *all,
+                                   size_t count) {
+    ctx->calls->collective(ctx, 3, 0, (int)type, own, all, count);
+}
+static inline void meshd_barrier(meshd_ctx *ctx) {
+    ctx->calls->collective(ctx, 5, 0, MESHD_U8, ctx, ctx, 0);
+}
+
+/* A point of a curve at this step; an addition to one of the manifest's counters. */
+static inline void meshd_metric(meshd_ctx *ctx, const char *name, double value) {
+    ctx->calls->metric(ctx, name, value);
+}
+static inline void meshd_count(meshd_ctx *ctx, const char *name, uint64_t n) {
+    ctx->calls->count(ctx, name, n);
+}
+
+/* Ends the group after this step. All members call it in the same step. */
+static inline void meshd_finish(meshd_ctx *ctx) { ctx->calls->finish(ctx); }
+
+/* Refuses a setting or a task, with a message for the user. It does not return. */
+static inline void meshd_refuse(meshd_ctx *ctx, const char *message) {
+    ctx->calls->refuse(ctx, message);
+}
+
+/* Adds the upper half of 32 lanes to the lower until one value is left, as a device does. */
+#define MESHD_LANES 32
+static inline float meshd_warp_sum(const float lanes[MESHD_LANES]) {
+    float half[MESHD_LANES / 2];
+    for (int lane = 0; lane < MESHD_LANES / 2; lane++)
+        half[lane] = lanes[lane] + lanes[lane + MESHD_LANES / 2];
+    for (int apart = MESHD_LANES / 4; apart > 0; apart /= 2)
+        for (int lane = 0; lane < apart; lane++) half[lane] += half[lane + apart];
+    return half[0];
+}

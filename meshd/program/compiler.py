@@ -1,0 +1,76 @@
+"""Building a `program.c` with the system's compiler. Only workers do."""
+
+import fcntl
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from meshd.errors import InputError
+from meshd.program.image import digest_of
+
+INCLUDE = Path(__file__).parent.parent / "native/include"
+KEPT = 64
+_TIMEOUT_S = 50  # within a launch's deadline
+# No flag may let the compiler change a float's bits. -Bsymbolic, since libc has a `step` too.
+_FLAGS = (
+    "-std=gnu11", "-O3", "-ffp-contract=off", "-Wall", "-Werror=implicit-function-declaration",
+    "-shared", "-fPIC", "-Wl,-Bsymbolic,--no-undefined",
+)  # fmt: skip
+
+
+def build(image: str, source: str) -> bytes:
+    """The shared library for every .c file at the top of the image. Errors name `source`."""
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    if not (found := shutil.which(compiler[0])):
+        raise InputError(
+            f"{source}/program.c needs a C compiler: install {compiler[0]}, or set $CC"
+        )
+    made = os.stat(found)
+    recipe = (digest_of(Path(image)), digest_of(INCLUDE), compiler, _FLAGS, platform.machine())
+    name = xxhash.xxh3_128_hexdigest(repr((recipe, made.st_size, made.st_mtime_ns)).encode())
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = _cache_folder() or Path(scratch)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # a group's members all come at once
+            if not (library := folder / f"{name}.so").exists():
+                _compile(compiler, image, source, partial := folder / "partial")
+                partial.rename(library)
+                for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-KEPT]:
+                    old.unlink()
+            return library.read_bytes()
+
+
+def _cache_folder() -> Path | None:
+    """None if there is no place for one that only this user can write to."""
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "meshd")
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        found = folder.stat()
+        if found.st_uid == os.getuid() and not found.st_mode & 0o022 and os.access(folder, os.W_OK):
+            return folder
+    return None
+
+
+def _compile(compiler: list[str], image: str, source: str, output: Path) -> None:
+    files = sorted(f"./{path.name}" for path in Path(image).glob("*.c"))
+    command = [*compiler, *_FLAGS, f"-I{INCLUDE}", *files, "-lm", "-o", str(output.absolute())]
+    try:
+        done = subprocess.run(
+            command, cwd=image, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+            errors="replace", timeout=_TIMEOUT_S,
+        )  # fmt: skip
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{source}/program.c took over {_TIMEOUT_S} s to compile") from None
+    if done.returncode:
+        raise InputError(f"cannot compile the program in {source}:\n{done.stdout.rstrip()}")
+    print(done.stdout, end="")  # its warnings
+    with output.open("rb") as file:
+        os.fsync(file.fileno())

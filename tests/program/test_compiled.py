@@ -1,0 +1,124 @@
+import json
+
+import numpy as np
+import pytest
+
+import meshd
+from meshd.mailbox.gauges import Gauges, control_bytes
+from meshd.program.curves import Curves
+from meshd.testing import launch, simulate
+from support.daemons import cli, digests, run_json
+
+
+@pytest.fixture
+def write_c(tmp_path):
+    def write(source, manifest=""):
+        (folder := tmp_path / "it").mkdir(exist_ok=True)
+        (folder / "program.toml").write_text(f'name = "it"\n{manifest}')
+        (folder / "program.c").write_text(f"#include <meshd.h>\n{source}")
+        return folder
+
+    return write
+
+
+def test_train_c_has_the_bits_and_the_curve_of_train_through_chaos_and_the_simulator(tmp_path):
+    expected = run_json("train", "-n3", "--steps=3000", "--out", tmp_path / "py")
+    got = run_json("train-c", "-n3", "--steps=3000", "--chaos=1", "--out", tmp_path / "c")
+    assert got["recoveries"] and digests(got) == digests(expected)
+    assert (tmp_path / "c/metrics.csv").read_text() == (tmp_path / "py/metrics.csv").read_text()
+    assert (
+        simulate("train-c", 3, steps=40, seeds=30).digest
+        == simulate("train", 3, steps=40, seeds=1).digest
+    )
+
+
+def test_a_late_member_parks_a_compiled_step_which_then_goes_on(link):
+    with launch("train-c", 2, link=link) as (first, second):
+        for member in (first, second):
+            member.call(meshd.OP_INIT)
+        assert first.call(meshd.OP_TASK) == 0 and first.counters["timeouts"] == 1
+        assert first.call(99) == meshd.R_BAD_OP
+        while behind := [m for m in (first, second) if m.counters["steps"] < 384]:
+            for member, ticket in [(m, m.publish(meshd.OP_TASK)) for m in behind]:
+                member.wait(ticket)
+        assert first.view[:16].view("u4").tolist() == [
+            0xB91E8262,
+            0x3F22AED1,
+            0xB91DF764,
+            0x3DEDEAAE,
+        ]
+
+
+EVERYTHING = """
+static int64_t *all, *own;
+void launch(meshd_ctx *ctx) {
+    all = meshd_array(ctx, "all", MESHD_I64, 5, MESHD_ANYWHERE);
+    own = meshd_array(ctx, "own", MESHD_I64, 1, MESHD_LOCAL);
+    if (meshd_setting(ctx, "a.b") != 2) meshd_refuse(ctx, "b must be 2");
+}
+void init(meshd_ctx *ctx) {
+    *own = 10 + ctx->rank;
+    meshd_allgather(ctx, MESHD_I64, own, all, 1);
+}
+void step(meshd_ctx *ctx) {
+    all[3] = all[4] = *own;
+    meshd_allreduce(ctx, MESHD_MAX, MESHD_I64, all + 3, 1);
+    meshd_broadcast(ctx, 1, MESHD_I64, all + 4, 1);
+    meshd_barrier(ctx);
+    meshd_count(ctx, "twice", 2);
+    if (ctx->step == 6) meshd_finish(ctx);
+}
+"""
+
+
+def test_the_whole_interface(write_c, tmp_path):
+    folder = write_c(EVERYTHING, 'counters = ["twice"]\n[config.a]\nb = 2')
+    status = run_json(folder, "-n3", "--out", tmp_path)
+    assert status["step"] == 7 and status["members"][2]["counters"]["twice"] == 14
+    with np.load(tmp_path / "state.npz") as state:
+        assert state["all"].tolist() == [10, 11, 12, 12, 11]
+    refused = cli("run", folder, "--set", "a.b=3")
+    assert (refused.returncode, refused.stderr) == (2, "meshd: b must be 2\n")
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "words"),
+    [
+        ("void step(meshd_ctx *ctx) { oops; }", 2, "program.c:2:29: error:"),
+        ("int helper;", 2, "must define launch, init, step or task"),
+        (
+            "void step(meshd_ctx *c) { if (c->step == 5) *(volatile int *)0 = 1; }",
+            1,
+            "SIGSEGV) at step 5",
+        ),
+        (
+            "void step(meshd_ctx *c) { float x[2] = {0};"
+            "meshd_allreduce(c, MESHD_SUM, MESHD_F32, x, 1 + c->rank); }",
+            1,
+            "rank 1 called allreduce(float32 (2,)",
+        ),
+    ],
+)
+def test_mistakes_are_reported(source, status, words, write_c):
+    done = cli("run", write_c(source), "-n2", "--steps=9")
+    assert done.returncode == status and words in done.stderr
+
+
+def test_the_simulator_sees_state_in_a_static_variable(write_c):
+    folder = write_c("""
+        static int32_t *v, calls;
+        void launch(meshd_ctx *ctx) { v = meshd_array(ctx, "v", MESHD_I32, 1, MESHD_ANYWHERE); }
+        void step(meshd_ctx *ctx) { *v += ++calls; meshd_barrier(ctx); }
+    """)
+    (finding,) = json.loads(cli("sim", folder, "-n2", "--seeds=8", "--json").stdout)["findings"]
+    assert "array 'v' differs" in finding["message"] and len(finding["faults"]) == 1
+
+
+def test_recording_many_points_is_recording_each():
+    one, many = (Curves(Gauges(bytearray(control_bytes(1)), 0), {}) for _ in range(2))
+    steps = np.arange(9000)
+    for step in steps.tolist():
+        one.record("x", step, step / 2)
+    for part in np.split(steps, [1, 1, 700, 1025, 4099, 4100]):
+        many.record_many("x", part, part / 2)
+    assert many.save() == one.save()
