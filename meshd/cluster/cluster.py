@@ -159,8 +159,9 @@ class Cluster:
                 view = self.directory.view
                 ours = [r for r in view.groups.values() if view.passes_to(r) == me]
                 for record in (record for record in ours if record.id not in self.leads):
-                    with suppress(EtcdAway):
-                        await self._succeed(view, record)
+                    if not self.directory.settling:
+                        with suppress(EtcdAway):
+                            await self._succeed(view, record)
             if view is self.directory.view:
                 unled = any(record.id not in self.leads for record in ours)
                 await self.directory.changed(_RETRY_S if unled else SILENCE_S)

@@ -17,6 +17,7 @@ Record = TypeVar("Record", HostRecord, GroupRecord)
 
 LEASE_S = 4
 _RENEW_S = 0.8
+_SETTLE_S = 2 * _RENEW_S
 _RETRY_S = 0.25
 _PREFIX, _ID, _HOSTS, _GROUPS = "/meshd/", "/meshd/id", "/meshd/hosts/", "/meshd/groups/"
 
@@ -31,7 +32,7 @@ class Directory:
         self._log = log
         self._told: set[str] = set()  # the troubles of this outage that the log has had
         self._lease = 0
-        self._renewed_s = -math.inf
+        self._renewed_s = self._joined_s = -math.inf
         self._changed = trio.Event()
         self._relying: dict[trio.CancelScope, HostRecord] = {}
 
@@ -90,6 +91,12 @@ class Directory:
     def in_doubt(self) -> bool:
         """Whether our lease may have run out, and others have taken our place."""
         return trio.current_time() > self._renewed_s + LEASE_S - _RENEW_S
+
+    @property
+    def settling(self) -> bool:
+        """Hosts that lost their leases together come back one by one. So one that has just joined
+        does not yet take the others for gone."""
+        return trio.current_time() < self._joined_s + _SETTLE_S
 
     async def doubt(self) -> None:
         """A host that has been paused or cut off looks again before it answers anybody."""
@@ -154,7 +161,7 @@ class Directory:
         key, lease = _HOSTS + holder.name, await self._store.grant(LEASE_S)
         data = msgspec.json.encode(self.me)
         if await self._store.swap(key, view.revisions.get(key, 0), data, lease):
-            self._lease = lease
+            self._lease, self._joined_s = lease, trio.current_time()
             await self.refresh()
         return bool(self._lease)
 

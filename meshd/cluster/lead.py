@@ -149,7 +149,11 @@ class Lead:
             try:
                 if not self.loading and not self.desk.seats():  # its load failed, or was cut short
                     await self._change(view, None)
-                elif placement != self.record.placement and view.has(self.record.leader):
+                elif placement == self.record.placement or not view.has(self.record.leader):
+                    pass
+                elif self.cluster.directory.settling and not self.together:
+                    wait_s = _RETRY_S
+                else:
                     await self._change(view, replace(self.record, placement=placement))
             except EtcdAway:
                 wait_s = _RETRY_S

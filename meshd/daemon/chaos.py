@@ -12,6 +12,7 @@ from meshd.daemon.host import Host
 
 _GAP_S = (0.05, 0.5)
 _PAUSE_S = (0.02, 0.3)  # on both sides of a round's bound
+_QUICK_RECOVERY_S = 1.0
 _LOOK_S = 0.02
 
 
@@ -41,8 +42,11 @@ class Chaos:
 
     async def run(self) -> None:
         while True:
+            began_s = trio.current_time()
             await self._await_progress()
-            await trio.sleep(self._random.uniform(*_GAP_S))
+            # A program that is slow to start again gets as long to work, or it would crawl.
+            lost_s = max(0.0, trio.current_time() - began_s - _QUICK_RECOVERY_S)
+            await trio.sleep(self._random.uniform(*_GAP_S) + lost_s)
             if self._random.random() < 0.6:
                 self.kill()
             else:
