@@ -46,6 +46,8 @@ class _Host:
         self._metrics: list[str] = []
 
     def array(self, name: str, code: int, count: int, place: int) -> int:
+        if not self._ctx._state.constructing:
+            raise InputError(f"meshd_array({name!r}) belongs in launch")
         at = None if place < 0 else place
         return self._ctx.array(name, count, _dtype(code), local=place == _LOCAL, at=at).ctypes.data
 

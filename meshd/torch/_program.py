@@ -24,7 +24,7 @@ class Program(base.Program):
 
         tensors = Tensors(ctx, self._having(torch.nn.Module), self._having(torch.nn.Parameter))
         optimizers = self._having(torch.optim.Optimizer)
-        self._parameters = [p for p in tensors.parameters.values() if p.is_floating_point()]
+        self._parameters = list(tensors.parameters.values())
         self._keepers: list[Keeper] = [
             tensors,
             *(OptimizerState(ctx, name, it, tensors.parameters) for name, it in optimizers.items()),

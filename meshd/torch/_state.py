@@ -38,6 +38,11 @@ def _home(ctx: Context, name: str, like: Any, *, local: bool = False) -> Any:
 def _move_in(tensor: Any, home: Any) -> None:
     """Updates in place need no more than this once. One that made a new tensor needs it again."""
     if tensor.data_ptr() != home.data_ptr():
+        if (tensor.shape, tensor.dtype) != (home.shape, home.dtype):
+            raise ValueError(
+                f"a tensor that was {home.dtype} {list(home.shape)} in build is now {tensor.dtype} "
+                f"{list(tensor.shape)}, and the view cannot follow that"
+            )
         home.copy_(tensor.detach())
         tensor.data = home
 
@@ -69,8 +74,17 @@ class Tensors:
         return [*self._homes, *((getattr(part, key), home) for part, key, home in self._buffers)]
 
     def keep(self) -> None:
-        for tensor, home in self._pairs():
-            _move_in(tensor, home)
+        """A buffer may now hold another's old value, so all are read before any is written."""
+        for parameter, home in self._homes:
+            _move_in(parameter, home)
+        moved = [
+            (part, key, home, now.clone())
+            for part, key, home in self._buffers
+            if (now := getattr(part, key)).data_ptr() != home.data_ptr()
+        ]
+        for part, key, home, value in moved:
+            _move_in(value, home)
+            setattr(part, key, home.detach())
 
     def restore(self) -> None:
         for tensor, home in self._pairs():

@@ -12,11 +12,10 @@ import meshd
 from meshd.programs.kit.extras import need
 
 from . import form
-from .network import THRESHOLD, decay, decays, whole
+from .network import MAX_SUM, THRESHOLD, decay, decays, whole
 
 _NEURONS, _LINEAR = ("LIF", "CubaLIF"), ("Affine", "Linear")
 _SUPPORTED = ("Input", "Output", *_LINEAR, *_NEURONS)
-_MAX_WEIGHT = 2**20
 
 
 class _Signal(NamedTuple):
@@ -100,9 +99,14 @@ class _Converter:
             return _Signal({name: np.eye(size)}, np.zeros(size))
         (weights, bias), node = self._into(name, path), self._nodes[name]
         matrix = np.asarray(node.weight, float).T
+        own_bias = np.ravel(getattr(node, "bias", 0.0))
+        if len(own_bias) not in (1, matrix.shape[1]):
+            raise meshd.InputError(
+                f"node {name!r} has {matrix.shape[1]} outputs and {len(own_bias)} biases"
+            )
         return _Signal(
             {source: before @ matrix for source, before in weights.items()},
-            bias @ matrix + np.ravel(getattr(node, "bias", 0.0)),
+            bias @ matrix + own_bias,
         )
 
     def _neurons(self, name: str) -> Iterator[Any]:
@@ -125,8 +129,8 @@ class _Converter:
         gain = lost_v * each("r") * each("w_in", 1.0)
         weights = {source: matrix * gain * lost_u for source, matrix in signal.weights.items()}
         bias = gain * signal.bias + lost_v * (each("v_leak") - each("v_reset"))
-        largest = np.max([np.abs(bias), *(np.abs(it).max(0) for it in weights.values())], 0)
-        scale = 1 / np.maximum(threshold / THRESHOLD, largest / _MAX_WEIGHT)
+        largest = sum((np.abs(it).sum(0) for it in weights.values()), np.abs(bias))  # if all spike
+        scale = 1 / np.maximum(threshold / THRESHOLD, largest / (MAX_SUM - 4096))
 
         chosen = decays(lost_u, lost_v)
         self._note("time constants", (np.add(chosen["decay_u"], 1) / 4096 - lost_u) / lost_u)

@@ -34,7 +34,7 @@ class Chips:
         socket: str | os.PathLike[str] | None = None, connect_s: float = 10.0,
     ) -> None:  # fmt: skip
         self.name = name or f"spike-{os.urandom(4).hex()}"
-        self.steps = 0
+        self.steps = self.overflows = 0
         self._network, self._chips = network, chips
         self._wiring = wiring = Wiring(network._form)
         wiring.allocate(max(1, chips), allocator)
@@ -53,6 +53,8 @@ class Chips:
         self._open: ExitStack | None = None
 
     def __enter__(self) -> Self:
+        if self._open or self.steps:
+            raise meshd.InputError("these chips have been used; make new ones for another run")
         with ExitStack() as stack:
             stack.callback(self._client.close)
             self._connect()
@@ -105,9 +107,15 @@ class Chips:
     def _run(self, steps: int) -> None:
         history, end = self._settings["history"], self.steps + steps
         while self._open and (count := min(history, end - self.steps)):
-            self._client.advance(self.name, count)
+            self._advance(count)
             ring = self._client.get(self.name, "probed")["values"]
             self._keep(ring[np.arange(self.steps, self.steps + count) % history])
+
+    def _advance(self, steps: int) -> None:
+        overflows = self._client.advance(self.name, steps)["members"][0]["counters"]["overflows"]
+        if overflows and not self.overflows:
+            warnings.warn("a current has overflowed; use smaller weights", stacklevel=3)
+        self.overflows = overflows
 
     def wait(self) -> None:
         """For a run that does not block."""
@@ -134,7 +142,7 @@ class Chips:
             )
         scaled = dict(self._scale(name, error) for name, error in (errors or {}).items())
         self._client.req(self.name, pack(addressed, scaled))
-        self._client.advance(self.name, 1)
+        self._advance(1)
         self._keep(np.frombuffer(self._client.req(self.name)["response"], WORD)[None, 1:])
 
     def _address(self, name: str, indices: Iterable[int]) -> list[Spike]:

@@ -16,12 +16,23 @@ from . import form
 MAX_FILE_BYTES = 512 << 20
 THRESHOLD = 2**17  # leaves a weight room to be 16 thresholds, and a voltage 64
 ERROR_SCALE = 100
+MAX_SUM = 2**21 - 1  # of the weights that reach a neuron in one step
 
 
 def decay(dt: float, tau_s: ArrayLike) -> NDArray[Any]:
     """The share of a quantity that is lost in one step."""
     with np.errstate(divide="ignore"):
         return -np.expm1(-dt / np.asarray(tau_s, float))
+
+
+def _floats(values: ArrayLike, what: str, *ndims: int) -> NDArray[Any]:
+    try:
+        numbers = np.asarray(values, float)
+    except (TypeError, ValueError):
+        raise meshd.InputError(f"{what} must be numbers, in rows of one length") from None
+    if numbers.ndim not in ndims:
+        raise meshd.InputError(f"{what} cannot have the shape {numbers.shape}")
+    return numbers
 
 
 def whole(values: ArrayLike, what: str) -> Any:
@@ -50,7 +61,7 @@ class Network:
     def __init__(self, dt: float = 0.001) -> None:
         if not 0 < dt < math.inf:
             raise meshd.InputError(f"dt must be a time above 0, not {dt}")
-        self._dt = dt
+        self._dt = float(dt)
         self._form = form.Form([])
         self._gains: dict[str, float] = {}  # by block: from a weight to the chip's
 
@@ -66,23 +77,30 @@ class Network:
 
     def add_input(self, name: str, size: int, spikes: ArrayLike = ()) -> None:
         """`spikes` are those known beforehand, as pairs of a step and an index."""
-        pairs = whole(spikes, f"the spikes of input {name!r}")
+        what = f"the spikes of input {name!r}"
+        pairs = whole(_floats(spikes, what, 2 if np.size(np.array(spikes, object)) else 1), what)
         self._form.inputs.append(form.Input(name, int(size), [tuple(pair) for pair in pairs]))
 
     def add_block(
         self, name: str, size: int, *, tau_syn_s: float = 0.005, tau_mem_s: float | None = 0.02,
         refractory_s: float = 0.0, bias: ArrayLike = 0.0,
     ) -> None:  # fmt: skip
-        dt = self._dt
+        dt, what = self._dt, f"block {name!r}"
+        for time_s in (tau_syn_s, 1 if tau_mem_s is None else tau_mem_s, refractory_s):
+            _floats(time_s, f"a time constant of {what}", 0)
         if not (tau_syn_s >= 0 and refractory_s >= 0 and (tau_mem_s is None or tau_mem_s > 0)):
             raise meshd.InputError(f"block {name!r}: a time constant cannot be negative")
         lost_u, lost_v = decay(dt, tau_syn_s), 0.0 if tau_mem_s is None else decay(dt, tau_mem_s)
+        if tau_mem_s is not None and lost_v < 1 / 8192:
+            raise meshd.InputError(
+                f"{what}: no chip leaks as slowly as tau_mem_s={tau_mem_s}, which is in seconds"
+            )
         gain = THRESHOLD * float(lost_v or dt)
         self._gains[name] = gain * float(lost_u) / dt
         block = form.Block(
             name, int(size), **decays(lost_u, lost_v), threshold=THRESHOLD,
             refractory=1 + whole(refractory_s / dt, "refractory_s"),
-            bias=whole(gain * np.asarray(bias), f"the bias of block {name!r}"),
+            bias=whole(gain * _floats(bias, f"{what}: bias", 0, 1), f"{what}: bias"),
         )  # fmt: skip
         self._form.blocks.append(block)
 
@@ -93,12 +111,19 @@ class Network:
         """`weights[from][to]`. With a `learning_rate`, an error of 1 moves a weight that far for
         each spike that has crossed it."""
         if target not in self._gains:
-            raise meshd.InputError(f"add_block({target!r}, ...) comes before connections to it")
+            raise meshd.InputError(
+                f"only a block from add_block takes connections, and {target!r} is none"
+            )
         gain, lost = self._gains[target], float(decay(self._dt, tau_trace_s))
-        matrix = whole(gain * np.asarray(weights), f"the weights from {source!r} to {target!r}")
-        connection = form.Connection(source, target, matrix)
+        what = f"the weights from {source!r} to {target!r}"
+        matrix = gain * _floats(weights, what, 2)
+        if (np.abs(matrix) > MAX_SUM).any():
+            raise meshd.InputError(
+                f"{what} would overflow: the largest that fits is {MAX_SUM / gain:.3g}"
+            )
+        connection = form.Connection(source, target, whole(matrix, what))
         if learning_rate is not None:
-            rate = learning_rate * gain * lost / ERROR_SCALE
+            rate = float(learning_rate) * gain * lost / ERROR_SCALE
             connection.learning = form.Learning(rate, round(4096 * lost))
         self._form.connections.append(connection)
 
@@ -107,8 +132,10 @@ class Network:
         weights: ArrayLike | None = None, tau_s: float = 0.0,
     ) -> None:  # fmt: skip
         """`weights[neuron][output]` are applied first, and then a low-pass filter."""
-        matrix = None if weights is None else np.asarray(weights, float).tolist()
-        self._form.probes.append(form.Probe(name, block, key, matrix, tau_s / self._dt))
+        matrix = (
+            None if weights is None else _floats(weights, f"probe {name!r}: weights", 2).tolist()
+        )
+        self._form.probes.append(form.Probe(name, block, key, matrix, float(tau_s) / self._dt))
 
 
 def read_form(path: Path, dt: float) -> tuple[form.Form, dict[str, float]]:

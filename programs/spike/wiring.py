@@ -155,7 +155,7 @@ class Wiring:
         if probe.key not in ("current", "voltage", "spiked"):
             raise InputError(f"{what} reads current, voltage or spiked, not {probe.key!r}")
         rows = probe.weights
-        if rows is not None and (len(rows) != size or len(_shape(rows)) != 2):
+        if rows is not None and (len(rows) != size or len(_shape(rows)) != 2 or not rows[0]):
             raise InputError(f"{what}: weights need equal rows, one for each of {size} neurons")
         if not 0 <= probe.filter < math.inf:
             raise InputError(f"{what}: the filter's time constant cannot be {probe.filter}")

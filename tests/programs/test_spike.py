@@ -250,6 +250,31 @@ def test_input_spikes_are_read_as_people_save_them(text, tmp_path):
     assert add_spikes(network, path) == 2 and network.inputs[0].spikes == [(1, 1), (2, 0)]
 
 
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda it: it.connect("a", "a", [[2.0]]), "the largest that fits is 1.81"),
+        (lambda it: it.connect("a", "a", [[1], [1, 2]]), "rows of one length"),
+        (lambda it: it.add_input("x", 2, [1, 0]), "the spikes of input 'x' cannot have the shape"),
+        (lambda it: it.add_block("b", 1, tau_mem_s=20), "which is in seconds"),
+        (lambda it: it.probe("p", "a", weights=2), "probe 'p': weights"),
+    ],
+)
+def test_the_builder_names_a_mistake(mistake, words):
+    (network := Network()).add_block("a", 1)
+    with pytest.raises(meshd.InputError, match=words):
+        mistake(network)
+
+
+def test_strong_inputs_from_nir_add_up_without_wrapping(tmp_path):
+    one = np.ones(1)
+    middle = {"w": nir.Linear(np.full((1, 2), 100.0)), "n": nir.LIF(0.01 * one, one, 0 * one, one)}
+    network, _ = read_form(graph(tmp_path / "g.nir", middle), 0.001)
+    network.inputs[0].spikes = [(1, 0), (1, 1)]
+    probes, overflows = run_in_process(network, 2)
+    assert probes["out"].ravel().tolist() == [0, 1] and not overflows
+
+
 def test_a_bad_first_row_is_not_taken_for_a_header(tmp_path):
     (path := tmp_path / "in.csv").write_text("a,b\nn/a,1\n1,0\n")
     with pytest.raises(meshd.InputError, match="line 2 has a cell that is no number"):

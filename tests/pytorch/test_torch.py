@@ -113,6 +113,22 @@ def test_what_cannot_be_kept_is_refused(build, words):
         type("It", (meshd.torch.Program,), {"build": build})(Bare())
 
 
+def test_a_buffer_can_take_over_anothers_value():
+    from meshd.torch._state import Tensors
+
+    class Memory:
+        def array(self, name, shape, dtype, local):
+            return np.zeros(shape, dtype)
+
+    module = torch.nn.Module()
+    for name in ("now", "before"):
+        module.register_buffer(name, torch.ones(1))
+    (tensors := Tensors(Memory(), {"m": module}, {})).keep()
+    module.before, module.now = module.now, module.now + 1
+    tensors.keep()
+    assert (module.before.item(), module.now.item()) == (1, 2)
+
+
 def test_nothing_else_imports_torch():
     code = "import sys, meshd.cli, meshd.testing, meshd.sim.search; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
