@@ -20,6 +20,7 @@ def test_run_prints_the_known_answer_and_writes_its_results(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [1, 30000])
+@pytest.mark.slow
 def test_chaos_kills_at_least_once_says_so_and_changes_no_bit(steps):
     done = cli("run", CHAIN, "-n", 2, "--steps", steps, "--chaos", 1, "--json")
     status = json.loads(done.stdout)

@@ -8,6 +8,7 @@ from meshd.cli.top import Top, sparkline
 from support.daemons import SHIPPED, cli
 
 
+@pytest.mark.slow
 def test_new_writes_a_program_that_runs_passes_its_test_and_is_plotted(tmp_path):
     assert cli("new", "mine", cwd=tmp_path).returncode == 0
     assert cli("new", "mine", cwd=tmp_path).returncode == 2

@@ -44,6 +44,7 @@ def test_a_run_resumes_with_more_steps_and_keeps_a_few_files(folder):
     check_file(saved(folder)[-1])
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_the_step_that_it_stopped_at(folder):
     command = [*MESHD, "run", *chain_run(folder, "--json")]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as run:

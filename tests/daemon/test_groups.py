@@ -114,6 +114,7 @@ def test_continuous_beats_fan_out_with_their_index(daemon, client, write_program
         ("ctx.rank and ctx.finish()", ["ctx.finish()", "rank 1"]),
     ],
 )
+@pytest.mark.slow
 def test_ranks_that_make_different_calls_fail_with_nothing_committed(
     client, write_program, link, step, shown
 ):

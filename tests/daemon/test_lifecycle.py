@@ -146,6 +146,7 @@ METHODS = ["async def step(self)", "def task(self, op, arg)"]
 
 @pytest.mark.parametrize("writes", METHODS)
 @pytest.mark.parametrize("reads", METHODS)
+@pytest.mark.slow
 def test_a_read_is_never_torn(daemon, client, write_program, writes, reads):
     client.load(write_program(WRITER.format(writes), "policy = 'continuous'"), name="writer")
     size = 2 if "step" in reads else 1  # members that read differently would diverge

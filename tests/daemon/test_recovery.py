@@ -200,6 +200,7 @@ def test_a_paused_daemon_condemns_nobody_on_waking(daemon, client, write_program
         ("np.ones(2**30)", ["MemoryError", "`mem_mb` is 900"]),
     ],
 )
+@pytest.mark.slow
 def test_a_step_that_keeps_failing_fails_the_group_with_its_own_report(
     client, write_program, deed, report
 ):

@@ -21,6 +21,7 @@ def write_c(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_train_c_has_the_bits_and_the_curve_of_train_through_chaos_and_the_simulator(tmp_path):
     expected = run_json("train", "-n3", "--steps=3000", "--out", tmp_path / "py")
     got = run_json("train-c", "-n3", "--steps=3000", "--chaos=1", "--out", tmp_path / "c")

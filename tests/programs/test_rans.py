@@ -53,6 +53,7 @@ def test_the_simulator_finds_nothing():
     meshd.testing.simulate("rans", 3, seeds=3, config={"model": {"layers": 2, "neurons": 4}})
 
 
+@pytest.mark.slow
 def test_mindflows_files_give_a_usable_model(tmp_path):
     grid = np.concatenate([kovasznay(20, 25), np.ones((20, 25, 2))], -1)  # then rho and nu
     (tmp_path / "dataset").mkdir()

@@ -35,6 +35,7 @@ def test_a_program_without_steps_is_sent_tasks(program):
 
 
 @pytest.mark.parametrize("policy", ['"on_demand"', '"periodic"\nhz = 20\nsteps_per_task = 4'])
+@pytest.mark.slow
 def test_each_policy_is_seen_through(policy, write_program):
     step = "async def step(self): self.v += (await self.ctx.allreduce(np.ones(40_000, int)))[:4]"
     report = simulate(write_program(step, f"policy = {policy}"), 2, steps=12, seeds=20)
