@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from meshd.cli.top import Top, sparkline
 from support.daemons import SHIPPED, cli
 
