@@ -24,6 +24,7 @@ _NATIVE_FOLDS = {
     name: {dtype: code for dtype, code in _DTYPES.items() if native.can_fold(operation, code)}
     for name, operation in _OPERATIONS.items()
 }
+_CHEAP_COPY_BYTES = 4096  # up to here, copying and folding in place beats a second array
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -75,7 +76,12 @@ class Rounds:
         x = np.asarray(x)
         if out is not x and out is not None:
             _check_out(out, x)
-        result = np.empty(x.shape, x.dtype) if out is None else out
+        if out is not None:
+            result = out
+        elif x.nbytes <= _CHEAP_COPY_BYTES:
+            result = x = x.copy()
+        else:
+            result = np.empty(x.shape, x.dtype)
         try:
             dtype = _NATIVE_FOLDS[op][x.dtype]
             outcome = self._exchange.run(_OPERATIONS[op], 0, dtype, self._step, x, result)

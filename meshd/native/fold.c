@@ -1,7 +1,17 @@
 #include "fold.h"
 
+/* The loader picks the widest vectors that the CPU has. On Arm, NEON is always there. Sanitizers
+ * cannot run that early, and musl lacks the mechanism. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__) && \
+    !defined(__SANITIZE_ADDRESS__)
+#define WIDEST __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDEST
+#endif
+
 /* Vectorising these loops reorders nothing: each element is folded on its own. */
 #define DEFINE(name, type, expression)                                                 \
+    WIDEST                                                                             \
     static void name(void *out, const void *left, const void *right, size_t bytes) {   \
         for (size_t i = 0; i < bytes / sizeof(type); i++) {                            \
             type a = ((const type *)left)[i], b = ((const type *)right)[i];            \

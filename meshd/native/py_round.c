@@ -113,15 +113,17 @@ static bool begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
                         self->busy ? "another collective is under way" : "no such collective");
         return false;
     }
-    if (PyObject_GetBuffer(args[4], &self->in, PyBUF_ND) < 0 ||
+    /* A buffer costs numpy as much as the round costs us, so in place we ask for just one. */
+    const Py_buffer *in = args[4] == args[5] ? &self->out : &self->in;
+    if ((in == &self->in && PyObject_GetBuffer(args[4], &self->in, PyBUF_ND) < 0) ||
         PyObject_GetBuffer(args[5], &self->out, PyBUF_ND | PyBUF_WRITABLE) < 0) {
         drop_arrays(self);
         return false;
     }
-    struct call call = {(uint16_t)operation, (uint16_t)root, (uint16_t)dtype, step, self->in.buf,
+    struct call call = {(uint16_t)operation, (uint16_t)root, (uint16_t)dtype, step, in->buf,
                         self->out.buf, 0};
-    prepare(self, &call, (size_t)self->in.len);
-    stamp_shape(&self->collective.stamp, self->in.ndim, self->in.shape);
+    prepare(self, &call, (size_t)in->len);
+    stamp_shape(&self->collective.stamp, in->ndim, in->shape);
     self->busy = arrays_fit(self);
     if (self->busy) return true;
     drop_arrays(self);

@@ -82,11 +82,15 @@ os.execvp(sys.argv[1], sys.argv[1:])
 """
 
 
-def open_mpi(kind, calls, transport, floats=5):
+_CROWDED = "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"
+
+
+def open_mpi(kind, calls, transport, floats=5, ranks=2):
     btl = {"shared memory": "self,vader", "TCP": "self,tcp"}[transport]  # 5.0 calls vader "sm" too
     command = [
         *("unshare", "--net", "--uts", *(["--map-root-user"] if os.getuid() else [])),
-        *(sys.executable, "-c", _ISOLATE, "mpirun", "--allow-run-as-root", "-n", "2"),
+        *(sys.executable, "-c", _ISOLATE, "mpirun", "--allow-run-as-root", "-n", str(ranks)),
+        *(_CROWDED if ranks > len(os.sched_getaffinity(0)) else ()),
         *("--mca", "pml", "ob1", "--mca", "btl", btl, "--mca", "btl_tcp_if_include", "lo"),
         *(sys.executable, HERE / "mpi_peer.py", kind, str(calls), str(floats)),
     ]

@@ -18,26 +18,13 @@ from fit import fit
 from hosts import hosts
 from ppo import ppo
 from rans import rans
+from rounds import allreduce, compiled
 from simulator import sim
 from spike import spike
 
 import meshd
 
 CALLS = 30_000
-
-
-def allreduce():
-    def ours(link):
-        with daemon() as (client, _):
-            client.load(PROGRAMS / "sum", n=2, steps=1, link=link, set={"calls": CALLS})
-            time.sleep(0.7)  # until the next spare is warm
-            client.advance("sum", 1)
-            return warm(client.get("sum", "times")["values"])
-
-    for link, transport in (("direct", "shared memory"), ("relay", "TCP")):
-        measure = f"allreduce, 20 B, 2 members, {link}; Open MPI over {transport}"
-        peer = partial(open_mpi, "sum", CALLS, transport)
-        yield in_turns(measure, partial(ours, link), peer, 1.0)
 
 
 def call():
@@ -51,7 +38,7 @@ def call():
         return warm(times)
 
     peer = partial(open_mpi, "ping-pong", CALLS, "shared memory")
-    yield in_turns("call on a busy mailbox; an Open MPI ping-pong", ours, peer, 1.0)
+    yield in_turns("call on a busy mailbox; an Open MPI ping-pong", ours, peer, 0.6)
 
 
 def _cpu_ns(processes):
@@ -225,4 +212,19 @@ def scale():
         yield Row(measure, f"{ours:.1f} {unit}", f"{peer:.1f} {unit}", ours / peer, 8)
 
 
-MEASURES = (allreduce, call, cpu, recovery, commits, task, scale, sim, fit, rans, ppo, spike, hosts)
+MEASURES = (
+    allreduce,
+    call,
+    compiled,
+    cpu,
+    recovery,
+    commits,
+    task,
+    scale,
+    sim,
+    fit,
+    rans,
+    ppo,
+    spike,
+    hosts,
+)

@@ -12,10 +12,10 @@ kind, calls, floats = sys.argv[1], *map(int, sys.argv[2:])
 times = [0] * calls
 
 if kind == "sum":
-    x, out = np.ones(floats, np.float32), np.empty(floats, np.float32)
+    x = np.zeros(floats, np.float32)
     for i in range(calls):
         began = perf_counter_ns()
-        world.Allreduce(x, out)
+        world.Allreduce(MPI.IN_PLACE, x)
         times[i] = perf_counter_ns() - began
 else:
     word = bytearray(8)  # the quickest buffer for mpi4py

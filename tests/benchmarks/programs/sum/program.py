@@ -12,9 +12,9 @@ class Sum(meshd.Program):
 
     async def step(self):
         ctx, times = self.ctx, [0] * len(self.times)
-        x = np.ones(ctx.config["floats"], np.float32)
+        x = np.zeros(ctx.config["floats"], np.float32)
         for i in range(len(times)):
             began = perf_counter_ns()
-            await ctx.allreduce(x)
+            await ctx.allreduce(x, out=x)
             times[i] = perf_counter_ns() - began
         self.times[:] = times
