@@ -12,8 +12,8 @@ from typing import Any
 from meshd.cluster.network import MAX_FRAME_BYTES, SILENCE_S
 
 _LENGTH_BYTES = 4
-_READ_BYTES = 1 << 20
-_RECORD_BYTES = 16 << 10
+_READ_BYTES = 256 << 10
+_BITE_BYTES = 96 << 10  # encrypted and sent while it is still in the cache
 
 
 class Wire:
@@ -33,6 +33,7 @@ class Wire:
         self.frames: deque[bytearray] = deque()  # received and not yet taken
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=server_side)
+        self._bites: deque[bytes | memoryview] = deque()
         self._unsent = memoryview(b"")
         self._received = memoryview(bytearray(_READ_BYTES))
         self._length = bytearray(_LENGTH_BYTES)
@@ -50,18 +51,27 @@ class Wire:
         if len(frame) > MAX_FRAME_BYTES:
             raise OSError(f"a message of {len(frame):,} bytes is past the limit of 2 GiB")
         length = len(frame).to_bytes(_LENGTH_BYTES, "little")
-        for part in (length, frame) if len(frame) > _RECORD_BYTES else (length + frame,):
-            self._tls.write(part)
+        if len(frame) <= _BITE_BYTES:
+            self._bites.append(length + frame)
+        else:
+            whole = memoryview(frame)
+            self._bites.append(length)
+            self._bites += (
+                whole[at : at + _BITE_BYTES] for at in range(0, len(whole), _BITE_BYTES)
+            )
 
     def flush(self) -> bool:
         """Whether everything has gone out."""
-        try:
-            while unsent := self._unsent or memoryview(self._outgoing.read()):
-                self._unsent = unsent
-                self._unsent = unsent[self.socket.send(unsent, socket.MSG_NOSIGNAL) :]
-        except BlockingIOError:
-            return False
-        return True
+        with suppress(BlockingIOError):
+            while self._unsent or self._encrypt():
+                self._unsent = self._unsent[self.socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
+        return not self._unsent
+
+    def _encrypt(self) -> bool:
+        while self._bites and self._outgoing.pending < _BITE_BYTES:
+            self._tls.write(self._bites.popleft())
+        self._unsent = memoryview(self._outgoing.read())
+        return bool(self._unsent)
 
     def fill(self) -> None:
         try:
