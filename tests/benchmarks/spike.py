@@ -16,7 +16,7 @@ SIZE, FAN_OUT, TURNS = 1024, 100, 5
 
 
 def write_network(path, blocks):
-    """A ring of blocks. Each neuron fires at about 20 Hz, into 100 neurons of the next block."""
+    """A ring of blocks. Each neuron fires at about 15 Hz, into 100 neurons of the next block."""
     rng, names = np.random.default_rng(0), [f"b{number}" for number in range(blocks)]
     neuron = {"size": SIZE, "decay_u": 740, "decay_v": 200, "threshold": 2**17, "refractory": 2}
     network = {
