@@ -10,20 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 from meshd import native
 from meshd.errors import name_ranks
 from meshd.mailbox.region import map_whole
-from meshd.native import BARRIER, BROADCAST, DONE, GATHER, MAX, MIN, MISMATCH, SUM
+from meshd.native import BARRIER, BROADCAST, DONE, GATHER, MAX, MIN, MISMATCH, SUM, UNFIT, UNFOLDED
 from meshd.relay.links import ROUND_BOUND_S, Link, slot_bytes
 
 PARKED = object()  # what a coroutine yields when a round's bound has run out
 
 _OPERATIONS = {"sum": SUM, "min": MIN, "max": MAX}
 _UFUNCS: dict[int, np.ufunc] = {SUM: np.add, MIN: np.minimum, MAX: np.maximum}
-_DTYPES = {
-    dtype: ord(dtype.kind) << 8 | dtype.itemsize for dtype in map(np.dtype, "?bhilBHILefdgFDG")
-}
-_NATIVE_FOLDS = {
-    name: {dtype: code for dtype, code in _DTYPES.items() if native.can_fold(operation, code)}
-    for name, operation in _OPERATIONS.items()
-}
 _CHEAP_COPY_BYTES = 4096  # up to here, copying and folding in place beats a second array
 _NOTHING = np.empty(0, np.uint8)
 
@@ -35,10 +28,7 @@ class Mismatch(BaseException):
 class Exchange(Protocol):
     """What collectives need of `native.Exchange`. The simulator's waits on a virtual clock."""
 
-    def run(
-        self, operation: int, root: int, dtype: int, step: int, x: NDArray[Any], out: NDArray[Any],
-        /,
-    ) -> int: ...  # fmt: skip
+    def run(self, operation: int, root: int, step: int, x: object, out: object, /) -> int: ...
     def resume(self) -> int: ...
     def round(self) -> int: ...
     def stamp(self, rank: int, /) -> tuple[Any, ...]: ...
@@ -51,7 +41,7 @@ def park() -> Generator[object, None, None]:
 
 def join(
     fds: list[int], rank: int, size: int, link: Link, epoch: int, *, spin: bool,
-    slot: int | None = None,    bound_s: float = ROUND_BOUND_S,
+    slot: int | None = None, bound_s: float = ROUND_BOUND_S,
 ) -> native.Exchange:  # fmt: skip
     """Attach to the descriptors of `Links.fds_for`, which must stay open."""
     if link is Link.RELAY and size > 1:
@@ -73,40 +63,42 @@ class Rounds:
         self, x: ArrayLike, *, op: str = "sum", out: NDArray[Any] | None = None
     ) -> NDArray[Any]:
         """Fold every member's `x` in rank order, with "sum", "min" or "max". `out` may be `x`."""
-        x = np.asarray(x)
-        if out is not x and out is not None:
-            _check_out(out, x)
-        if out is not None:
-            result = out
-        elif x.nbytes <= _CHEAP_COPY_BYTES:
-            result = x = x.copy()
-        else:
-            result = np.empty(x.shape, x.dtype)
+        if out is None:
+            x = np.asarray(x)
+            if x.nbytes <= _CHEAP_COPY_BYTES:
+                out = x = x.copy()
+            else:
+                out = np.empty(x.shape, x.dtype)
         try:
-            dtype = _NATIVE_FOLDS[op][x.dtype]
-            outcome = self._exchange.run(_OPERATIONS[op], 0, dtype, self._step, x, result)
-        except (KeyError, ValueError):  # nothing was sent
-            pass
+            outcome = self._exchange.run(_OPERATIONS[op], 0, self._step, x, out)
+        except KeyError:
+            raise ValueError(f"op must be 'sum', 'min' or 'max', not {op!r}") from None
+        if outcome == DONE:
+            return out
+        if outcome == UNFIT:
+            await self._allreduce_awkward(np.asarray(x), _OPERATIONS[op], out)
         else:
-            if outcome != DONE:
-                await self._see_through(outcome)
-            return result
-        result[...] = await self._allreduce_awkward(x, op)
-        return result
+            await self._see_through(outcome)
+        return out
 
-    async def _allreduce_awkward(self, x: NDArray[Any], op: str) -> NDArray[Any]:
+    async def _allreduce_awkward(self, x: NDArray[Any], operation: int, out: NDArray[Any]) -> None:
         """For a layout or a dtype that the native fold does not take."""
-        if op not in _OPERATIONS:
-            raise ValueError(f"op must be 'sum', 'min' or 'max', not {op!r}")
-        x, operation = _plain(x), _OPERATIONS[op]
-        if x.dtype in _NATIVE_FOLDS[op]:
-            return await self._run(operation, 0, x, x.shape)
-        parts = await self._run(operation, 0, x, (self._size, *x.shape))
-        total = parts[0, ...]
-        with np.errstate(all="ignore"):
-            for part in parts[1:]:
-                _UFUNCS[operation](total, part, out=total)
-        return total
+        if not isinstance(out, np.ndarray) or (out.dtype, out.shape) != (x.dtype, x.shape):
+            raise ValueError(f"`out` must be an array like `x`: {x.dtype} with shape {x.shape}")
+        if not out.flags.writeable:
+            raise ValueError("`out` is read-only")
+        x = _plain(x)
+        total = np.empty(x.shape, x.dtype)
+        outcome = self._exchange.run(operation, 0, self._step, x, total)
+        if outcome == UNFIT:
+            parts = await self._run(operation | UNFOLDED, 0, x, (self._size, *x.shape))
+            total = parts[0, ...]
+            with np.errstate(all="ignore"):
+                for part in parts[1:]:
+                    _UFUNCS[operation](total, part, out=total)
+        else:
+            await self._see_through(outcome)
+        out[...] = total
 
     async def allgather(self, x: ArrayLike) -> NDArray[Any]:
         """Every member's `x`, along a new first axis of ranks."""
@@ -122,13 +114,13 @@ class Rounds:
 
     async def barrier(self) -> None:
         """Return once every member has called this."""
-        await self._run(BARRIER, 0, _NOTHING, (0,))
+        await self._run(BARRIER, 0, _NOTHING, (self._size, 0))
 
     async def _run(
         self, operation: int, root: int, x: NDArray[Any], shape: tuple[int, ...]
     ) -> NDArray[Any]:
         result = np.empty(shape, x.dtype)
-        outcome = self._exchange.run(operation, root, _DTYPES[x.dtype], self._step, x, result)
+        outcome = self._exchange.run(operation, root, self._step, x, result)
         if outcome != DONE:
             await self._see_through(outcome)
         return result
@@ -151,11 +143,15 @@ class Rounds:
         return f"collectives do not match in round {self._exchange.round()}: {'; '.join(calls)}"
 
 
+def dtype_of(code: int) -> np.dtype[Any]:
+    """C names a dtype by its kind character and its item size."""
+    return np.dtype(f"{chr(code >> 8)}{code & 0xFF}")
+
+
 def _describe(operation: int, root: int, code: int, ndim: int, shape: tuple[int, ...]) -> str:
     if operation == BARRIER:
         return "barrier()"
-    dtype = next((dtype.name for dtype, known in _DTYPES.items() if known == code), "?")
-    array = f"{dtype} {shape[:ndim]}" + "..." * (ndim > len(shape))
+    array = f"{dtype_of(code)} {shape[:ndim]}" + "..." * (ndim > len(shape))
     for name, known in _OPERATIONS.items():
         if operation == known:
             return f"allreduce({array}, op={name!r})"
@@ -166,9 +162,5 @@ def _plain(x: ArrayLike) -> NDArray[Any]:
     x = np.asarray(x)
     if x.dtype.kind not in "biufc":
         raise TypeError(f"collectives take numbers, not {x.dtype}")
-    return np.asarray(x, x.dtype.newbyteorder("="), order="C")
-
-
-def _check_out(out: NDArray[Any], x: NDArray[Any]) -> None:
-    if not isinstance(out, np.ndarray) or out.dtype != x.dtype or out.shape != x.shape:
-        raise ValueError(f"`out` must be an array like `x`: {x.dtype} with shape {x.shape}")
+    x = np.asarray(x, x.dtype.newbyteorder("="), order="C")
+    return x if x.flags.aligned else x.copy()

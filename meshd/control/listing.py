@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-import xxhash
-
 from meshd.core.status import State
 from meshd.daemon.host import Host
 from meshd.daemon.roster import Seat
-from meshd.mailbox.gauges import TASKS
 
 _RATE_WINDOW_S = 0.5
 
@@ -44,22 +41,17 @@ class Listing:
         if host.group.has_steps:
             tasks = status.step / manifest.steps_per_task
         else:
-            tasks = sum(
-                node.words[TASKS] // 2
-                for rank, box in crew.mailboxes.items()
-                for node in box.gauges
-                if not rank
-            )
+            mailbox = crew.mailboxes.get(0)
+            tasks = sum(edges // 2 for edges in mailbox.task_edges()) if mailbox else 0
         rates = self._measure(host, tasks, cpu_s)
         state = {State.FAILED: "failed", State.STOPPED: "loaded", State.DONE: "loaded"}.get(
             status.state, "running" if host.group.running else "stopping"
         )
-        image = xxhash.xxh3_64_hexdigest(repr(sorted(spec.files.items())).encode())
         fields = (f"{field.name}:{field.kind}:{field.offset:#x}" for field in manifest.field_list)
         counters = (name or "-" for name in (*manifest.counters, "", "", "", "")[:4])
         return [
             f"{seat.slot} {spec.name} {state} {manifest.nodes} {manifest.warps} "
-            f"{host.group.policy or 'on_demand'} {rates.tasks_per_s:.1f} {image} 0 "
+            f"{host.group.policy or 'on_demand'} {rates.tasks_per_s:.1f} {spec.image_digest[:16]} 0 "
             f"0x0+{crew.view_bytes.get(0, manifest.view_bytes):#x} kind native pid {pid} "
             f"cpu {rates.cores:.2f} rss_mb {rss_mb:.1f} spawns {1 + crashes} crashes {crashes} "
             f"exit {max(crew.last_exit, 0)}/{max(-crew.last_exit, 0)} limits 0x0",

@@ -113,15 +113,15 @@ class Babbled:
 
 @dataclass(frozen=True)
 class Sample:
-    """One member's gauges. `pulses` and `tasks` are by node."""
+    """One member's gauges. `pulses` and `task_edges` are by node."""
 
     round: int
     step: int
     pulses: tuple[int, ...]
-    tasks: tuple[int, ...]
+    task_edges: tuple[int, ...]  # rises as a task starts and as it ends, so it is odd during one
     counters: dict[str, int]
     metrics: dict[str, float]
-    slept_s: float = 0.0
+    round_wait_s: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -159,7 +159,7 @@ class Group:
                     digest=commit.digest(rank, local=False) if commit else None,
                     local_digest=commit.digest(rank, local=True) if commit else None,
                     counters=samples[rank].counters if samples else {},
-                    round_wait_s=round(samples[rank].slept_s, 6) if samples else 0.0,
+                    round_wait_s=round(samples[rank].round_wait_s, 6) if samples else 0.0,
                 )
                 for rank in range(self.spec.size)
             ],

@@ -9,9 +9,7 @@ from meshd.relay.links import ROUND_BOUND_S
 Key = TypeVar("Key")
 
 SAMPLE_S = 0.1
-_LONGEST_TRUSTED_GAP_S = (
-    0.3  # after a longer one it was we who were away, and it counts for nothing
-)
+_LONGEST_TRUSTED_GAP_S = 0.3  # after a longer one it was we who were away
 
 
 class Watch:
@@ -34,7 +32,7 @@ class Watch:
         positions = [(member.round, -count) for member, count in zip(members, owed, strict=True)]
         front, rear_round = max(positions), min(positions)[0]
         behind: dict[int, object] = {
-            rank: (member.round, member.step, member.tasks)
+            rank: (member.round, member.step, member.task_edges)
             for rank, member in enumerate(members)
             if positions[rank] < front
         }
@@ -45,12 +43,12 @@ class Watch:
         busy: dict[Place, object] = {}
         paused = set()
         for rank, member in enumerate(members):
-            unclaimed = owed[rank] > sum(tasks % 2 for tasks in member.tasks)
-            for node, tasks in enumerate(member.tasks):
+            unclaimed = owed[rank] > sum(edges % 2 for edges in member.task_edges)
+            for node, edges in enumerate(member.task_edges):
                 if (rank, node) in joining:
                     busy[rank, node] = "joining"
-                elif tasks % 2 or unclaimed:
-                    busy[rank, node] = member.step, tasks
+                elif edges % 2 or unclaimed:
+                    busy[rank, node] = member.step, edges
                     if member.round > rear_round:  # waiting for a peer is not computing
                         paused.add((rank, node))
         self._busy = _tick(self._busy, busy, gap_s, paused)

@@ -12,7 +12,7 @@ from meshd.core.events import Place
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.children import Child, Spares
 from meshd.errors import InputError
-from meshd.mailbox.gauges import PULSE, STEP, TASKS
+from meshd.mailbox.gauges import PULSE, STEP
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import Budget
 from meshd.mailbox.tickets import R_NONE, U32_MAX, Status
@@ -203,10 +203,10 @@ class Crew:
                 round=self._links.relay.released(rank),
                 step=mailbox.gauges[0].words[STEP],
                 pulses=tuple(node.words[PULSE] for node in mailbox.gauges),
-                tasks=tuple(node.words[TASKS] for node in mailbox.gauges),
+                task_edges=mailbox.task_edges(),
                 counters=mailbox.counters(self._spec.manifest.counter_names),
                 metrics=mailbox.metrics(),
-                slept_s=self._links.relay.slept_s(rank),
+                round_wait_s=self._links.relay.slept_s(rank),
             )
             for rank, mailbox in self.mailboxes.items()
         }

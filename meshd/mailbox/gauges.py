@@ -14,8 +14,7 @@ METRIC_NAME_BYTES = 64
 # Indices into `Gauges.words`.
 PULSE = 0  # 0 until the node has attached; then it rises each time a wait's bound runs out
 STEP = 1
-TASKS = 2  # rises as each task starts and as it ends, so it is odd during one
-_METRIC_COUNT = 3
+_METRIC_COUNT = 2
 
 _WORDS_BYTES = 128
 _COUNTERS_END = _WORDS_BYTES + 8 * MAX_COUNTERS

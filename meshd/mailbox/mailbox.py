@@ -27,32 +27,27 @@ class Mailbox:
             regions.callback(self.view.close)
             memory = self.control.map()
             self._regions = regions.pop_all()
-        self._ring = native.Publisher(memory, first_ticket & U32_MAX, spin)
+        self._ring = native.Publisher(memory, first_ticket, spin)
         self.gauges = [Gauges(memory, node) for node in range(nodes)]
-        self.next_ticket = first_ticket
+        self.try_call = self._ring.call  # only while no ticket is open
         self.open: dict[int, None] = {}  # published and not collected, oldest first
 
+    @property
+    def next_ticket(self) -> int:
+        return self._ring.next_ticket()
+
     def publish(self, op: int, arg: int, limit: int = NO_LIMIT) -> int:
-        ticket = self.next_ticket
+        ticket = self._ring.next_ticket()
         if ticket - _RING_ENTRIES in self.open:
             raise Error(f"the ring already holds {_RING_ENTRIES} open tickets", Code.BUSY)
-        self._ring.publish(ticket & U32_MAX, op, arg, limit)
-        self.next_ticket = ticket + 1
+        self._ring.publish(op, arg, limit)
         self.open[ticket] = None
         return ticket
 
-    def try_call(self, op: int, arg: int) -> int | None:
-        """`publish` and `collect` in one native call, if the task is quick and ends well.
-        Otherwise None, and its ticket, the newest, is open."""
-        if self.open:
-            self.publish(op, arg)
-            return None
-        ticket = self.next_ticket
-        result = self._ring.call(ticket & U32_MAX, op, arg)
-        self.next_ticket = ticket + 1
-        if result is None:
-            self.open[ticket] = None
-        return result
+    def leave_open(self) -> int:
+        """The ticket of a `try_call` that gave None."""
+        self.open[ticket := self.next_ticket - 1] = None
+        return ticket
 
     def collect(self, ticket: int, timeout_s: float = 0.0) -> tuple[int, int] | None:
         """An open ticket's result and status, if it completes in time. That closes it."""
@@ -74,6 +69,10 @@ class Mailbox:
             name: sum(node.counters[index] for node in self.gauges) % 2**64
             for index, name in enumerate(names)
         }
+
+    def task_edges(self) -> tuple[int, ...]:
+        """By node: it rises as each task starts and as it ends, so it is odd during one."""
+        return tuple(map(self._ring.edges, range(len(self.gauges))))
 
     def metrics(self) -> dict[str, float]:
         return {name: value for node in self.gauges for name, value in node.metrics().items()}

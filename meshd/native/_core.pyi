@@ -14,6 +14,7 @@ DONE: Final[int]
 TIMED_OUT: Final[int]
 CLOSED: Final[int]
 MISMATCH: Final[int]
+UNFIT: Final[int]
 FILLED: Final[int]
 RELEASED: Final[int]
 FOLDED: Final[int]
@@ -25,6 +26,7 @@ MAX: Final[int]
 GATHER: Final[int]
 BROADCAST: Final[int]
 BARRIER: Final[int]
+UNFOLDED: Final[int]  # a flag: gather the slots, and leave the folding to the caller
 
 def flush_subnormals(on: bool, /) -> bool:
     """Set whether this thread treats subnormal inputs and results as zero. Returns what it did."""
@@ -33,20 +35,21 @@ def warp_sums(lanes: NDArray[Any], out: NDArray[Any], /) -> None:
     """Write the warp sum of each 32 float32 of `lanes` to `out`."""
 
 def page_bytes(size: int, slot_bytes: int, /) -> int: ...
-def can_fold(operation: int, dtype: int, /) -> bool:
-    """Whether `Exchange.run` folds this dtype. If it does not, it gathers."""
 
 @final
 class Publisher:
-    """Formats a ring and publishes to it. The caller numbers the tickets."""
+    """Formats a ring and publishes to it. It keeps no track of which tickets are open."""
 
     def __new__(cls, region: mmap, first_ticket: int, spin: bool, /) -> Publisher: ...
-    def publish(self, ticket: int, op: int, arg: int, limit: int, /) -> None: ...
+    def publish(self, op: int, arg: int, limit: int, /) -> None: ...
+    def next_ticket(self) -> int: ...
     def collect(self, ticket: int, timeout_s: float, /) -> tuple[int, int] | None:
         """The ticket's result and status, if it completes in time."""
-    def call(self, ticket: int, op: int, arg: int, /) -> int | None:
+    def call(self, op: int, arg: int, /) -> int | None:
         """Publish, and give the result if it is OK and comes before we would have to sleep."""
     def claimant(self, ticket: int, /) -> int | None: ...
+    def edges(self, index: int, /) -> int:
+        """How often a node has taken or completed a ticket. It is odd while it holds one."""
     def forget_node(self, index: int, /) -> None:
         """Stop relying on a node that has died to look for tickets."""
     def close(self) -> None: ...
@@ -80,30 +83,12 @@ class Exchange:
         spin: bool,
         /,
     ) -> Exchange: ...
-    def run(
-        self,
-        operation: int,
-        root: int,
-        dtype: int,
-        step: int,
-        x: NDArray[Any],
-        out: NDArray[Any],
-        /,
-    ) -> int:
-        """Start a collective. ValueError, with nothing sent, if an array's layout is unfit."""
+    def run(self, operation: int, root: int, step: int, x: object, out: object, /) -> int:
+        """Start a collective. UNFIT, with nothing sent, unless both are plain arrays that match."""
     def resume(self) -> int:
         """Go on with the collective that TIMED_OUT."""
-    def begin(
-        self,
-        operation: int,
-        root: int,
-        dtype: int,
-        step: int,
-        x: NDArray[Any],
-        out: NDArray[Any],
-        /,
-    ) -> None:
-        """Like `run`, but leaves every action to `act`."""
+    def begin(self, operation: int, root: int, step: int, x: object, out: object, /) -> bool:
+        """Like `run`, but leaves every action to `act`. False for UNFIT."""
     def act(self) -> int:
         """Take the collective's next action. TIMED_OUT, at once, if a slot is missing."""
     def missing(self) -> int:

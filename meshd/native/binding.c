@@ -43,6 +43,21 @@ void release_pages(struct held_pages *held) {
     while (held->count) PyBuffer_Release(&held->buffers[--held->count]);
 }
 
+static void let_go(void *listener) {
+    PyThreadState **thread = listener;
+    if (!*thread) *thread = PyEval_SaveThread();
+}
+
+void lend_gil(struct patience *patience, PyThreadState **thread) {
+    patience->settle_in = let_go;
+    patience->listener = thread;
+}
+
+void regain_gil(struct patience *patience, PyThreadState *thread) {
+    if (thread) PyEval_RestoreThread(thread);
+    patience->settle_in = NULL;
+}
+
 bool check_arity(Py_ssize_t given, Py_ssize_t wanted) {
     if (given != wanted) PyErr_Format(PyExc_TypeError, "need %zd arguments", wanted);
     return given == wanted;

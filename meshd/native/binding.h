@@ -10,6 +10,10 @@
 
 extern PyType_Spec publisher_spec, node_spec, exchange_spec, relay_spec, compiled_spec;
 
+/* On a sum, a minimum or a maximum: gather the slots, and leave the folding to the caller. */
+#define UNFOLDED 0x100u
+#define UNFIT (-1) /* no outcome: the collective cannot take these arrays */
+
 /* An Exchange, for callers in C. */
 struct call {
     uint16_t operation, root, dtype;
@@ -37,13 +41,18 @@ bool as_u32(PyObject *, uint32_t *);
 void release_pages(struct held_pages *);
 void free_object(void *);
 
-/* Runs `call` without the GIL, again after each signal whose handler returns. Leaves INTERRUPTED
- * in `outcome` only with an exception set. */
-#define WAIT(outcome, call)     \
-    do {                        \
-        Py_BEGIN_ALLOW_THREADS  \
-        (outcome) = (call);     \
-        Py_END_ALLOW_THREADS    \
+/* Taking the GIL back would add a tenth to a call, so a wait lets go of it only after its spin. */
+void lend_gil(struct patience *, PyThreadState **);
+void regain_gil(struct patience *, PyThreadState *);
+
+/* Runs `call`, again after each signal whose handler returns. Leaves INTERRUPTED in `outcome` only
+ * with an exception set. */
+#define WAIT(outcome, patience, call) \
+    do {                              \
+        PyThreadState *thread = NULL; \
+        lend_gil(patience, &thread);  \
+        (outcome) = (call);           \
+        regain_gil(patience, thread); \
     } while ((outcome) == INTERRUPTED && PyErr_CheckSignals() == 0)
 
 #define METHOD(name, function, flags) {name, (PyCFunction)(void (*)(void))(function), flags, NULL}

@@ -46,6 +46,9 @@ struct ring {
     alignas(LINE) bell_t result_bell;
 
     struct entry entries[RING_ENTRIES];
+    struct {
+        alignas(LINE) _Atomic uint64_t edges; /* rises at each claim and each completion */
+    } nodes[MAX_NODES];
 };
 
 /* Says which call a slot belongs to. All ranks' stamps of one round are equal, byte for byte. */
@@ -67,6 +70,7 @@ struct slot {
 /* One rank's part of a page. Its two slots follow it. */
 struct lane {
     alignas(LINE) _Atomic uint64_t counter;
+    _Atomic int32_t core; /* where its member last ran: a hint for those who wait */
     alignas(LINE) bell_t bell;
 };
 

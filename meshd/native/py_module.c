@@ -55,11 +55,18 @@ static PyObject *py_page_bytes(PyObject *module, PyObject *args) {
     return PyLong_FromSize_t(page_bytes(geometry));
 }
 
-static PyObject *can_fold(PyObject *module, PyObject *args) {
-    unsigned short operation, dtype;
-    if (!PyArg_ParseTuple(args, "HH", &operation, &dtype)) return NULL;
-    return PyBool_FromLong(fold_for(operation, dtype) != NULL);
-}
+#define RING_BYTES sizeof(struct ring)
+#define NAMED(constant) {#constant, (long)(constant)}
+static const struct {
+    const char *name;
+    long value;
+} CONSTANTS[] = {
+    NAMED(RING_BYTES), NAMED(RING_ENTRIES), NAMED(NO_LIMIT), NAMED(MAX_NODES), NAMED(WARP_LANES),
+    NAMED(DONE), NAMED(TIMED_OUT), NAMED(CLOSED), NAMED(MISMATCH), NAMED(UNFIT),
+    NAMED(FILLED), NAMED(RELEASED), NAMED(FOLDED),
+    NAMED(SUM), NAMED(MIN), NAMED(MAX), NAMED(GATHER), NAMED(BROADCAST), NAMED(BARRIER),
+    NAMED(UNFOLDED),
+};
 
 static int add_names(PyObject *module) {
     PyType_Spec *specs[] = {&publisher_spec, &node_spec, &exchange_spec, &relay_spec,
@@ -70,22 +77,15 @@ static int add_names(PyObject *module) {
         Py_XDECREF(type);
         if (error) return -1;
     }
-#define ADD(name) PyModule_AddIntConstant(module, #name, name)
-    return PyModule_AddIntConstant(module, "RING_BYTES", sizeof(struct ring)) ||
-                   ADD(NO_LIMIT) ||
-                   ADD(RING_ENTRIES) || ADD(MAX_NODES) || ADD(WARP_LANES) || ADD(TIMED_OUT) ||
-                   ADD(MISMATCH) || ADD(CLOSED) || ADD(DONE) || ADD(SUM) || ADD(MIN) || ADD(MAX) ||
-                   ADD(GATHER) || ADD(BROADCAST) || ADD(BARRIER) || ADD(FILLED) ||
-                   ADD(RELEASED) || ADD(FOLDED)
-               ? -1
-               : 0;
+    for (size_t i = 0; i < sizeof CONSTANTS / sizeof *CONSTANTS; i++)
+        if (PyModule_AddIntConstant(module, CONSTANTS[i].name, CONSTANTS[i].value) < 0) return -1;
+    return 0;
 }
 
 static PyMethodDef functions[] = {
     METHOD("flush_subnormals", flush_subnormals, METH_O),
     METHOD("warp_sums", warp_sums, METH_VARARGS),
     METHOD("page_bytes", py_page_bytes, METH_VARARGS),
-    METHOD("can_fold", can_fold, METH_VARARGS),
     {0},
 };
 

@@ -5,14 +5,15 @@ typedef struct {
     PyObject_HEAD
     Py_buffer region;
     struct ring *ring;
+    uint64_t next_ticket; /* the ring knows only its low half */
     struct patience patience;
 } Publisher;
 
 static PyObject *publisher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     PyObject *region;
-    uint32_t first_ticket;
+    unsigned long long first_ticket;
     int spin;
-    if (!PyArg_ParseTuple(args, "OIp", &region, &first_ticket, &spin)) return NULL;
+    if (!PyArg_ParseTuple(args, "OKp", &region, &first_ticket, &spin)) return NULL;
     Publisher *self = (Publisher *)PyType_GenericAlloc(type, 0);
     if (!self || !hold_region(region, &self->region, sizeof(struct ring), true)) {
         Py_XDECREF((PyObject *)self);
@@ -20,7 +21,8 @@ static PyObject *publisher_new(PyTypeObject *type, PyObject *args, PyObject *kwa
     }
     self->ring = self->region.buf;
     self->patience.spin = spin;
-    ring_format(self->ring, first_ticket);
+    self->next_ticket = first_ticket;
+    ring_format(self->ring, (uint32_t)first_ticket);
     return (PyObject *)self;
 }
 
@@ -31,13 +33,17 @@ static void publisher_dealloc(Publisher *self) {
 
 static PyObject *publisher_publish(Publisher *self, PyObject *const *args, Py_ssize_t count) {
     struct ticket ticket;
-    if (!check_arity(count, 4) || !as_u32(args[0], &ticket.number) ||
-        !as_u32(args[1], &ticket.op) || !as_u32(args[2], &ticket.arg))
+    if (!check_arity(count, 3) || !as_u32(args[0], &ticket.op) || !as_u32(args[1], &ticket.arg))
         return NULL;
-    ticket.limit = PyLong_AsUnsignedLongLong(args[3]);
+    ticket.limit = PyLong_AsUnsignedLongLong(args[2]);
     if (PyErr_Occurred()) return NULL;
+    ticket.number = (uint32_t)self->next_ticket++;
     ring_publish(self->ring, ticket);
     Py_RETURN_NONE;
+}
+
+static PyObject *publisher_next_ticket(Publisher *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(self->next_ticket);
 }
 
 static PyObject *publisher_collect(Publisher *self, PyObject *const *args, Py_ssize_t count) {
@@ -49,7 +55,9 @@ static PyObject *publisher_collect(Publisher *self, PyObject *const *args, Py_ss
     if (timeout_s > 0) {
         enum outcome outcome;
         int64_t deadline_ns = timeout_s < 1e9 ? now_ns() + (int64_t)(timeout_s * 1e9) : FOREVER;
-        WAIT(outcome, ring_await(self->ring, ticket, &self->patience, deadline_ns));
+        struct patience patience = self->patience; /* another thread may wait meanwhile */
+        WAIT(outcome, &patience, ring_await(self->ring, ticket, &patience, deadline_ns));
+        self->patience = patience;
         if (outcome == INTERRUPTED) return NULL;
     }
     struct completion completion;
@@ -59,17 +67,20 @@ static PyObject *publisher_collect(Publisher *self, PyObject *const *args, Py_ss
 
 static PyObject *publisher_call(Publisher *self, PyObject *const *args, Py_ssize_t count) {
     struct ticket ticket = {.limit = NO_LIMIT};
-    if (!check_arity(count, 3) || !as_u32(args[0], &ticket.number) ||
-        !as_u32(args[1], &ticket.op) || !as_u32(args[2], &ticket.arg))
+    if (!check_arity(count, 2) || !as_u32(args[0], &ticket.op) || !as_u32(args[1], &ticket.arg))
         return NULL;
-    struct completion completion;
-    bool done;
+    ticket.number = (uint32_t)self->next_ticket++;
     ring_publish(self->ring, ticket);
-    Py_BEGIN_ALLOW_THREADS
-    done = ring_linger(self->ring, ticket.number, &self->patience) &&
-           ring_collect(self->ring, ticket.number, &completion);
-    Py_END_ALLOW_THREADS
-    if (!done || completion.status != 0) Py_RETURN_NONE;
+
+    struct patience patience = self->patience;
+    PyThreadState *thread = NULL;
+    lend_gil(&patience, &thread);
+    ring_linger(self->ring, ticket.number, &patience);
+    regain_gil(&patience, thread);
+    self->patience = patience;
+
+    struct completion completion;
+    if (!ring_collect(self->ring, ticket.number, &completion) || completion.status) Py_RETURN_NONE;
     return PyLong_FromUnsignedLong(completion.result);
 }
 
@@ -78,6 +89,12 @@ static PyObject *publisher_claimant(Publisher *self, PyObject *number) {
     if (!as_u32(number, &ticket)) return NULL;
     int node = ring_claimant(self->ring, ticket);
     return node < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(node);
+}
+
+static PyObject *publisher_edges(Publisher *self, PyObject *number) {
+    uint32_t index;
+    if (!as_u32(number, &index)) return NULL;
+    return PyLong_FromUnsignedLongLong(ring_edges(self->ring, index % MAX_NODES));
 }
 
 static PyObject *publisher_forget_node(Publisher *self, PyObject *number) {
@@ -94,9 +111,11 @@ static PyObject *publisher_close(Publisher *self, PyObject *unused) {
 
 static PyMethodDef publisher_methods[] = {
     METHOD("publish", publisher_publish, METH_FASTCALL),
+    METHOD("next_ticket", publisher_next_ticket, METH_NOARGS),
     METHOD("collect", publisher_collect, METH_FASTCALL),
     METHOD("call", publisher_call, METH_FASTCALL),
     METHOD("claimant", publisher_claimant, METH_O),
+    METHOD("edges", publisher_edges, METH_O),
     METHOD("forget_node", publisher_forget_node, METH_O),
     METHOD("close", publisher_close, METH_NOARGS),
     {0},
@@ -129,7 +148,8 @@ static PyObject *node_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
         return NULL;
     }
     self->node = (struct node){self->region.buf, index % MAX_NODES, next_ticket, completion_fd,
-                               {.spin = spin}};
+                               {.spin = spin}, 0};
+    ring_enter(&self->node);
     return (PyObject *)self;
 }
 
@@ -157,7 +177,7 @@ static PyObject *node_claim(Node *self, PyObject *unused) {
 static PyObject *node_take(Node *self, PyObject *unused) {
     struct ticket ticket;
     enum outcome outcome;
-    WAIT(outcome, ring_take(&self->node, &ticket, FOREVER));
+    WAIT(outcome, &self->node.patience, ring_take(&self->node, &ticket, FOREVER));
     if (outcome == INTERRUPTED) return NULL;
     return outcome == DONE ? ticket_tuple(ticket) : Py_NewRef(Py_None);
 }

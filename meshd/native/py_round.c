@@ -1,4 +1,5 @@
 #include "binding.h"
+#include "py_array.h"
 #include "round.h"
 
 typedef struct {
@@ -8,7 +9,7 @@ typedef struct {
     int64_t bound_ns;
     bool busy; /* a collective is under way, and `in` and `out` are held for it */
     struct collective collective;
-    Py_buffer in, out;
+    struct array in, out;
     struct held_pages held;
 } Exchange;
 
@@ -47,8 +48,8 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
 }
 
 static void drop_arrays(Exchange *self) {
-    PyBuffer_Release(&self->in);
-    PyBuffer_Release(&self->out);
+    array_return(&self->in);
+    array_return(&self->out);
     self->busy = false;
 }
 
@@ -58,7 +59,7 @@ static void exchange_dealloc(Exchange *self) {
     free_object(self);
 }
 
-static void stamp_shape(struct stamp *stamp, int ndim, const Py_ssize_t *shape) {
+static void stamp_shape(struct stamp *stamp, int ndim, const Py_intptr_t *shape) {
     stamp->ndim = (uint16_t)ndim;
     for (int axis = 0; axis < ndim; axis++) {
         uint64_t length = (uint64_t)shape[axis];
@@ -86,49 +87,54 @@ enum outcome exchange_call(PyObject *exchange, const struct call *call) {
     Exchange *self = (Exchange *)exchange;
     if (call) {
         prepare(self, call, call->count * (call->dtype & 0xffu));
-        stamp_shape(&self->collective.stamp, 1, &(Py_ssize_t){(Py_ssize_t)call->count});
+        stamp_shape(&self->collective.stamp, 1, &(Py_intptr_t){(Py_intptr_t)call->count});
     }
     return collective_run(&self->member, &self->collective, self->bound_ns, &(int64_t){0});
 }
 
-static bool arrays_fit(const Exchange *self) {
-    const struct collective *collective = &self->collective;
-    bool gathers = !collective->fold && collective->stamp.operation != BROADCAST;
-    uintptr_t in = (uintptr_t)collective->in, out = (uintptr_t)collective->out;
-    size_t out_bytes = collective->bytes * (gathers ? self->member.geometry.size : 1);
-    size_t alignment = self->out.itemsize < 8 ? (size_t)self->out.itemsize : 8;
-    return (size_t)self->out.len == out_bytes && out % alignment == 0 &&
-           (in == out || in + collective->bytes <= out || out + out_bytes <= in);
+static bool arrays_fit(const Exchange *self, const struct array *in, bool gathers) {
+    const struct array *out = &self->out;
+    if (out->dtype != in->dtype || out->ndim != in->ndim + gathers) return false;
+    if (gathers && out->shape[0] != self->member.geometry.size) return false;
+    for (int axis = 0; axis < in->ndim; axis++)
+        if (out->shape[axis + gathers] != in->shape[axis]) return false;
+    uintptr_t from = (uintptr_t)in->data, to = (uintptr_t)out->data;
+    return (from == to && !gathers) || from + in->bytes <= to || to + out->bytes <= from;
 }
 
-static bool begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
-    uint32_t operation, root, dtype;
-    if (!check_arity(count, 6) || !as_u32(args[0], &operation) || !as_u32(args[1], &root) ||
-        !as_u32(args[2], &dtype))
+static bool take_arrays(Exchange *self, struct call *call, PyObject *x, PyObject *out) {
+    const struct array *in = x == out ? &self->out : &self->in;
+    if (!array_borrow(out, true, &self->out) || (x != out && !array_borrow(x, false, &self->in)))
         return false;
-    uint64_t step = PyLong_AsUnsignedLongLong(args[3]);
-    if (PyErr_Occurred()) return false;
-    if (self->busy || operation > BARRIER || root >= self->member.geometry.size) {
+    bool unfolded = call->operation & UNFOLDED;
+    call->operation &= (uint16_t)~UNFOLDED;
+    call->dtype = in->dtype;
+    call->in = in->data;
+    call->out = self->out.data;
+    prepare(self, call, in->bytes);
+    stamp_shape(&self->collective.stamp, in->ndim, in->shape);
+    if (unfolded) self->collective.fold = NULL;
+    bool gathers = unfolded || call->operation == GATHER || call->operation == BARRIER;
+    return (gathers || self->collective.fold || call->operation == BROADCAST) &&
+           arrays_fit(self, in, gathers);
+}
+
+/* False with an exception set. Otherwise the collective has begun if `busy` is set. */
+static bool begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    uint32_t operation, root;
+    if (!check_arity(count, 5) || !as_u32(args[0], &operation) || !as_u32(args[1], &root))
+        return false;
+    uint64_t step = PyLong_AsUnsignedLongLong(args[2]);
+    if (step == UINT64_MAX && PyErr_Occurred()) return false;
+    if (self->busy || (operation & ~UNFOLDED) > BARRIER || root >= self->member.geometry.size) {
         PyErr_SetString(PyExc_RuntimeError,
                         self->busy ? "another collective is under way" : "no such collective");
         return false;
     }
-    /* A buffer costs numpy as much as the round costs us, so in place we ask for just one. */
-    const Py_buffer *in = args[4] == args[5] ? &self->out : &self->in;
-    if ((in == &self->in && PyObject_GetBuffer(args[4], &self->in, PyBUF_ND) < 0) ||
-        PyObject_GetBuffer(args[5], &self->out, PyBUF_ND | PyBUF_WRITABLE) < 0) {
-        drop_arrays(self);
-        return false;
-    }
-    struct call call = {(uint16_t)operation, (uint16_t)root, (uint16_t)dtype, step, in->buf,
-                        self->out.buf, 0};
-    prepare(self, &call, (size_t)in->len);
-    stamp_shape(&self->collective.stamp, in->ndim, in->shape);
-    self->busy = arrays_fit(self);
-    if (self->busy) return true;
-    drop_arrays(self);
-    PyErr_SetString(PyExc_ValueError, "`out` has the wrong size, is unaligned or overlaps `x`");
-    return false;
+    struct call call = {.operation = (uint16_t)operation, .root = (uint16_t)root, .step = step};
+    self->busy = take_arrays(self, &call, args[3], args[4]);
+    if (!self->busy) drop_arrays(self);
+    return true;
 }
 
 static bool check_busy(Exchange *self) {
@@ -140,18 +146,20 @@ static PyObject *exchange_resume(Exchange *self, PyObject *unused) {
     if (!check_busy(self)) return NULL;
     enum outcome outcome;
     int64_t deadline_ns = 0;
-    WAIT(outcome, collective_run(&self->member, &self->collective, self->bound_ns, &deadline_ns));
+    WAIT(outcome, &self->member.patience,
+         collective_run(&self->member, &self->collective, self->bound_ns, &deadline_ns));
     if (outcome == INTERRUPTED) return NULL;
     if (outcome == DONE) drop_arrays(self);
     return PyLong_FromLong(outcome);
 }
 
 static PyObject *exchange_run(Exchange *self, PyObject *const *args, Py_ssize_t count) {
-    return begin(self, args, count) ? exchange_resume(self, NULL) : NULL;
+    if (!begin(self, args, count)) return NULL;
+    return self->busy ? exchange_resume(self, NULL) : PyLong_FromLong(UNFIT);
 }
 
 static PyObject *exchange_begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
-    return begin(self, args, count) ? Py_NewRef(Py_None) : NULL;
+    return begin(self, args, count) ? PyBool_FromLong(self->busy) : NULL;
 }
 
 static PyObject *exchange_act(Exchange *self, PyObject *unused) {

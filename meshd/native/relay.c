@@ -59,7 +59,7 @@ void relay_forward(struct relay *relay, uint32_t source) {
     for (uint32_t target = 0; target < relay->geometry.size; target++) {
         if (!is_target(relay, target, source)) continue;
         struct lane *copy = lane_in(relay, target, source);
-        /* Pairs with round_missing: makes the copied slot visible. */
+        /* Pairs with has_released: makes the copied slot visible. */
         atomic_store_explicit(&copy->counter, round, memory_order_release);
     }
     wake_fence();

@@ -83,6 +83,17 @@ int ring_claimant(struct ring *ring, uint32_t ticket) {
     return lead((uint32_t)(claim >> 32), ticket) == 0 ? (int)(claim % MAX_NODES) : -1;
 }
 
+uint64_t ring_edges(struct ring *ring, uint32_t index) {
+    return atomic_load_explicit(&ring->nodes[index].edges, memory_order_relaxed);
+}
+
+static void set_edges(struct node *node, uint64_t edges) {
+    atomic_store_explicit(&node->ring->nodes[node->index].edges, node->edges = edges,
+                          memory_order_relaxed);
+}
+
+void ring_enter(struct node *node) { set_edges(node, 0); /* a predecessor may have died busy */ }
+
 void ring_forget_node(struct ring *ring, uint32_t index) {
     atomic_fetch_and(&ring->nodes_looking, ~(1u << index));
     atomic_fetch_and(&ring->nodes_asleep, ~(1u << index));
@@ -134,6 +145,7 @@ bool ring_claim(struct node *node, struct ticket *ticket) {
             continue;
 
         *ticket = (struct ticket){number, entry->op, entry->arg, entry->limit};
+        set_edges(node, node->edges + 1);
         stop_looking(node);
         if (has_news(node)) wake_a_node(node->ring);
         return true;
@@ -162,6 +174,7 @@ void ring_complete(struct node *node, uint32_t ticket, struct completion complet
     struct ring *ring = node->ring;
     struct entry *entry = entry_of(ring, ticket);
     start_looking(node); /* before the mark, so that a prompt next ticket wakes nobody else */
+    set_edges(node, node->edges + 1);
     entry->result = completion.result;
     entry->status = completion.status;
     /* Pairs with ring_collect. */

@@ -21,6 +21,7 @@ struct node {
     uint32_t index, next_ticket;
     int completion_fd; /* an eventfd for a publisher that runs an event loop, or -1 */
     struct patience patience;
+    uint64_t edges;
 };
 
 /* The publisher's side. It reuses an entry only once it has collected that entry's result. */
@@ -30,10 +31,12 @@ bool ring_collect(struct ring *, uint32_t ticket, struct completion *);
 bool ring_linger(struct ring *, uint32_t ticket, struct patience *); /* never sleeps */
 enum outcome ring_await(struct ring *, uint32_t ticket, struct patience *, int64_t deadline_ns);
 int ring_claimant(struct ring *, uint32_t ticket); /* a node's index, or -1 */
+uint64_t ring_edges(struct ring *, uint32_t index); /* odd while that node holds a ticket */
 void ring_forget_node(struct ring *, uint32_t index);
 void ring_close(struct ring *);
 
 /* A node's side. */
+void ring_enter(struct node *);
 bool ring_closed(struct ring *);
 bool ring_claim(struct node *, struct ticket *);
 enum outcome ring_take(struct node *, struct ticket *, int64_t deadline_ns);

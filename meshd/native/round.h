@@ -12,6 +12,7 @@ struct member {
     struct page *pages[MAX_RANKS];
     int relay_fd;   /* the eventfd that wakes the relay, or -1 if the link is direct */
     uint64_t round; /* the last one that we released */
+    int32_t core;   /* where we ran then */
     struct patience patience;
 };
 
@@ -22,6 +23,7 @@ struct collective {
     const unsigned char *in;
     unsigned char *out;
     size_t bytes, done_bytes;
+    bool paused; /* its caller has had control since the fill, and may have changed `in` */
     enum { TO_FILL, TO_RELEASE, TO_FOLD } next;
 };
 

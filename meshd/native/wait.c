@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #define NS_PER_S 1000000000
-#define SPIN_NS 3000
+#define SPIN_NS 10000
 #define YIELD_NS 60000
 #define LOOKS_PER_CLOCK_READ 16
 
@@ -54,6 +54,7 @@ static void note_slow_yield(struct patience *patience, int64_t began, int64_t no
 
 bool linger(struct patience *patience, bool (*ready)(void *), void *subject) {
     if (patience->spin && spin(ready, subject)) return true;
+    if (patience->settle_in) patience->settle_in(patience->listener);
 
     int64_t now = now_ns(), end = now + YIELD_NS;
     while (now < end && now >= patience->yield_after_ns) {

@@ -15,8 +15,10 @@
 enum outcome { DONE, TIMED_OUT, INTERRUPTED, CLOSED, MISMATCH, FILLED, RELEASED, FOLDED };
 
 struct patience {
-    bool spin;               /* the other side is likely to have a core of its own */
-    int64_t yield_after_ns; /* until then yielding is known to be a bad bet */
+    bool spin;                 /* the other side is likely to be on another core */
+    int64_t yield_after_ns;    /* until then yielding is known to be a bad bet */
+    void (*settle_in)(void *); /* if set, is told when spinning has not been enough */
+    void *listener;
 };
 
 static inline void wake_fence(void) { atomic_thread_fence(memory_order_seq_cst); }

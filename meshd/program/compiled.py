@@ -1,4 +1,4 @@
-"""A `program.c` as a `Program`. `native/py_compiled.c` calls back into `_Host`."""
+"""A `program.c` as a `Program`. `native/py_compiled.c` calls back into `_Callbacks`."""
 
 import ctypes
 import os
@@ -18,14 +18,10 @@ from meshd.program.base import Program
 from meshd.program.compiler import build
 from meshd.program.context import Context
 from meshd.program.settings import flatten
-from meshd.relay.rounds import Mismatch, park
+from meshd.relay.rounds import Mismatch, dtype_of, park
 
 _LOCAL = -2
 _POINT = np.dtype([("metric", "u8"), ("step", "u8"), ("value", "f8")])
-
-
-def _dtype(code: int) -> np.dtype[Any]:
-    return np.dtype(f"{chr(code >> 8)}{code & 0xFF}")
 
 
 def _memory(address: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
@@ -39,7 +35,7 @@ def _copy(library: bytes) -> int:
     return fd
 
 
-class _Host:
+class _Callbacks:
     def __init__(self, ctx: Context, settings: dict[str, Any]) -> None:
         self._ctx = ctx
         self._settings = settings
@@ -49,7 +45,7 @@ class _Host:
         if not self._ctx._state.constructing:
             raise InputError(f"meshd_array({name!r}) belongs in launch")
         at = None if place < 0 else place
-        return self._ctx.array(name, count, _dtype(code), local=place == _LOCAL, at=at).ctypes.data
+        return self._ctx.array(name, count, dtype_of(code), local=place == _LOCAL, at=at).ctypes.data
 
     def setting(self, key: str) -> float:
         if key not in self._settings:
@@ -92,14 +88,15 @@ class _Host:
 
         It gets copies: the originals may be on a greenlet's stack, which moves while another runs.
         """
-        exchange, dtype = self._ctx._exchange, _dtype(code)
+        exchange, dtype = self._ctx._exchange, dtype_of(code)
         x = _memory(source, dtype, count).copy()
-        out = np.empty(count * (self._ctx.size if operation == native.GATHER else 1), dtype)
-        outcome = exchange.run(operation, root, code, step, x, out)
+        gathers = operation in (native.GATHER, native.BARRIER)
+        out = np.empty((self._ctx.size, count) if gathers else count, dtype)
+        outcome = exchange.run(operation, root, step, x, out)
         while outcome != native.DONE:
             self.held_up(outcome)
             outcome = exchange.resume()
-        _memory(target, dtype, len(out))[:] = out
+        _memory(target, dtype, out.size)[:] = out.ravel()
 
 
 class Compiled(Program):
@@ -111,7 +108,7 @@ class Compiled(Program):
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
-        self._host = _Host(ctx, flatten(ctx.config))
+        self._callbacks = _Callbacks(ctx, flatten(ctx.config))
         gauges = ctx._state.gauges
         self._native = native.Compiled(
             _copy(self.library), ctx.rank, ctx.size, ctx._exchange, gauges.words[STEP : STEP + 1],
@@ -119,11 +116,11 @@ class Compiled(Program):
         )  # fmt: skip
         self._runs_on = isinstance(ctx._exchange, native.Exchange)  # the simulator sees each step
         if "launch" in self.functions:
-            self._native.call(self._host, "launch")
+            self._native.call(self._callbacks, "launch")
 
     async def _resumably(self, name: str, *args: int) -> None:
         """On a stack of its own, which can be parked in the middle of a collective."""
-        stack = greenlet(lambda: self._native.call(self._host, name, *args))
+        stack = greenlet(lambda: self._native.call(self._callbacks, name, *args))
         try:
             stack.switch()
             while not stack.dead:
@@ -147,7 +144,7 @@ async def _step(self: Compiled) -> None:
 
 
 def _task(self: Compiled, op: int, arg: int) -> int:
-    return self._native.call(self._host, "task", op, arg)
+    return self._native.call(self._callbacks, "task", op, arg)
 
 
 @cache

@@ -72,7 +72,8 @@ class Exchange:
         self._timer_set = self._listening = False
 
     def run(self, *call: Any) -> int:
-        self._native.begin(*call)
+        if not self._native.begin(*call):
+            return native.UNFIT
         if trace := self._process.world.trace:
             trace.begin(self._process, "round", round=self.round() + 1)
         return self.resume()

@@ -107,8 +107,11 @@ class Member:
 
     def call(self, op: int, arg: int = 0, timeout: float = 60.0) -> int:
         """Publish a task and wait for its result."""
-        result = self._mailbox.try_call(op, arg)
-        return self.wait(self._mailbox.next_ticket - 1, timeout) if result is None else result
+        mailbox = self._mailbox
+        if mailbox.open:
+            return self.wait(mailbox.publish(op, arg), timeout)
+        result = mailbox.try_call(op, arg)
+        return self.wait(mailbox.leave_open(), timeout) if result is None else result
 
     def _fail(self, ticket: int | None) -> int:
         self._listen()

@@ -17,7 +17,7 @@ from typing import Protocol, TypeVar
 
 from meshd import native
 from meshd.errors import InputError, Reshaped
-from meshd.mailbox.gauges import PULSE, STEP, TASKS, Gauges
+from meshd.mailbox.gauges import PULSE, STEP, Gauges
 from meshd.mailbox.region import map_whole, read_into
 from meshd.mailbox.tickets import (
     NO_LIMIT,
@@ -119,7 +119,6 @@ class Residence:
         )
         self._gauges = Gauges(control, launch.node)
         self._gauges.words[PULSE] = 1
-        self._gauges.words[TASKS] = 0  # a predecessor may have died in the middle of one
         self._nodes = [Gauges(control, node) for node in range(launch.spec.manifest.nodes)]
 
     def serve(self) -> None:
@@ -227,16 +226,12 @@ class Residence:
     # Tickets.
 
     def _take_tickets(self, device: Device) -> None:
-        take, complete, words = self._ring.take, self._ring.complete, self._gauges.words
+        take, complete = self._ring.take, self._ring.complete
         flushes = self._launch.spec.manifest.flushes_subnormals
-        state, task, broken = device.state, device.task, False
+        state, task = device.state, device.task
         runtime_ops = {OP_INIT, OP_TASK} if device.stepper else {OP_INIT}
         while ticket := take():
             number, op, arg, limit = ticket
-            if broken:
-                complete(number, R_NONE, Status.LOST)
-                continue
-            words[TASKS] += 1
             if flushes:
                 native.flush_subnormals(True)
             try:
@@ -246,14 +241,19 @@ class Residence:
                     result = self._perform(device, number, op, limit)
                 status = _FINISHED if state.finished else _OK
             except (Exception, rounds.Mismatch) as error:
-                result, status = R_NONE, self._report(number, error)
+                native.flush_subnormals(False)
+                status = self._report(number, error)
+                complete(number, R_NONE, status)
                 # Half a step cannot be stepped on from. Only a recovery mends that.
                 in_step = op == OP_TASK and device.stepper is not None
-                broken = in_step or status is Status.MISMATCH
-            if flushes:
-                native.flush_subnormals(False)
-            words[TASKS] += 1
-            complete(number, result, status)
+                if in_step or status is Status.MISMATCH:
+                    break
+            else:
+                if flushes:
+                    native.flush_subnormals(False)
+                complete(number, result, status)
+        while ticket := take():
+            complete(ticket[0], R_NONE, Status.LOST)
 
     def _perform(self, device: Device, number: int, op: int, limit: int) -> int:
         if op == OP_INIT:

@@ -72,7 +72,7 @@ class Worker:
                 stderr=output_fd,
                 pass_fds=(channel.fileno(), lifeline),
                 env=os.environ | ENVIRONMENT,
-                start_new_session=True,
+                process_group=0,
             )
             self.pid = self._process.pid
             cleanup.callback(self._process.wait)

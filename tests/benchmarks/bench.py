@@ -74,28 +74,37 @@ def daemon(prelude=""):
 
 # Open MPI probes every interface, so it gets a network namespace that has only loopback.
 _ISOLATE = """
-import fcntl, os, socket, struct, sys
+import fcntl, os, socket, struct, sys, time
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 socket.sethostname("localhost")
+print(time.perf_counter_ns(), flush=True)
 os.execvp(sys.argv[1], sys.argv[1:])
 """
-
-
 _CROWDED = "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"
 
 
-def open_mpi(kind, calls, transport, floats=5, ranks=2):
+@contextmanager
+def mpirun(script, *args, transport="shared memory", ranks=2):
+    """Gives the process, and the clock's nanoseconds at which mpirun itself started."""
     btl = {"shared memory": "self,vader", "TCP": "self,tcp"}[transport]  # 5.0 calls vader "sm" too
     command = [
         *("unshare", "--net", "--uts", *(["--map-root-user"] if os.getuid() else [])),
         *(sys.executable, "-c", _ISOLATE, "mpirun", "--allow-run-as-root", "-n", str(ranks)),
         *(_CROWDED if ranks > len(os.sched_getaffinity(0)) else ()),
         *("--mca", "pml", "ob1", "--mca", "btl", btl, "--mca", "btl_tcp_if_include", "lo"),
-        *(sys.executable, HERE / "mpi_peer.py", kind, str(calls), str(floats)),
+        *("--timeout", "300", sys.executable, HERE / script, *map(str, args)),
     ]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     if (libraries := Path(sys.prefix, "openmpi/lib")).exists():
         environment["LD_LIBRARY_PATH"] = str(libraries)
-    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True, timeout=120)
-    return warm(json.loads(done.stdout))
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment, **pipes) as process:
+        yield process, int(process.stdout.readline())
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+
+
+def open_mpi(kind, calls, transport, floats=5, ranks=2):
+    with mpirun("mpi_peer.py", kind, calls, floats, transport=transport, ranks=ranks) as (mpi, _):
+        return warm(json.load(mpi.stdout))

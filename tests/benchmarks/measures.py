@@ -18,9 +18,10 @@ from fit import fit
 from hosts import hosts
 from ppo import ppo
 from rans import rans
-from rounds import allreduce, compiled
+from rounds import allreduce, train
 from simulator import sim
 from spike import spike
+from start import start
 
 import meshd
 
@@ -215,7 +216,8 @@ def scale():
 MEASURES = (
     allreduce,
     call,
-    compiled,
+    train,
+    start,
     cpu,
     recovery,
     commits,

@@ -1,10 +1,13 @@
 """Rounds and steps on one host, beside Open MPI."""
 
+import os
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
-from bench import PROGRAMS, Row, daemon, in_turns, open_mpi, warm
+from bench import PROGRAMS, Row, daemon, in_turns, mpirun, open_mpi, warm
 
 # Payload, floats, calls, members, link and target.
 SUMS = [
@@ -39,19 +42,34 @@ def allreduce():
             yield in_turns(measure, ours, peer, target, turns=3)
 
 
-def compiled():
-    def rate(name):
-        first, began = client.start(name)["step"], time.perf_counter()
-        time.sleep(1)
-        steps, seconds = client.status(name)["step"] - first, time.perf_counter() - began
-        client.stop(name)
-        return steps / seconds
+def _steps_per_s(client, name, seconds):
+    first, began = client.start(name)["step"], time.perf_counter()
+    time.sleep(seconds)
+    steps, seconds = client.status(name)["step"] - first, time.perf_counter() - began
+    client.stop(name)
+    return steps / seconds
 
-    with daemon() as (client, _):
+
+def _rates(measure, ours, theirs, target):
+    spelled = (f"{np.median(side):,.0f} steps/s" for side in (ours, theirs))
+    return Row(measure, *spelled, np.median(np.divide(ours, theirs)), target, at_least=True)
+
+
+def train():
+    def peer(letter):
+        fifo.write(letter * 2)
+        return float(mpi.stdout.readline())
+
+    with daemon() as (client, _), tempfile.TemporaryDirectory() as folder:
         for name in ("train-c", "train"):
             client.load(name, n=2, link="direct")
             client.stop(name)
-        time.sleep(0.7)
-        fast, slow = np.median([(rate("train-c"), rate("train")) for _ in range(3)], 0)
-    ours, theirs = f"{fast:,.0f} steps/s", f"{slow:,.0f} steps/s"
-    yield Row("train-c, 2 members, direct; train", ours, theirs, fast / slow, 20, at_least=True)
+        os.mkfifo(path := Path(folder, "turns"))
+        ours = partial(_steps_per_s, client, seconds=0.3)
+        with mpirun("mpi_train.py", path) as (mpi, _), path.open("wb", buffering=0) as fifo:
+            turns = [(peer(b"n"), ours("train"), peer(b"m"), ours("train-c")) for _ in range(41)]
+    in_numpy, python, with_ours, compiled = np.transpose(turns[1:])
+    measure = "train, 2 members, direct; its step under Open MPI"
+    yield _rates(f"{measure}, all in numpy", python, in_numpy, 1)
+    yield _rates(f"{measure}, with meshd's warp sum", python, with_ours, 1)
+    yield _rates("train-c, 2 members, direct; train", compiled, python, 20)

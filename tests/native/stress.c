@@ -48,7 +48,7 @@ static void stress_ring(void) {
     struct node nodes[THREADS];
     pthread_t threads[THREADS];
     for (uint32_t i = 0; i < THREADS; i++) {
-        nodes[i] = (struct node){ring, i, first, -1, {.spin = i % 2}};
+        nodes[i] = (struct node){ring, i, first, -1, {.spin = i % 2}, 0};
         pthread_create(&threads[i], NULL, serve_tickets, &nodes[i]);
     }
     unsigned seed = 7;
