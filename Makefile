@@ -50,10 +50,12 @@ $(BIN)/pip:
 .venv/installed: pyproject.toml $(NATIVE) | $(BIN)/pip
 	@echo "Building meshd in .venv" >&2
 	@$(BIN)/pip install --quiet --editable .
+	@$(BIN)/python -m compileall -q meshd relay programs
 	@touch $@
 
 .venv/installed-dev: pyproject.toml $(NATIVE) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -q meshd relay programs
 	@touch $@ .venv/installed
 
 .venv/installed-bench: .venv/installed-dev

@@ -85,7 +85,8 @@ def task(name: str, op: int, arg: int) -> None:
 def get(name: str, array: str, rank: int) -> None:
     """Print a named array from the last commit."""
     result = connect().get(name, array, rank)
-    report(result, f"step {result['step']}\n{array_text(array, result['values'])}")
+    text = array_text(array, result["dtype"], result["shape"], result["values"].tobytes())
+    report(result, f"step {result['step']}\n{text}")
 
 
 @subcommand("meshd advance mine 100")

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import trio
@@ -16,6 +15,7 @@ from meshd.cli.plot import plot_metrics
 from meshd.cli.show import Result, array_text, complain, group_text, say, show
 from meshd.core.status import State
 from meshd.daemon.chaos import Chaos
+from meshd.daemon.child import Child
 from meshd.daemon.host import Host
 from meshd.daemon.roster import PARTING_S
 from meshd.daemon.service import Daemon, Options, make_folder, open_daemon
@@ -32,6 +32,7 @@ class Run:
     checkpoints: Path | None
     chaos_seed: int | None
     as_json: bool
+    workers: list[Child]
     _signal: int | None = None
 
     def main(self) -> int:
@@ -55,7 +56,10 @@ class Run:
 
     async def _main(self) -> int:
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            async with open_daemon(self, Options()) as daemon, trio.open_nursery() as nursery:
+            async with (
+                open_daemon(self, Options(started=self.workers)) as daemon,
+                trio.open_nursery() as nursery,
+            ):
                 nursery.start_soon(self._heed, signals, daemon, nursery.cancel_scope)
                 status = await self._run(daemon)
                 nursery.cancel_scope.cancel()
@@ -131,11 +135,9 @@ def _say_chaos(text: str) -> None:
 
 async def _first_array(daemon: Daemon, host: Host) -> list[str]:
     """A program's first array is usually its result, so show it if it is short."""
-    import numpy as np
-
     arrays = host.crew.arrays.get(0)
     if not arrays or arrays[0].size_bytes > _SHOWN_ARRAY_BYTES:
         return []
     copy = await daemon.get(host.group.spec.name, arrays[0].name, 0)
-    values: Any = np.frombuffer(copy.values, copy.dtype).reshape(copy.shape)
-    return [f"  {line}" for line in array_text(arrays[0].name, values).split("\n")]
+    text = array_text(arrays[0].name, copy.dtype, copy.shape, bytes(copy.values))
+    return [f"  {line}" for line in text.split("\n")]

@@ -4,12 +4,15 @@ import json
 import math
 import os
 import sys
+from array import array
 from typing import Any, TextIO
 
 from meshd.errors import name_ranks
 from meshd.text import printable
 
 Result = dict[str, Any]
+
+_FEW = 8
 
 
 def say(text: str, stream: TextIO) -> None:
@@ -104,14 +107,20 @@ def _member_text(member: Result) -> str:
     return "  ".join(parts)
 
 
-def array_text(name: str, values: Any) -> str:
-    """Short float32 arrays also get their bits, since equal bits are the whole point."""
-    import numpy as np
+def array_text(name: str, dtype: str, shape: tuple[int, ...], data: bytes) -> str:
+    """A few float32 also get their bits, since equal bits are the whole point."""
+    if dtype == "float32" and len(shape) == 1 and 0 < shape[0] <= _FEW:
+        values = ", ".join(map(_float32_text, memoryview(data).cast("f")))
+        bits = " ".join(f"{word:08x}" for word in memoryview(data).cast("I"))
+        return f"{name} = [{values}]\n{'bits'.rjust(len(name))} = {bits}"
+    import numpy as np  # only now: it would add a fifth to `meshd run train`
 
-    text = (
-        f"{name} = {np.array2string(values, floatmode='unique', separator=', ', max_line_width=96)}"
-    )
-    if values.dtype == np.float32 and 0 < values.size <= 8:
-        bits = " ".join(f"{word:08x}" for word in values.reshape(-1).view(np.uint32))
-        text += f"\n{'bits'.rjust(len(name))} = {bits}"
-    return text
+    numbers = np.frombuffer(data, dtype).reshape(shape)
+    text = np.array2string(numbers, floatmode="unique", separator=", ", max_line_width=96)
+    return f"{name} = {text}"
+
+
+def _float32_text(value: float) -> str:
+    """With as few digits as tell it from its neighbours."""
+    spellings = (f"{value:.{digits}g}" for digits in range(1, 10))
+    return repr(float(next((s for s in spellings if array("f", [float(s)])[0] == value), value)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from meshd.cli.head_start import head_start
 from meshd.cli.options import (
     Between,
     chosen,
@@ -37,11 +38,12 @@ def run(
 
     PROGRAM is a catalog name, such as train, or a folder.
     """
-    from meshd.cli.run import Run
-    from meshd.program.spec import Wish
+    with head_start(n) as workers:
+        from meshd.cli.run import Run
+        from meshd.program.spec import Wish
 
     wish = Wish(program, Path.cwd(), n, steps, None, link, config, list(set))
-    return Run(wish, out, checkpoints, chaos, bool(chosen("json"))).main()
+    return Run(wish, out, checkpoints, chaos, bool(chosen("json")), workers).main()
 
 
 @subcommand(

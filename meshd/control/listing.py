@@ -51,8 +51,8 @@ class Listing:
         counters = (name or "-" for name in (*manifest.counters, "", "", "", "")[:4])
         return [
             f"{seat.slot} {spec.name} {state} {manifest.nodes} {manifest.warps} "
-            f"{host.group.policy or 'on_demand'} {rates.tasks_per_s:.1f} {spec.image_digest[:16]} 0 "
-            f"0x0+{crew.view_bytes.get(0, manifest.view_bytes):#x} kind native pid {pid} "
+            f"{host.group.policy or 'on_demand'} {rates.tasks_per_s:.1f} {spec.image_digest[:16]} "
+            f"0 0x0+{crew.view_bytes.get(0, manifest.view_bytes):#x} kind native pid {pid} "
             f"cpu {rates.cores:.2f} rss_mb {rss_mb:.1f} spawns {1 + crashes} crashes {crashes} "
             f"exit {max(crew.last_exit, 0)}/{max(-crew.last_exit, 0)} limits 0x0",
             " ".join(["fields", spec.name, *fields]),

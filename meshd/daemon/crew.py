@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from meshd.core import actions, events
 from meshd.core.events import Place
 from meshd.daemon.buffers import Buffers
-from meshd.daemon.children import Child, Spares
+from meshd.daemon.child import Child
+from meshd.daemon.spares import Spares
 from meshd.errors import InputError
 from meshd.mailbox.gauges import PULSE, STEP
 from meshd.mailbox.mailbox import Mailbox

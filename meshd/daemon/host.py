@@ -15,9 +15,9 @@ from meshd.core.group import Group
 from meshd.core.status import GroupStatus
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.checkpoints import Checkpoints
-from meshd.daemon.children import Spares
 from meshd.daemon.crew import Supplies
 from meshd.daemon.machine import Machine
+from meshd.daemon.spares import Spares
 from meshd.daemon.views import Views
 from meshd.errors import Code, Error, InputError, Reshaped
 from meshd.mailbox.region import Budget

@@ -11,7 +11,7 @@ from meshd.core.actions import Action
 from meshd.core.events import Event
 from meshd.core.group import Group
 from meshd.daemon import disk
-from meshd.daemon.children import Child
+from meshd.daemon.child import Child
 from meshd.daemon.crew import Crew, Supplies
 from meshd.mailbox.region import Budget
 from meshd.program.spec import Spec

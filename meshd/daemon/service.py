@@ -1,6 +1,6 @@
 """The daemon, as its clients see it."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +14,11 @@ from meshd.core import events
 from meshd.core.actions import TaskResult
 from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
-from meshd.daemon.children import Spares
+from meshd.daemon.child import Child
 from meshd.daemon.host import Facilities, Host, Reporter
 from meshd.daemon.machine import Machine
 from meshd.daemon.roster import Roster
+from meshd.daemon.spares import Spares
 from meshd.daemon.state_file import StateFile
 from meshd.daemon.views import ArrayCopy
 from meshd.errors import Error, InputError, name_bytes
@@ -37,6 +38,7 @@ class Options:
     state: Path | None = None
     memory_bytes: int | None = None
     images: Path | None = None  # without `state`; by default a temporary folder
+    started: Sequence[Child] = ()  # workers that have had a head start
     # In a cluster each group has a daemon of its own, and those on one host share these.
     spares: Spares | None = None
     look_up: Callable[[str], ViewCopy | None] | None = None
@@ -71,7 +73,7 @@ class Daemon:
     ) -> None:  # fmt: skip
         self.programs = options.programs
         self._machine = machine = options.machine
-        self.spares = options.spares or Spares(machine.start_child)
+        self.spares = options.spares or Spares(machine.start_child, options.started)
         self._look_up = options.look_up or self.view_of
         self.budget = machine.budget(options.memory_bytes)
         shared = Facilities(machine, self.budget, self.spares, reporter, nursery, self._look_up)

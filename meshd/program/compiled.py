@@ -45,7 +45,9 @@ class _Callbacks:
         if not self._ctx._state.constructing:
             raise InputError(f"meshd_array({name!r}) belongs in launch")
         at = None if place < 0 else place
-        return self._ctx.array(name, count, dtype_of(code), local=place == _LOCAL, at=at).ctypes.data
+        return self._ctx.array(
+            name, count, dtype_of(code), local=place == _LOCAL, at=at
+        ).ctypes.data
 
     def setting(self, key: str) -> float:
         if key not in self._settings:

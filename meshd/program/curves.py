@@ -1,12 +1,14 @@
 """Metric histories, thinned to a bound in a way that depends on nothing but the points."""
 
 from array import array
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from meshd.mailbox.gauges import MAX_METRICS, METRIC_NAME_BYTES, Gauges
+
+if TYPE_CHECKING:  # the daemon imports this module, and should not pay for numpy
+    from numpy.typing import NDArray
 
 MAX_POINTS = 1024
 
@@ -60,7 +62,7 @@ class Curves:
             curve.values.append(value)
         curve.seen += 1
 
-    def record_many(self, name: str, steps: NDArray[Any], values: NDArray[Any]) -> None:
+    def record_many(self, name: str, steps: "NDArray[Any]", values: "NDArray[Any]") -> None:
         """As `record` for each, at the cost of only those that are kept."""
         at, last = 0, len(steps) - 1
         while at <= last:

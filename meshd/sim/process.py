@@ -14,7 +14,7 @@ from greenlet import getcurrent, greenlet
 from msgspec.structs import replace
 
 from meshd import native
-from meshd.daemon.children import Child
+from meshd.daemon.child import Child
 from meshd.daemon.output import LAST_WORDS_BYTES
 from meshd.mailbox.mailbox import Mailbox
 from meshd.program.loader import take_modules

@@ -66,7 +66,7 @@ class SimulatedResidence(Residence):
         return hardware.Exchange(exchange, self._process, self._wires)
 
     def _confine(self) -> None:
-        """`mem_mb` and `nice` would bind the simulator."""
+        """Cores, `mem_mb` and `nice` would bind the simulator."""
 
     def _cpu_s(self) -> float:
         return 0.0

@@ -150,6 +150,8 @@ class Residence:
 
     def _confine(self) -> None:
         manifest = self._launch.spec.manifest
+        with suppress(OSError):  # they have been taken from us meanwhile
+            os.sched_setaffinity(0, self._launch.cores)
         if manifest.mem_mb is not None:
             resource.setrlimit(resource.RLIMIT_DATA, (manifest.mem_mb << 20,) * 2)
         if manifest.nice is not None:

@@ -39,6 +39,7 @@ class Launch(Struct, frozen=True, tag=True):
     reserved_bytes: int
     slot_bytes: int
     spin: bool
+    cores: list[int]  # those to stay on
     notify: bool
     restore: Snapshot | None
     counters: dict[str, int]  # where they start, if not from `restore`

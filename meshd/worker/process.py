@@ -47,6 +47,14 @@ def should_spin(spec: Spec) -> bool:
     return has_cores_for(max(2, spec.size * spec.manifest.nodes + relays))
 
 
+def cores_for(spec: Spec, rank: int) -> list[int]:
+    """Members that fill the cores evenly stay put. Left alone they swap cores whenever the daemon
+    borrows one, and lose their caches. Any other group is better left to the scheduler."""
+    cores = sorted(os.sched_getaffinity(0))
+    even = spec.link is Link.DIRECT and spec.manifest.nodes == 1 and spec.size % len(cores) == 0
+    return [cores[rank % len(cores)]] if even else cores
+
+
 class Worker:
     """Starts at once, and belongs to no group until `launch`."""
 
@@ -108,6 +116,7 @@ class Worker:
             reserved_bytes=mailbox.view.reserved_bytes,
             slot_bytes=links.slot_bytes,
             spin=should_spin(spec),
+            cores=cores_for(spec, rank),
             notify=completion_fd is not None,
             restore=snapshot,
             counters=counters or {},
