@@ -1,6 +1,5 @@
-"""Two errors, split by who is to blame, and the wording that their messages share."""
+"""Errors, split by who is to blame: `InputError` is the caller's, and any other `Error` is not."""
 
-from collections.abc import Iterable
 from enum import StrEnum
 
 
@@ -47,22 +46,3 @@ class NoSuchGroup(InputError):
 def error_for(code: Code, message: str) -> Error:
     ours = code in (Code.FAILED, Code.BUSY, Code.UNREACHABLE)
     return (Error if ours else InputError)(message, code)
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or all of them."""
-    from difflib import get_close_matches
-
-    known = sorted(known)
-    if nearest := get_close_matches(word[:100], known, n=1):
-        return f"did you mean {nearest[0]!r}?"
-    return f"there is {', '.join(known[:30])}" if known else "there are none"
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    numbers = [str(rank) for rank in ranks]
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
-
-
-def name_bytes(count: int) -> str:
-    return f"{count:,} bytes" + f" ({count / 2**20:,.0f} MiB)" * (count >= 2**20)

@@ -1,6 +1,7 @@
-"""Users' text stays text, wherever it is written."""
+"""Wording that messages share. Users' text stays text, wherever it is written."""
 
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from textwrap import indent
 from typing import Any
@@ -24,3 +25,22 @@ def finding_text(finding: dict[str, Any]) -> str:
         f"\n{finding['kind']}, in seed {finding['seed']}:\n{indent(finding['message'], '  ')}\n"
         f"  Faults needed:{faults}\n  Replay: {finding['replay']}"
     )
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or all of them."""
+    from difflib import get_close_matches
+
+    known = sorted(known)
+    if nearest := get_close_matches(word[:100], known, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"there is {', '.join(known[:30])}" if known else "there are none"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    numbers = [str(rank) for rank in ranks]
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+
+
+def name_bytes(count: int) -> str:
+    return f"{count:,} bytes" + f" ({count / 2**20:,.0f} MiB)" * (count >= 2**20)

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from meshd import native
-from meshd.errors import name_ranks
 from meshd.mailbox.region import map_whole
 from meshd.native import BARRIER, BROADCAST, DONE, GATHER, MAX, MIN, MISMATCH, SUM, UNFIT, UNFOLDED
 from meshd.relay.links import ROUND_BOUND_S, Link, slot_bytes
+from meshd.text import name_ranks
 
 PARKED = object()  # what a coroutine yields when a round's bound has run out
 

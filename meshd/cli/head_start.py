@@ -16,7 +16,7 @@ def head_start(members: int) -> Iterator[list["Child"]]:
     gc.disable()  # imports make no garbage, and collections would only look for some
     from meshd.daemon.child import Child
 
-    workers = []
+    workers: list[Child] = []
     with suppress(OSError):  # the daemon tries again, and says what went wrong
         while len(workers) < min(members, len(os.sched_getaffinity(0))):
             workers.append(Child())

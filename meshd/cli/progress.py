@@ -10,8 +10,7 @@ from rich.table import Column
 from meshd.cli.show import metrics_text
 from meshd.core.status import State
 from meshd.daemon.host import Host
-from meshd.errors import name_ranks
-from meshd.text import printable
+from meshd.text import name_ranks, printable
 
 _REFRESH_S = 0.15
 

@@ -16,9 +16,10 @@ from meshd.cli.show import Result, array_text, complain, group_text, say, show
 from meshd.core.status import State
 from meshd.daemon.chaos import Chaos
 from meshd.daemon.child import Child
+from meshd.daemon.disk import make_folder
 from meshd.daemon.host import Host
 from meshd.daemon.roster import PARTING_S
-from meshd.daemon.service import Daemon, Options, make_folder, open_daemon
+from meshd.daemon.service import Daemon, Options, open_daemon
 from meshd.errors import Error, InputError
 from meshd.program.spec import Wish
 

@@ -17,14 +17,17 @@ from meshd.control.address import SocketPath, socket_path
 from meshd.control.dispatch import Desk
 from meshd.control.server import Server, claim
 from meshd.control.text_port import TextPort
+from meshd.daemon.disk import make_folder
 from meshd.daemon.log import Log
-from meshd.daemon.service import Options, make_folder, open_daemon
+from meshd.daemon.service import Options, open_daemon
 from meshd.errors import Error
 from meshd.program.catalog import catalog
 from meshd.program.manifest import read_manifest
 
 if TYPE_CHECKING:
     from meshd.cluster.joining import Flags
+
+_JOINED_LOOK_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ class Serve:
 
     async def _autoload_once_joined(self, desk: Desk, name: str) -> None:
         while name not in (host["name"] for host in (await desk.perform(methods.Hosts()))["hosts"]):
-            await trio.sleep(0.2)
+            await trio.sleep(_JOINED_LOOK_S)
         await self._autoload(desk)
 
     async def _autoload(self, desk: Desk) -> None:

@@ -7,8 +7,7 @@ import sys
 from array import array
 from typing import Any, TextIO
 
-from meshd.errors import name_ranks
-from meshd.text import printable
+from meshd.text import name_ranks, printable
 
 Result = dict[str, Any]
 

@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from meshd.cli.show import Result, complain, say, show
-from meshd.errors import InputError, suggest
+from meshd.errors import InputError
 from meshd.program.spec import Wish
-from meshd.text import finding_text
+from meshd.text import finding_text, suggest
 from meshd.worker.process import ENVIRONMENT
 
 
@@ -89,6 +89,8 @@ class Sim:
         return 1 if report.findings else 0
 
     def _text(self, result: Result, name: str, has_step: bool) -> str:
+        from meshd.sim.plan import Pace
+
         findings, size = result["findings"], self.wish.size
         tried = f"seed {self.seeds[0]}" if self.replaying else _count(result["seeds"], "seed")
         work = _count(result["steps"], "step" if has_step else "task")
@@ -99,7 +101,7 @@ class Sim:
         lines = [f"{name}: {tried}, {_count(size, 'member')}, {work}: {verdict}"]
         lines.append(f"  faults: {fired or 'none'}")
         if step_s := result["step_s"]:
-            share = self.pace.get("step_s", 100e-6) / step_s
+            share = Pace(**self.pace).step_s / step_s
             lines.append(
                 f"  a step without faults takes {step_s * 1e3:.4g} ms, {share:.0%} computing"
             )

@@ -16,8 +16,8 @@ from textual.widgets import DataTable, Footer, Static
 from meshd.cli.show import Result, metrics_text
 from meshd.control.address import SocketPath
 from meshd.control.client import Client
-from meshd.errors import Error, name_ranks
-from meshd.text import log_line, printable
+from meshd.errors import Error
+from meshd.text import log_line, name_ranks, printable
 
 _REFRESH_S = 0.5
 _TIMEOUT_S = 5.0

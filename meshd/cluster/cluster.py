@@ -2,37 +2,34 @@
 
 import itertools
 import math
-import traceback
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import trio
-from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshd.cluster import files, messages, mirror
-from meshd.cluster.crossing import REDIAL_S, Crossing
+from meshd.cluster import mirror
+from meshd.cluster.crossing import Crossing
 from meshd.cluster.directory import Directory
 from meshd.cluster.front import Front
+from meshd.cluster.images import Images
 from meshd.cluster.lead import Lead
-from meshd.cluster.network import SILENCE_S, Connection, Network, Unreachable
+from meshd.cluster.network import SILENCE_S, Network
 from meshd.cluster.outpost import Outpost
-from meshd.cluster.peers import Deposed, Peers, answer_for
+from meshd.cluster.peers import Deposed, Peers
 from meshd.cluster.readings import Readings
 from meshd.cluster.records import GroupRecord, HostRecord, View, place
+from meshd.cluster.server import Server
 from meshd.cluster.store import EtcdAway, Store
 from meshd.daemon.log import Log
 from meshd.daemon.machine import Machine
 from meshd.daemon.service import Daemon
-from meshd.errors import Code, Error
+from meshd.errors import Error
 
 _REMEMBERED_GROUPS = 4096
 _RETRY_S = 0.25
-_OPENINGS = msgpack.Decoder(messages.Opening)
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class Cluster:
             site.store, site.me, site.boot, lambda text: log.log("meshd", text)
         )
         self.peers = Peers(site.network, self.directory)
-        self.images = files.Images(self, site.folder / "images")
+        self.images = Images(self, site.folder / "images")
         self.leads: dict[str, Lead] = {}  # by the group's id
         self.outposts: dict[str, Outpost] = {}  # by the line's
         self.crossings: dict[str, Crossing] = {}  # by the epoch's
@@ -80,10 +77,10 @@ class Cluster:
         self.founding = trio.Lock()  # held from writing a record that names us until we lead
         self._site = site
         self._numbers = itertools.count()
-        self._holding = trio.Lock()
+        self.copying = trio.Lock()  # held while a deputy's copy of a folder changes
         self._terms: dict[str, float] = {}  # the highest heard of, by id; infinite once unloaded
         nursery.start_soon(self.directory.run)
-        nursery.start_soon(site.network.serve, self._serve)
+        nursery.start_soon(site.network.serve, Server(self).serve)
         nursery.start_soon(self._follow)
         nursery.start_soon(self._take_over)
 
@@ -149,7 +146,7 @@ class Cluster:
     async def _discard(self, group_id: str) -> None:
         if lead := self.leads.get(group_id):
             await lead.ended.wait()
-        async with self._holding:
+        async with self.copying:
             mirror.discard(self.folder_of(group_id))
 
     async def _take_over(self) -> None:
@@ -183,104 +180,16 @@ class Cluster:
             finally:
                 del self.leads[record.id]
 
-        async with self._holding:  # the old leader's last copy is in, or will be refused
+        async with self.copying:  # the old leader's last copy is in, or will be refused
             lead = self.leads[record.id] = Lead(self, record, loading=loading)
         lead.follow(self.directory.view)
         self.nursery.start_soon(run)
         self.nursery.start_soon(self.readings.keep_fresh, lead)
         return lead
 
-    # Serving other hosts.
-
-    async def _serve(self, connection: Connection) -> None:
-        with suppress(Unreachable, msgspec.DecodeError):
-            while True:
-                match _OPENINGS.decode(await connection.receive()):
-                    case messages.OpenRounds(epoch_id, host):
-                        return await self._join_rounds(connection, epoch_id, host)
-                    case messages.OpenLine() as opening:
-                        try:
-                            outpost = self._outpost_for(opening)
-                        except Error as error:
-                            return await connection.send(msgpack.encode(answer_for(error)))
-                        return await outpost.answer(connection, opening.received or 0)
-                    case call:
-                        await connection.send(msgpack.encode(await self._answer(connection, call)))
-
-    async def _join_rounds(self, connection: Connection, epoch_id: str, host: str) -> None:
-        with trio.move_on_after(2 * REDIAL_S):  # our own launch may be just behind
-            while epoch_id not in self.crossings:
-                await trio.sleep(REDIAL_S / 10)
-        if crossing := self.crossings.get(epoch_id):
-            await crossing.use(connection, host)
-
-    def _check_term(self, group_id: str, term: int) -> None:
+    def check_term(self, group_id: str, term: int) -> None:
         records = self.directory.view.groups.values()
         known = [record.term for record in records if record.id == group_id]
         self._terms[group_id] = max(term, self._terms.get(group_id, 0), *known)
         if term < self._terms[group_id]:
             raise Deposed("the group has another leader now")
-
-    def _outpost_for(self, opening: messages.OpenLine) -> Outpost:
-        async def run() -> None:
-            try:
-                await outpost.run()
-            finally:
-                del self.outposts[opening.line_id]
-
-        self._check_term(opening.group_id, opening.term)
-        if opening.line_id in self.outposts:
-            return self.outposts[opening.line_id]
-        if opening.received is not None:
-            raise Error("no such line", Code.NOT_FOUND)
-        outpost = self.outposts[opening.line_id] = Outpost(self, opening)
-        self.nursery.start_soon(run)
-        return outpost
-
-    async def _answer(self, connection: Connection, call: messages.Call) -> messages.Answer:
-        """A caller that goes away, as one that waits for a group may, takes its call with it."""
-
-        async def watch() -> None:
-            with suppress(Unreachable):
-                await connection.receive()
-            nursery.cancel_scope.cancel()
-
-        answer = answer_for(Error("the caller has gone"))
-        async with trio.open_nursery() as nursery:
-            if isinstance(call, messages.Ask) and call.method in ("wait", "logs"):
-                nursery.start_soon(watch)
-            try:
-                answer = messages.Answer(await self._result(call))
-            except Unreachable:
-                connection.close()  # the caller cannot know what became of it, as if we had died
-            except Error as error:
-                answer = answer_for(error)
-            except Exception as error:
-                self.log.log("meshd", f"internal error:\n{traceback.format_exc()}")
-                answer = answer_for(Error(f"internal error on host {self.name}: {error!r}"))
-            nursery.cancel_scope.cancel()
-        return answer
-
-    async def _result(self, call: messages.Call) -> Any:
-        match call:
-            case messages.Ask():
-                return await self.desk.answer(call)
-            case messages.GetView(name):
-                return self.readings.view_of(name)
-            case messages.GetImage(digest):
-                specs = (crew.spec for lead in self.leads.values() for crew in lead.crews)
-                if not (
-                    spec := next((spec for spec in specs if spec.image_digest == digest), None)
-                ):
-                    raise Error(f"host {self.name} no longer has the program's image")
-                return await self.machine.offload(lambda: files.pack_program(Path(spec.image)))
-            case messages.Hold(group_id, term, deputy):
-                async with self._holding:
-                    if not self.directory.view.revision or deputy != self._site.me.holder:
-                        raise Error(f"host {self.name} has restarted, and is yet to join")
-                    self._check_term(group_id, term)
-                    if lead := self.leads.get(group_id):
-                        raise (
-                            Deposed() if lead.record.term >= term else Error("it is standing down")
-                        )
-                    return await mirror.hold(self.folder_of(group_id), call, self.machine)

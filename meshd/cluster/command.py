@@ -1,24 +1,28 @@
 """A leader's crew: its own ranks, and a line to each host that has the others."""
 
+import os
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import trio
 
-from meshd.cluster import messages
-from meshd.cluster.crossing import REDIAL_S, SharedCrew
+from meshd.cluster import files, messages
 from meshd.cluster.line import Line
-from meshd.cluster.network import SILENCE_S, Unreachable
+from meshd.cluster.network import REDIAL_S, SILENCE_S, Unreachable
 from meshd.cluster.peers import Deposed, exchange, result_of
+from meshd.cluster.shared_crew import SharedCrew
 from meshd.core import actions, events
 from meshd.daemon.crew import Supplies
-from meshd.errors import Code, Error, InputError, error_for, name_bytes
+from meshd.errors import Code, Error, InputError, error_for
 from meshd.mailbox.region import write_from
+from meshd.mailbox.tickets import OP_EXPORT, Status
 from meshd.program.spec import Spec
+from meshd.text import name_bytes
 
 if TYPE_CHECKING:
     from meshd.cluster.lead import Lead
@@ -28,7 +32,7 @@ _LINK_BYTES_PER_S = 100e6  # assumed, to space commits by what they cost to send
 _FAREWELL_S = 2.0
 
 
-class _Post:
+class _OutpostLine:
     def __init__(self, hear: Callable[[messages.Dispatch], None]) -> None:
         self.line = Line[messages.Dispatch](messages.Dispatch, hear)
         self.scope = trio.CancelScope()
@@ -41,12 +45,13 @@ class LeadCrew(SharedCrew):
         self.spec = spec
         self._lead = lead
         self._on_news = on_news
-        self._posts: dict[str, _Post] = {}
+        self._outposts: dict[str, _OutpostLine] = {}
         self._order = actions.Launch(0, None)
         self._launches = 0
-        self._together = False  # a program without steps has no commits to move its ranks by
+        self._together = False  # as the lead's, which an upgrade's two crews may disagree on
         self._remote_samples: dict[int, events.Sample] = {}
         self._remote_pids: dict[int, int] = {}
+        self._export_folder = Path()  # one export is open at a time
         lead.crews.append(self)
 
     # Actions.
@@ -59,8 +64,8 @@ class LeadCrew(SharedCrew):
             replace(order, epoch=self._launches),
             messages.Placing(cluster.new_id(), hosts),
         )
-        for host in sorted(self._posts.keys() - set(hosts)):
-            self._dismiss_post(host)
+        for host in sorted(self._outposts.keys() - set(hosts)):
+            self._dismiss_outpost(host)
         self.launch_share(order, placing)
 
         round, step = (commit.round, commit.step) if commit else (0, 0)
@@ -68,16 +73,16 @@ class LeadCrew(SharedCrew):
         self._remote_pids, self._remote_samples = {}, {}
         for host in sorted(set(hosts) - {cluster.name}):
             views = {}
-            for rank in self._ranks_of(host):
+            for rank in self.placing.ranks_on(host):
                 counters = commit.snapshots[rank].counters if commit else {}
                 self._remote_samples[rank] = events.Sample(round, step, nodes, nodes, counters, {})
                 if commit:
                     region = self._buffers.get(commit.buffer, rank)
                     views[rank] = bytes(region.read(0, commit.snapshots[rank].view_bytes))
-            if host not in self._posts:
-                self._posts[host] = _Post(partial(self._hear, host))
-                cluster.nursery.start_soon(self._keep_line, host, self._posts[host])
-            self._posts[host].line.send(messages.Launch(self.spec, order, placing, views))
+            if host not in self._outposts:
+                self._outposts[host] = _OutpostLine(partial(self._hear, host))
+                cluster.nursery.start_soon(self._keep_line, host, self._outposts[host])
+            self._outposts[host].line.send(messages.Launch(self.spec, order, placing, views))
 
     def make_buffers(self, count: int) -> None:
         if (total := sum(self.view_bytes.values())) > MAX_VIEWS_BYTES:
@@ -89,17 +94,19 @@ class LeadCrew(SharedCrew):
         self._tell_all(messages.MakeBuffers(count))
 
     def publish(self, order: actions.Publish) -> None:
+        if order.op == OP_EXPORT and order.attachment:
+            self._export_folder = Path(os.fsdecode(order.attachment))
         self._tell_all(messages.Publish(order))
         super().publish(order)
 
     def kill(self, place: events.Place) -> None:
-        if post := self._posts.get(self.placing.hosts[place[0]]):
-            post.line.send(messages.Kill(place))
+        if outpost := self._outposts.get(self.placing.hosts[place[0]]):
+            outpost.line.send(messages.Kill(place))
         super().kill(place)
 
     def release(self) -> None:
-        for host in list(self._posts):
-            self._dismiss_post(host)
+        for host in list(self._outposts):
+            self._dismiss_outpost(host)
         self._remote_pids = {}
         super().release()
 
@@ -108,16 +115,13 @@ class LeadCrew(SharedCrew):
         super().close()
 
     def _tell_all(self, order: messages.Order) -> None:
-        for post in self._posts.values():
-            post.line.send(order)
+        for outpost in self._outposts.values():
+            outpost.line.send(order)
 
-    def _dismiss_post(self, host: str) -> None:
-        post = self._posts.pop(host)
-        post.line.send(messages.Dismiss())
-        post.dismissed, post.scope.deadline = True, trio.current_time() + _FAREWELL_S
-
-    def _ranks_of(self, host: str) -> list[int]:
-        return [rank for rank, its in enumerate(self.placing.hosts) if its == host]
+    def _dismiss_outpost(self, host: str) -> None:
+        outpost = self._outposts.pop(host)
+        outpost.line.send(messages.Dismiss())
+        outpost.dismissed, outpost.scope.deadline = True, trio.current_time() + _FAREWELL_S
 
     # Events.
 
@@ -125,7 +129,7 @@ class LeadCrew(SharedCrew):
         news = super().gather()
         if any(isinstance(event, events.Ready) and event.has_step for event in news):
             self._lead.together = False
-        elif self._posts and any(isinstance(e, events.Ready) for e in news):
+        elif self._outposts and any(isinstance(e, events.Ready) for e in news):
             self._together = self._lead.together = True
             self.launch(self._order)
             return [e for e in news if isinstance(e, events.Exited) and e.place[0] == 0]
@@ -145,21 +149,21 @@ class LeadCrew(SharedCrew):
 
     def follow_placement(self) -> None:
         """The lead's record has changed."""
-        self._lose([host for host in self._posts if host not in self._lead.record.placement])
+        self._lose([host for host in self._outposts if host not in self._lead.record.placement])
 
     def _lose(self, hosts: list[str]) -> None:
         for host in hosts:
-            self._dismiss_post(host)
+            self._dismiss_outpost(host)
             self._news += (
                 events.Exited((rank, node), -signal.SIGKILL, "", host)
-                for rank in self._ranks_of(host)
+                for rank in self.placing.ranks_on(host)
                 for node in range(self.spec.manifest.nodes)
             )
         if hosts:
             self._on_news()
 
     def _hear(self, host: str, dispatch: messages.Dispatch) -> None:
-        if host not in self._posts:
+        if host not in self._outposts:
             return
         match dispatch:
             case messages.Printed(rank, lines):
@@ -191,15 +195,20 @@ class LeadCrew(SharedCrew):
             case messages.Completed(completed, (buffer, view)):
                 write_from(self._buffers.get(buffer, completed.rank).fd, memoryview(view))
                 event = replace(completed, cost_s=completed.cost_s + len(view) / _LINK_BYTES_PER_S)
+            case messages.Completed(completed, None, exported) if exported:
+                try:
+                    files.unpack(self._export_folder, exported, self._cluster.machine)
+                except Error as error:
+                    event = replace(completed, status=Status.REFUSED, text=str(error))
         if isinstance(event, events.Exited) or (isinstance(event, events.Completed) and event.text):
             self._news += self.sample()  # which tells the step that it happened in
         self._news.append(event)
 
-    async def _keep_line(self, host: str, post: _Post) -> None:
-        cluster, record, line = self._cluster, self._lead.record, post.line
+    async def _keep_line(self, host: str, outpost: _OutpostLine) -> None:
+        cluster, record, line = self._cluster, self._lead.record, outpost.line
         opening = partial(messages.OpenLine, cluster.new_id(), record.id, record.term, cluster.name)
         opened, heard_s = False, trio.current_time()
-        with post.scope:
+        with outpost.scope:
             while True:
                 try:
                     with suppress(Unreachable), cluster.directory.relying_on(host):
@@ -216,10 +225,10 @@ class LeadCrew(SharedCrew):
                 except Deposed:
                     return self._lead.end()
                 except Error:  # the host has restarted, or has given us up
-                    return self._lose([] if post.dismissed else [host])
-                if post.dismissed and opened and not line.backlog:
+                    return self._lose([] if outpost.dismissed else [host])
+                if outpost.dismissed and opened and not line.backlog:
                     return
-                if trio.current_time() > heard_s + SILENCE_S and not post.dismissed:
+                if trio.current_time() > heard_s + SILENCE_S and not outpost.dismissed:
                     heard_s = trio.current_time()
                     self._lead.shun(host)
                 await trio.sleep(REDIAL_S)

@@ -9,9 +9,8 @@ from typing import Any
 import httpx
 import trio
 
-from meshd.cluster.store import EtcdAway, Value
+from meshd.cluster.store import CALL_S, EtcdAway, Value
 
-_CALL_S = 2.0
 _QUIET_WATCH_S = 10.0  # a watch can break without a word, so none is trusted for longer
 
 
@@ -22,7 +21,7 @@ class Etcd:
         self._urls = list(urls)
         self._login = login
         self._token: dict[str, str] = {}
-        self._http = httpx.AsyncClient(verify=tls or False, trust_env=False, timeout=None)
+        self._http = httpx.AsyncClient(verify=tls or True, trust_env=False, timeout=None)
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -80,7 +79,7 @@ class Etcd:
         troubles = []
         for url in self._urls.copy():
             try:
-                with trio.fail_after(_CALL_S):
+                with trio.fail_after(CALL_S):
                     return await self._post(url, path, body)
             except (httpx.HTTPError, OSError, trio.TooSlowError, ValueError) as error:
                 troubles.append(f"{url}: {_reason(error)}")

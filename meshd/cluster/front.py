@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,9 +20,10 @@ from meshd.cluster.store import EtcdAway
 from meshd.control import methods
 from meshd.control.dispatch import Desk, parse, upgraded, wish_of
 from meshd.core.status import GroupStatus, MemberStatus, State
-from meshd.daemon.roster import MAX_GROUPS, Seat
+from meshd.daemon.disk import make_folder
+from meshd.daemon.roster import MAX_GROUPS, Seat, name_taken, no_such_group
 from meshd.daemon.service import Daemon
-from meshd.errors import Code, Error, InputError, NoSuchGroup, suggest
+from meshd.errors import Code, Error
 from meshd.program import catalog, spec
 from meshd.program.manifest import read_manifest
 
@@ -136,10 +136,7 @@ class Front(Desk):
                 version=VERSION,
             )  # fmt: skip
             if name in view.groups or not await self._directory.change(view, name, record):
-                raise InputError(
-                    f"a group named {name!r} exists; unload it, or choose another --name",
-                    Code.WRONG_STATE,
-                )
+                raise name_taken(name)
             lead = await cluster.start_lead(record, loading=True)
         warnings = [
             f"host {host['name']} gets no rank, since its bits could differ: "
@@ -206,6 +203,7 @@ class Front(Desk):
             call = methods.Upgrade(call.name, str(source))
         elif isinstance(call, methods.Export):
             call = methods.Export(call.name, str(Path(call.cwd or ".", call.dir).absolute()))
+            make_folder(Path(call.dir))
         method, params = type(call).__name__.lower(), msgspec.structs.asdict(call)
         ask = messages.Ask(record.name, method, params, program)
         result: Result = await cluster.peers.call(record.leader.name, ask)
@@ -220,20 +218,18 @@ class Front(Desk):
         """A call that another host has forwarded."""
         await self._directory.doubt()
         call, machine = parse(ask.method, [ask.params]), self._cluster.machine
-        if isinstance(call, methods.Upgrade) and ask.program is not None:
-            with (
-                tempfile.TemporaryDirectory() as copy,
-                (await self._lead(ask.group)).serving() as desk,
-            ):
-                await machine.offload(partial(files.unpack, Path(copy), ask.program, machine))
-                return upgraded(*await desk.daemon.upgrade(call.name, copy, Path(), call.program))
-        began_s = time.time() - 0.05  # a file's time lags the clock by up to a tick
-        result = await self._perform_here(ask.group, call)
         if isinstance(call, methods.Export):
-            folder = Path(call.dir)
-            fresh = (p for p in folder.rglob("*") if p.is_file() and p.stat().st_mtime >= began_s)
-            result["files"] = await machine.offload(partial(files.pack, folder, fresh))
-        return result
+            with tempfile.TemporaryDirectory() as folder:
+                await self._perform_here(ask.group, methods.Export(call.name, folder))
+                packed = await machine.offload(partial(files.pack_export, Path(folder)))
+            return {"dir": call.dir, "files": packed}
+        if isinstance(call, methods.Upgrade) and ask.program is not None:
+            lead = await self._lead(ask.group)
+            with tempfile.TemporaryDirectory() as copy, lead.serving() as desk:
+                await machine.offload(partial(files.unpack, Path(copy), ask.program, machine))
+                status = upgraded(*await desk.daemon.upgrade(call.name, copy, Path(), call.program))
+            return self.log_outcome(call, _with_record(status, lead.record))
+        return self.log_outcome(call, await self._perform_here(ask.group, call))
 
     async def _lead(self, name: str) -> Lead:
         if self._cluster.parting or not (lead := self._cluster.lead_of(name)):
@@ -264,7 +260,7 @@ def _with_record(status: Result, record: GroupRecord) -> Result:
 
 def _record(view: View, name: str) -> GroupRecord:
     if name not in view.groups:
-        raise NoSuchGroup(f"no group named {name[:80]!r}; {suggest(name, view.groups)}")
+        raise no_such_group(name, view.groups)
     return view.groups[name]
 
 

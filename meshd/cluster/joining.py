@@ -52,10 +52,10 @@ async def open_site(flags: Flags, state: Path | None) -> AsyncIterator[Site]:
         store = await stack.enter_async_context(aclosing(_etcd(flags)))
         listener = stack.enter_context(tcp.listen(flags.peer_listen, "--peer-listen"))
         address = flags.advertise or tcp.spell(listener)
-        host, _, port = address.rpartition(":")
-        if not host or not port.isdecimal() or not 0 < int(port[:6]) < 65536:
+        host, port = tcp.split(address, "--advertise")
+        if not host or not port:
             raise InputError(f"--advertise takes HOST:PORT, not {address!r}")
-        if not flags.advertise and ipaddress.ip_address(host.strip("[]")).is_unspecified:
+        if not flags.advertise and ipaddress.ip_address(host).is_unspecified:
             raise InputError(f"other hosts cannot dial {address}; add --advertise HOST:PORT")
 
         boot = os.urandom(8).hex()
@@ -71,11 +71,10 @@ async def open_site(flags: Flags, state: Path | None) -> AsyncIterator[Site]:
 
 def _claim(folder: Path, boot: str, stack: AsyncExitStack) -> str:
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
         complaint = f"another meshd is using {folder}; stop it, or choose another --state"
-        stack.callback(os.close, disk.lock(folder / "meshd.lock", complaint))
+        stack.callback(os.close, disk.claim_folder(folder, complaint))
         if not (folder / "id").exists():
-            with disk.replacing(folder / "id", folder / ".partial", disk.sync) as file:
+            with disk.replacing(folder / "id", folder / disk.PARTIAL, disk.sync) as file:
                 file.write(boot.encode())
         return (folder / "id").read_text()
     except OSError as error:
@@ -96,7 +95,7 @@ def _etcd(flags: Flags) -> Etcd:
         if not sound or "@" in url:
             raise InputError("--etcd takes URLs like http://HOST:2379, with commas between them")
     tls = None
-    if any(url.startswith("https") for url in urls):
+    if any(urlsplit(url).scheme == "https" for url in urls):
         try:
             tls = ssl.create_default_context(cafile=flags.etcd_ca)
             if flags.etcd_cert:

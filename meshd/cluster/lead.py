@@ -41,7 +41,7 @@ class Lead:
         self.cluster = cluster
         self.record = record
         self.loading = loading
-        self.together = False  # its ranks all stay on this host
+        self.together = False  # a program without steps has no commits to move its ranks by
         self.crews: list[LeadCrew] = []  # two during an upgrade
         self.desk: Desk | None = None
         self.opened, self.ended = trio.Event(), trio.Event()

@@ -81,6 +81,9 @@ class Placing(Struct, frozen=True):
     epoch_id: str  # unique among all epochs of all groups
     hosts: tuple[str, ...]  # by rank
 
+    def ranks_on(self, host: str) -> list[int]:
+        return [rank for rank, its in enumerate(self.hosts) if its == host]
+
 
 class Launch(Message, frozen=True):
     spec: Spec
@@ -123,6 +126,7 @@ class LaunchFailed(Message, frozen=True):
 class Completed(Message, frozen=True):
     event: events.Completed
     view: tuple[int, bytes] | None = None  # a commit's buffer, and what it was filled with
+    exported: Files = {}  # from the last of the host's ranks to end an export
 
 
 class Exited(Message, frozen=True):

@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from meshd.cluster import files, messages
+from meshd.daemon import disk
 from meshd.daemon.machine import Machine
 from meshd.errors import Error
 
 STATE = "state"
-_NOT_COPIED = (".partial", ".arriving", "meshd.lock")
+_NOT_COPIED = (disk.PARTIAL, disk.LOCK, files.ARRIVING)
 
 
 def _paths(folder: Path) -> list[Path]:

@@ -8,6 +8,9 @@ from meshd.relay.frames import Carrier
 
 MAX_FRAME_BYTES = 2**31 - 1
 SILENCE_S = 10.0  # after this long without a connection, a host counts as out of reach
+ORPHANED_S = 3 * SILENCE_S  # by then a leader has given a silent host up
+CONNECT_S = 3.0
+REDIAL_S = 0.05
 
 
 class Unreachable(Error):

@@ -3,28 +3,30 @@
 import math
 import os
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import msgspec
 import trio
 
-from meshd.cluster import messages
-from meshd.cluster.crossing import SharedCrew
+from meshd.cluster import files, messages
 from meshd.cluster.line import Line
-from meshd.cluster.network import SILENCE_S, Connection
+from meshd.cluster.network import ORPHANED_S, Connection
+from meshd.cluster.shared_crew import SharedCrew
 from meshd.core import events
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.crew import Supplies
 from meshd.errors import Error
 from meshd.mailbox.region import write_from
-from meshd.mailbox.tickets import OP_EXPORT
+from meshd.mailbox.tickets import OP_EXPORT, Status
 
 if TYPE_CHECKING:
     from meshd.cluster.cluster import Cluster
 
 _SAMPLE_S = 0.05
 _MAX_BACKLOG = 1000  # past this, samples and printed lines are dropped
-_ORPHANED_S = 3 * SILENCE_S
 
 
 class _OutpostCrew(SharedCrew):
@@ -34,11 +36,20 @@ class _OutpostCrew(SharedCrew):
         self.line.send(messages.OutOfReach(host))
 
 
+@dataclass
+class _Export:
+    """Our ranks write to a folder of ours, and what is in it then goes to the leader."""
+
+    ticket: int
+    writing: set[int]  # ranks
+    folder: TemporaryDirectory[str]
+
+
 class Outpost:
     def __init__(self, cluster: "Cluster", opening: messages.OpenLine) -> None:
         self.opening = opening
         self.scope = trio.CancelScope()
-        self.image: str | None = None
+        self.image_digest: str | None = None
         self._cluster = cluster
         self._inbox, self._orders = trio.open_memory_channel[messages.Order](math.inf)
         self._line = Line[messages.Order](messages.Order, self._inbox.send_nowait)
@@ -46,6 +57,7 @@ class Outpost:
         self._crew: _OutpostCrew | None = None
         self._published = 0
         self._lent: dict[int, int] = {}  # the buffers of commits, by ticket
+        self._export: _Export | None = None
         self._joining = False
         self._connection: Connection | None = None
         self._nap = trio.CancelScope()
@@ -61,7 +73,7 @@ class Outpost:
                 await line.talk(connection, their_count)
         finally:
             if self._connection is connection:
-                self.scope.deadline = trio.current_time() + _ORPHANED_S
+                self.scope.deadline = trio.current_time() + ORPHANED_S
 
     async def run(self) -> None:
         failed = False
@@ -90,6 +102,7 @@ class Outpost:
             if self._crew:
                 self._crew.close()
             self._buffers.close()
+            self._end_export()
 
     async def _obey(self, order: messages.Order, nursery: trio.Nursery) -> None:
         match order, self._crew:
@@ -108,13 +121,14 @@ class Outpost:
                 if ticket.buffer is not None:
                     self._lent = {self._published: ticket.buffer}  # one commit is open at a time
                 if ticket.op == OP_EXPORT and ticket.attachment:
-                    with suppress(OSError):  # it matters only to a program that writes there
-                        os.makedirs(ticket.attachment, exist_ok=True)
+                    self._end_export()
+                    self._export = _Export(self._published, set(crew.ranks), TemporaryDirectory())
+                    ticket = replace(ticket, attachment=os.fsencode(self._export.folder.name))
                 self._published += 1
                 crew.publish(ticket)
 
     async def _hire(self, launch: messages.Launch) -> _OutpostCrew:
-        cluster, self.image = self._cluster, launch.spec.image_digest
+        cluster, self.image_digest = self._cluster, launch.spec.image_digest
         image = await cluster.images.get(launch.spec, self.opening.leader)
         supplies = Supplies(
             cluster.machine,
@@ -132,6 +146,7 @@ class Outpost:
 
     def _launch(self, crew: _OutpostCrew, launch: messages.Launch) -> None:
         self._report(crew)  # an exit must be heard of, whichever epoch it fell in
+        self._end_export()
         self._published, self._lent, self._joining = 0, {}, True
         if commit := launch.order.commit:
             for rank, view in launch.views.items():
@@ -163,6 +178,8 @@ class Outpost:
             case events.Completed(rank, ticket, snapshot=saved) if saved and ticket in self._lent:
                 view = self._buffers.get(self._lent[ticket], rank).read(0, saved.view_bytes)
                 return messages.Completed(event, (self._lent[ticket], bytes(view)))
+            case events.Completed() if self._export and event.ticket == self._export.ticket:
+                return self._exported(self._export, event)
             case events.Completed():
                 return messages.Completed(event)
             case events.LaunchFailed():
@@ -172,3 +189,20 @@ class Outpost:
             case events.Babbled():
                 return messages.Babbled(event)
         return None
+
+    def _exported(self, export: _Export, event: events.Completed) -> messages.Completed:
+        export.writing.discard(event.rank)
+        if export.writing:
+            return messages.Completed(event)
+        try:
+            return messages.Completed(event, None, files.pack_export(Path(export.folder.name)))
+        except Error as error:
+            return messages.Completed(replace(event, status=Status.REFUSED, text=str(error)))
+        finally:
+            self._end_export()
+
+    def _end_export(self) -> None:
+        if self._export:
+            with suppress(OSError):  # a rank of an epoch that is over may still be writing
+                self._export.folder.cleanup()
+            self._export = None

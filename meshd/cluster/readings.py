@@ -9,7 +9,8 @@ import trio
 
 from meshd.cluster import messages
 from meshd.cluster.directory import LEASE_S
-from meshd.errors import Error
+from meshd.cluster.records import GroupRecord
+from meshd.errors import Error, InputError
 from meshd.mailbox.view import ViewCopy
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _LOOK_S = 1.0  # for whether an upgrade has brought `reads`
 class Readings:
     def __init__(self, cluster: "Cluster") -> None:
         self._cluster = cluster
-        self._copies: dict[str, ViewCopy] = {}  # by the group's id
+        self._copies: dict[str, ViewCopy | str] = {}  # or why it was refused; by the group's id
 
     def view_of(self, name: str) -> ViewCopy | None:
         if (lead := self._cluster.lead_of(name)) and lead.desk:
@@ -31,7 +32,10 @@ class Readings:
                 seat.host.views.has_readers = True
             return lead.desk.daemon.view_of(name)
         record = self._cluster.directory.view.groups.get(name)
-        return self._copies.get(record.id) if record else None
+        copy = self._copies.get(record.id) if record else None
+        if isinstance(copy, str):
+            raise InputError(copy)
+        return copy
 
     async def fetch(self, names: Iterable[str]) -> None:
         """A copy that cannot be had stays as it was."""
@@ -39,8 +43,16 @@ class Readings:
         for name in sorted(set(names)):
             if (record := cluster.directory.view.groups.get(name)) and not cluster.lead_of(name):
                 with suppress(Error), trio.move_on_after(LEASE_S):
-                    if copy := await cluster.peers.call(record.leader.name, messages.GetView(name)):
-                        self._copies[record.id] = msgspec.convert(copy, ViewCopy)
+                    await self._fetch(record)
+
+    async def _fetch(self, record: GroupRecord) -> None:
+        try:
+            copy = await self._cluster.peers.call(record.leader.name, messages.GetView(record.name))
+        except InputError as refusal:
+            self._copies[record.id] = str(refusal)
+        else:
+            if copy:
+                self._copies[record.id] = msgspec.convert(copy, ViewCopy)
 
     def forget(self, group_id: str) -> None:
         self._copies.pop(group_id, None)

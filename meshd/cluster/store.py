@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from meshd.errors import Error
 
+CALL_S = 2.0  # how long a call waits for etcd
+
 
 class EtcdAway(Error):
     """If it was a change, it may have been made all the same."""

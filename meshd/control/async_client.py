@@ -31,7 +31,7 @@ class AsyncClient(Calls[Coroutine[Any, Any, dict[str, Any]]]):
             raise unreachable(self._path, error) from None
 
     async def _call(self, method: str, **params: Any) -> dict[str, Any]:
-        data, replies = wire.request(0, method, params), wire.reply_reader()
+        data, replies = wire.request(method, params), wire.reply_reader()
         stream = self._idle.pop() if self._idle else await self._connect()
         try:
             await stream.send_all(data)

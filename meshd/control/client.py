@@ -33,7 +33,7 @@ class Client(Calls[dict[str, Any]]):
         return sock
 
     def _call(self, method: str, **params: Any) -> dict[str, Any]:
-        data = wire.request(0, method, params)
+        data = wire.request(method, params)
         with self._turn:
             try:
                 frame = self._exchange(self._socket or self._connect(), data)

@@ -11,11 +11,12 @@ from meshd.core.status import GroupStatus
 from meshd.daemon.log import Log
 from meshd.daemon.roster import Seat
 from meshd.daemon.service import Daemon
-from meshd.errors import Code, Error, InputError, name_bytes, suggest
+from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.program import catalog
 from meshd.program.manifest import MAX_BODY_BYTES
 from meshd.program.spec import Wish
+from meshd.text import name_bytes, suggest
 
 _LOGGED = (
     methods.Load, methods.Unload, methods.Start, methods.Stop, methods.Reset, methods.Upgrade,
@@ -58,12 +59,17 @@ class Desk:
     async def perform(self, call: methods.Params, *, running: bool = True) -> dict[str, Any]:
         """Raises nothing but `Error`. `running` says whether a load also starts the group."""
         try:
-            result = await self.carry_out(call, running)
+            return self.log_outcome(call, await self.carry_out(call, running))
         except Error:
             raise
         except Exception as error:
-            self.log.log("meshd", f"internal error:\n{traceback.format_exc()}")
-            raise Error(f"internal error: {error!r}; the daemon's log has the traceback") from None
+            raise self.report_bug(error) from None
+
+    def report_bug(self, error: Exception, whose: str = "the daemon") -> Error:
+        self.log.log("meshd", f"internal error:\n{traceback.format_exc()}")
+        return Error(f"internal error: {error!r}; {whose}'s log has the traceback")
+
+    def log_outcome(self, call: methods.Params, result: dict[str, Any]) -> dict[str, Any]:
         if isinstance(call, _LOGGED):
             outcome = f"{result['state']} at step {result['step']}" if "state" in result else "gone"
             self.log.log(result["name"], f"{type(call).__name__.lower()}: {outcome}")

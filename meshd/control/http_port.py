@@ -23,6 +23,7 @@ from meshd.control.dispatch import Desk
 from meshd.core.status import State
 from meshd.daemon.latency import BOUNDS_S
 
+_RESTART_S = 0.1
 _TEXT = b"text/plain; charset=utf-8"
 
 
@@ -123,4 +124,4 @@ async def serve(desk: Desk, listener: socket.socket) -> None:
         try:
             await serve_asgi(app, config)
         except Exception:
-            await trio.sleep(0.1)
+            await trio.sleep(_RESTART_S)

@@ -38,7 +38,7 @@ class Listing:
         status, spec, manifest = host.status(), host.group.spec, host.group.spec.manifest
         pid, crashes = status.members[0].pid or 0, sum(member.restarts for member in status.members)
         cpu_s, rss_mb = _usage(pid)
-        if host.group.has_steps:
+        if host.group.has_step:
             tasks = status.step / manifest.steps_per_task
         else:
             mailbox = crew.mailboxes.get(0)

@@ -11,14 +11,19 @@ _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _TCP_ESTABLISHED, _TCP_FIN_WAIT1, _TCP_FIN_WAIT2 = 1, 4, 5
 
 
-def listen(address: str, flag: str, *, loopback_only: bool = False) -> socket.socket:
+def split(address: str, flag: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not port.isdecimal() or len(port) > 5 or int(port) > 65535:
         raise InputError(f"{flag} takes HOST:PORT, not {address!r}")
+    return host.strip("[]"), int(port)
+
+
+def listen(address: str, flag: str, *, loopback_only: bool = False) -> socket.socket:
+    host, port = split(address, flag)
     try:
-        family, *_, where = socket.getaddrinfo(
-            host.strip("[]") or "127.0.0.1", int(port), type=socket.SOCK_STREAM
-        )[0]
+        family, *_, where = socket.getaddrinfo(host or "127.0.0.1", port, type=socket.SOCK_STREAM)[
+            0
+        ]
         if loopback_only and not ipaddress.ip_address(where[0]).is_loopback:
             raise InputError(
                 f"{flag} {address} is not on loopback, and whoever reaches this port can run code "

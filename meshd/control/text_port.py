@@ -98,8 +98,10 @@ class TextPort:
                 slots = {seat.host.group.spec.name: seat.slot for seat in self._desk.seats()}
                 return text.line(f"ok slot {slots.get(status['name'], 0)} blink {took_us()}")
             case ("upgrade" | "rollback" as verb, name, *program):
-                params = {"program": self._in_catalog(str(program[0]))} if program else {}
-                view = (await self._call(verb, running=True, name=name, **params))["view"]
+                params: dict[str, Any] = {}
+                if program:
+                    params["program"] = self._in_catalog(str(program[0]))
+                view = (await self._call(verb, name=name, **params))["view"]
                 return text.line(f"ok blink {took_us()} view {view}")
             case ("unload" | "reset" as verb, name, *now):
                 await self._call(verb, name=name)

@@ -65,10 +65,11 @@ def reply(call_id: object, outcome: object) -> bytes:
     return packed
 
 
-def request(call_id: int, method: str, params: dict[str, Any]) -> bytes:
+def request(method: str, params: dict[str, Any]) -> bytes:
+    """A client has one call at a time on a connection, so its id is always 0."""
     try:
         packed: bytes = msgpack.packb(
-            [REQUEST, call_id, method, [params]], default=_plain, buf_size=_PACKING_BYTES
+            [REQUEST, 0, method, [params]], default=_plain, buf_size=_PACKING_BYTES
         )
     except (TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{method}: cannot send these parameters: {error}") from None

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import xxhash
 
-from meshd.errors import Error, OutOfStep, name_ranks
+from meshd.errors import Error, OutOfStep
+from meshd.text import name_ranks
 from meshd.worker.messages import Snapshot
 
 Value = TypeVar("Value", bound=Hashable)

@@ -20,16 +20,18 @@ from meshd.core.actions import Action, Kill, Launch, Log, Release, Reply, Respaw
 from meshd.core.commits import Commit
 from meshd.core.events import Call, Milestone, Place, Sample
 from meshd.core.faults import BackOff, Fault, Strikes, fault_of
-from meshd.core.journal import Origin, Progress
+from meshd.core.journal import Progress
 from meshd.core.lockstep import Lockstep
+from meshd.core.origin import Origin
 from meshd.core.pool import Pool
 from meshd.core.status import GroupStatus, MemberStatus, State
 from meshd.core.watch import SAMPLE_S, Watch
 from meshd.core.work import Work
-from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped, name_ranks
+from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped
 from meshd.mailbox.tickets import OP_READINGS, Status
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
+from meshd.text import name_ranks
 
 LAUNCH_DEADLINE_S = 60.0  # at least; imports and loading data are not held to a short `task_ms`
 _REJOIN_GRACE_S = 1.0
@@ -78,7 +80,7 @@ class Group:
                 else:
                     self._fail(error)
         if not self.error:
-            self._advance(now_s)
+            self._decide(now_s)
         self._answer_waiters()
         actions = self._actions.copy()
         self._actions.clear()
@@ -99,7 +101,7 @@ class Group:
         return State.STOPPED if not self.running and self._work.settled else State.RUNNING
 
     @property
-    def has_steps(self) -> bool:
+    def has_step(self) -> bool:
         return isinstance(self._work, Lockstep)
 
     @property
@@ -258,16 +260,18 @@ class Group:
             step = self.commit.step if self.commit else None
             self._recover(Fault(event.place[0], step, True, "raised an exception", event.text))
 
-    def _completed(self, reply: events.Completed, now_s: float) -> None:
+    def _completed(self, completion: events.Completed, now_s: float) -> None:
         if self._work is None:
             return
-        if self.has_steps and reply.status in (Status.RAISED, Status.LOST):
-            step = self._step_of(reply.rank)
-            self._recover(Fault(reply.rank, step, True, "raised an exception", reply.text))
-        elif reply.status is Status.MISMATCH:
-            self._mismatch(reply.rank, reply.text)
-        elif reply.status is not Status.LOST or self._loaded:  # else `Exited` starts all over
-            self._work.completed(reply, now_s)
+        if self.has_step and completion.status in (Status.RAISED, Status.LOST):
+            step = self._step_of(completion.rank)
+            self._recover(
+                Fault(completion.rank, step, True, "raised an exception", completion.text)
+            )
+        elif completion.status is Status.MISMATCH:
+            self._mismatch(completion.rank, completion.text)
+        elif completion.status is not Status.LOST or self._loaded:  # else `Exited` starts all over
+            self._work.completed(completion, now_s)
 
     def _mismatch(self, rank: int, text: str) -> None:
         """Final, unless an export caused it, for that is a client's affair."""
@@ -318,10 +322,10 @@ class Group:
     @property
     def _keeps_mailboxes(self) -> bool:
         """A program without steps has no commit to go back to, so its view lives on."""
-        return self._loaded and not self.has_steps
+        return self._loaded and not self.has_step
 
     def _step_of(self, rank: int) -> int | None:
-        if not self.has_steps or not self._loaded:
+        if not self.has_step or not self._loaded:
             return None
         if self._joining and self.commit:
             return self.commit.step
@@ -351,7 +355,7 @@ class Group:
         if fault.own and not self._loaded:
             raise Error(str(fault))
         work = self._work
-        blamed = fault.own and isinstance(work, Lockstep) and work.blame_request(fault)
+        blamed = fault.own and isinstance(work, Lockstep) and work.blame_caller(fault)
         if not blamed and (
             reason := self._strikes.reason_to_give_up(
                 fault, new_epoch=not (self._launch_due or straggler)
@@ -379,7 +383,7 @@ class Group:
 
     # Deciding.
 
-    def _advance(self, now_s: float) -> None:
+    def _decide(self, now_s: float) -> None:
         if self._launch_due and not self._condemned:
             self._launch_due = False
             self._epoch += 1
@@ -391,7 +395,7 @@ class Group:
             self._actions += map(Respawn, self._back_off.take_due(now_s))
         if self._work:
             self._loaded |= self._work.initialised and self._work.live
-            self._work.advance(now_s, self.running)
+            self._work.decide(now_s, self.running)
             if self._work.settled:
                 self._strikes.rested()
 

@@ -26,26 +26,12 @@ class Progress:
     entries: tuple[Entry, ...] = ()
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where a group starts from, and whether it leaves checkpoints behind."""
-
-    commit: Commit | None = None
-    progress: Progress = Progress()
-    durable: bool = False
-    inherited: bool = False  # the commit comes from a predecessor, and no checkpoint holds it yet
-    counters: tuple[dict[str, int], ...] = ()
-    checkpoint_gap_s: float = 1.0
-
-
 class Journal:
-    def __init__(self, origin: Origin) -> None:
-        self.entries = {entry.serial: entry for entry in origin.progress.entries}
-        self._data_bytes = 0
-        self.trimmed = origin.progress.trimmed
-        self.serial = max(
-            [self.trimmed, origin.commit.tasks if origin.commit else 0, *self.entries]
-        )
+    def __init__(self, progress: Progress, commit: Commit | None) -> None:
+        self.entries = {entry.serial: entry for entry in progress.entries}
+        self._data_bytes = sum(len(entry.data or b"") for entry in progress.entries)
+        self.trimmed = progress.trimmed
+        self.serial = max([self.trimmed, commit.tasks if commit else 0, *self.entries])
 
     @property
     def full(self) -> bool:
@@ -60,8 +46,11 @@ class Journal:
     def after(self, serial: int) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.serial > serial]
 
+    def drop(self, serial: int) -> None:
+        self._data_bytes -= len(self.entries.pop(serial).data or b"")
+
     def trim(self, serial: int) -> None:
         if serial > self.trimmed:
-            self.entries = {entry.serial: entry for entry in self.after(serial)}
-            self._data_bytes = sum(len(entry.data or b"") for entry in self.entries.values())
+            for old in [old for old in self.entries if old <= serial]:
+                self.drop(old)
             self.trimmed = serial

@@ -6,7 +6,7 @@ from meshd.core import pacing
 from meshd.core.actions import Action, Log, Save
 from meshd.core.commits import Commit, check_agreement
 from meshd.core.events import Completed, Saved
-from meshd.core.journal import Origin
+from meshd.core.origin import Origin
 from meshd.errors import Error
 
 
@@ -29,13 +29,13 @@ class Ledger:
         }
         return min(set(range(self.buffers)) - busy)
 
-    def accept(self, buffer: int, tasks: int, replies: list[Completed], now_s: float) -> Commit:
-        snapshots = tuple(reply.snapshot for reply in replies if reply.snapshot)
-        if len(snapshots) < len(replies):
+    def accept(self, buffer: int, tasks: int, completions: list[Completed], now_s: float) -> Commit:
+        snapshots = tuple(one.snapshot for one in completions if one.snapshot)
+        if len(snapshots) < len(completions):
             raise Error("a member completed a commit without sending its snapshot")
         check_agreement(snapshots, self.last)
         self.last = Commit(buffer, tasks, snapshots)
-        self.commits.done(max(reply.cost_s for reply in replies), now_s)
+        self.commits.done(max(one.cost_s for one in completions), now_s)
         return self.last
 
     @property

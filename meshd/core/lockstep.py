@@ -17,25 +17,21 @@ from dataclasses import dataclass
 
 from meshd.core import pacing
 from meshd.core.actions import Action, MakeBuffers, Publish, Reply, TaskResult
-from meshd.core.beats import Beats
 from meshd.core.commits import camps
 from meshd.core.events import Advance, Call, Completed, Export, Request, Saved, Task
 from meshd.core.faults import Fault
-from meshd.core.journal import Entry, Journal, Origin, Progress
+from meshd.core.journal import Entry, Journal, Progress
 from meshd.core.ledger import Ledger
+from meshd.core.origin import Origin
 from meshd.core.tickets import Ticket, Tickets
-from meshd.core.work import Work, error_of
-from meshd.errors import Code, Error, InputError, OutOfStep, name_ranks
+from meshd.core.work import Init, Work, error_of
+from meshd.errors import Code, Error, InputError, OutOfStep
 from meshd.mailbox.tickets import OP_COMMIT, OP_INIT, OP_TASK, Status
 from meshd.program.manifest import Policy
 from meshd.program.spec import MAX_STEPS, Spec
+from meshd.text import name_ranks
 
 _CHEAP_COMMIT_BYTES = 1 << 20  # with a view this small, `advance` commits before it returns
-
-
-@dataclass(frozen=True)
-class _Init:
-    pass
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class _Waiter:
     batch_from: int | None = None  # the call is a task of op 0, which began at this step
 
 
-_Purpose = _Init | _Grant | _Commit | Entry | Export
+_Purpose = Init | _Grant | _Commit | Entry | Export
 
 
 class Lockstep(Work):
@@ -68,12 +64,11 @@ class Lockstep(Work):
         super().__init__(spec, policy, actions)
         self.ledger = Ledger(origin, actions)
         self.tickets: Tickets[_Purpose] = Tickets(spec.size, actions)
-        self._journal = Journal(origin)
+        self._journal = Journal(origin.progress, origin.commit)
         self._replay: deque[Entry] = deque()
         self._callers: dict[int, Call] = {}  # by serial, for tasks not yet acknowledged
         self._waiters: list[_Waiter] = []
         self._grant = pacing.GrantSize()
-        self._beats = Beats(spec.manifest.hz or 1)
 
         start = max(origin.progress.step, origin.commit.step if origin.commit else 0)
         self._reached = self._limit = 0
@@ -104,7 +99,7 @@ class Lockstep(Work):
     def beats(self) -> tuple[int, int]:
         if self.policy is Policy.CONTINUOUS:
             return -(-self._horizon // self.spec.manifest.steps_per_task), 0
-        return self._beats.published, self._beats.missed
+        return super().beats
 
     @property
     def wake_at_s(self) -> float:
@@ -128,7 +123,7 @@ class Lockstep(Work):
         self._finished = False
         self.actions.append(MakeBuffers(self.ledger.buffers))
         if commit is None:
-            self.tickets.publish(_Init(), Publish(OP_INIT))
+            self.tickets.publish(Init(), Publish(OP_INIT))
         elif commit.finished:
             self._finish()
         self.live = True
@@ -139,12 +134,12 @@ class Lockstep(Work):
         self.tickets = Tickets(self.spec.size, self.actions)
         self.live = False
 
-    def blame_request(self, fault: Fault) -> bool:
+    def blame_caller(self, fault: Fault) -> bool:
         """If a client's request was running, fail that instead of trying it again."""
         entry = self.tickets.current(fault.rank)
         if not isinstance(entry, Entry) or entry.serial not in self._callers:
             return self.blame_export(fault.rank, Error(f"the export failed: {fault}"))
-        del self._journal.entries[entry.serial]
+        self._journal.drop(entry.serial)
         error = Error(f"the task failed, and its effects were rolled back: {fault}")
         self.actions.append(Reply(self._callers.pop(entry.serial), error))
         return True
@@ -153,22 +148,22 @@ class Lockstep(Work):
         export = self.tickets.current(rank)
         if not isinstance(export, Export):
             return False
-        replies = self.tickets.drop(export).by_rank()
-        self.actions.append(Reply(export.call, _refusal(replies) or error))
+        completions = self.tickets.drop(export).by_rank()
+        self.actions.append(Reply(export.call, _refusal(completions) or error))
         return True
 
     def abandon_calls(self) -> list[Call]:
         self.suspend()
         calls = [*self._callers.values(), *(waiter.call for waiter in self._waiters)]
         for serial in self._callers:
-            del self._journal.entries[serial]
+            self._journal.drop(serial)
         self._callers, self._waiters = {}, []
         return calls + super().abandon_calls()
 
     # Clients.
 
     def submit(self, request: Request) -> None:
-        name, batch = self.spec.name, self.spec.manifest.steps_per_task
+        name = self.spec.name
         match request:
             case Advance() if self.policy is not Policy.ON_DEMAND:
                 raise InputError(
@@ -178,13 +173,17 @@ class Lockstep(Work):
             case Advance(call, steps):
                 self._go(call, steps, None)
             case Task(call, op) if op == OP_TASK:
-                self._go(call, batch - self._goal % batch, self._goal)
+                self._go(call, self._rest_of_batch(), self._goal)
             case Task(_, op) if op == OP_INIT:
                 raise InputError(f"{name} is a step program, so use `meshd reset {name}` for that")
             case Task() if self._journal.full:
                 raise Error(f"{name} has too many tasks that no checkpoint holds yet", Code.BUSY)
             case _:
                 self.enqueue(request)
+
+    def _rest_of_batch(self) -> int:
+        batch = self.spec.manifest.steps_per_task
+        return batch - self._goal % batch
 
     def _go(self, call: Call, steps: int, batch_from: int | None) -> None:
         self._goal = min(self._end, self._goal + steps)
@@ -204,34 +203,36 @@ class Lockstep(Work):
 
     # Members.
 
-    def completed(self, reply: Completed, now_s: float) -> None:
-        purpose = self.tickets.open[reply.ticket].purpose
-        if reply.status is Status.REFUSED and not isinstance(purpose, Entry | Export):
-            raise error_of(reply)
-        if ticket := self.tickets.complete(reply):
+    def completed(self, completion: Completed, now_s: float) -> None:
+        purpose = self.tickets.open[completion.ticket].purpose
+        if completion.status is Status.REFUSED and not isinstance(purpose, Entry | Export):
+            raise error_of(completion)
+        if ticket := self.tickets.complete(completion):
             self._close(ticket, now_s)
 
     def _close(self, ticket: Ticket[_Purpose], now_s: float) -> None:
-        replies = ticket.by_rank()
-        refusal = _refusal(replies)
+        completions = ticket.by_rank()
+        refusal = _refusal(completions)
         match ticket.purpose:
             case _Grant():
-                _check_finished_together(replies, self._reached)
-                self._reached += replies[0].result
+                _check_finished_together(completions, self._reached)
+                self._reached += completions[0].result
                 self._furthest = max(self._furthest, self._reached)
-                self._grant.finished(replies[0].result, now_s)
+                self._grant.finished(completions[0].result, now_s)
             case _Commit(buffer, tasks):
-                if self.ledger.accept(buffer, tasks, replies, now_s).finished:
+                if self.ledger.accept(buffer, tasks, completions, now_s).finished:
                     self._finish()
                 if not self.ledger.durable:
                     self._journal.trim(tasks)
             case Entry(serial, step) if serial in self._callers:
                 self._promised_step, self._promised_tasks = self._reached, serial
-                outcome = refusal or TaskResult(replies[0].result, step, replies[0].response)
+                outcome = refusal or TaskResult(
+                    completions[0].result, step, completions[0].response
+                )
                 self.actions.append(Reply(self._callers.pop(serial), outcome))
             case Export(call):
                 self.actions.append(Reply(call, refusal))
-        if all(reply.status is Status.FINISHED for reply in replies):
+        if all(one.status is Status.FINISHED for one in completions):
             self._finish()
 
     def _finish(self) -> None:
@@ -244,12 +245,11 @@ class Lockstep(Work):
 
     # Deciding.
 
-    def advance(self, now_s: float, running: bool) -> None:
+    def decide(self, now_s: float, running: bool) -> None:
         if self.policy is Policy.PERIODIC:
             beating = running and self.initialised and self._goal < self._end
             if self._beats.take(now_s, running=beating, ready=self._reached == self._goal):
-                batch = self.spec.manifest.steps_per_task
-                self._goal = min(self._end, self._goal + batch - self._goal % batch)
+                self._goal = min(self._end, self._goal + self._rest_of_batch())
         while self.live and self.tickets.has_room() and self._publish_next(now_s, running):
             pass
         self.ledger.save_if_due(now_s, urgent=self._at_rest and self._winding_up(running))
@@ -353,12 +353,15 @@ class Lockstep(Work):
         return step >= min(waiter.step, self._end) and tasks >= waiter.tasks
 
 
-def _refusal(replies: list[Completed]) -> Error | None:
-    return next((error_of(reply) for reply in replies if reply.status is Status.REFUSED), None)
+def _refusal(completions: list[Completed]) -> Error | None:
+    return next(
+        (error_of(one) for one in completions if one.status is Status.REFUSED),
+        None,
+    )
 
 
-def _check_finished_together(replies: list[Completed], first_step: int) -> None:
-    endings = camps((reply.status is Status.FINISHED, reply.result) for reply in replies)
+def _check_finished_together(completions: list[Completed], first_step: int) -> None:
+    endings = camps((one.status is Status.FINISHED, one.result) for one in completions)
     if len(endings) > 1:
         stories = (
             f"{name_ranks(ranks)} {'finished at' if finished else 'ran on to'} {first_step + steps}"

@@ -2,6 +2,7 @@
 
 GRANT_S = 0.04  # long enough for the daemon to cost little, short enough for a prompt hold
 GRANTS_AHEAD = 2
+CHECKPOINT_GAP_S = 1.0
 MAX_GRANT_STEPS = 1 << 18
 _MAX_GROWTH = 4
 

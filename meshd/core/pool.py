@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 
 from meshd.core.actions import Action, Log, Publish, Reply, TaskResult
-from meshd.core.beats import Beats
 from meshd.core.events import Advance, Call, Completed, Export, Request, Task
-from meshd.core.journal import Origin
+from meshd.core.origin import Origin
 from meshd.core.tickets import Tickets
-from meshd.core.work import Work, error_of
+from meshd.core.work import Init, Work, error_of
 from meshd.errors import Code, InputError
 from meshd.mailbox.tickets import OP_INIT, OP_TASK, Status
 from meshd.program.manifest import Policy
@@ -18,23 +17,17 @@ _REST_AFTER_FAILED_BEAT_S = 1.0
 
 
 @dataclass(frozen=True)
-class _Init:
-    pass
-
-
-@dataclass(frozen=True)
 class _Beat:
     pass
 
 
-_Purpose = _Init | _Beat | Task | Export
+_Purpose = Init | _Beat | Task | Export
 
 
 class Pool(Work):
     def __init__(self, spec: Spec, policy: Policy, origin: Origin, actions: list[Action]) -> None:
         super().__init__(spec, policy, actions)
         self.tickets: Tickets[_Purpose] = Tickets(spec.size, actions)
-        self._beats = Beats(spec.manifest.hz or 1)
         self._inherits_view = origin.commit is not None
         self._initialised = False
         self._finished = False
@@ -53,10 +46,6 @@ class Pool(Work):
         return self._finished and self.settled
 
     @property
-    def beats(self) -> tuple[int, int]:
-        return self._beats.published, self._beats.missed
-
-    @property
     def wake_at_s(self) -> float:
         return min(self._beats.next_s, self._resting_until_s)
 
@@ -64,7 +53,7 @@ class Pool(Work):
         self.live = True
         self._initialised = self._inherits_view
         if not self._initialised:
-            self.tickets.publish(_Init(), Publish(OP_INIT))
+            self.tickets.publish(Init(), Publish(OP_INIT))
 
     def suspend(self) -> None:
         self.live = self._initialised = False
@@ -81,29 +70,29 @@ class Pool(Work):
             raise InputError(message, Code.WRONG_STATE)
         self.enqueue(request)
 
-    def completed(self, reply: Completed, now_s: float) -> None:
-        failed = reply.status not in (Status.OK, Status.FINISHED)
+    def completed(self, completion: Completed, now_s: float) -> None:
+        failed = completion.status not in (Status.OK, Status.FINISHED)
         if failed and not self._initialised:
-            raise error_of(reply)
-        self._finished |= reply.status is Status.FINISHED
-        if not (ticket := self.tickets.complete(reply)):
+            raise error_of(completion)
+        self._finished |= completion.status is Status.FINISHED
+        if not (ticket := self.tickets.complete(completion)):
             return
-        replies = ticket.by_rank()
-        errors = (error_of(r) for r in replies if r.status not in (Status.OK, Status.FINISHED))
+        completions = ticket.by_rank()
+        errors = (error_of(r) for r in completions if r.status not in (Status.OK, Status.FINISHED))
         error = next(errors, None)
         match ticket.purpose:
-            case _Init():
+            case Init():
                 self._initialised = True
             case _Beat() if error and self._resting_until_s == math.inf and not self._finished:
                 self.actions.append(Log(f"a beat failed: {error}"))
                 self._resting_until_s = now_s + _REST_AFTER_FAILED_BEAT_S
             case Task(call):
-                result = TaskResult(replies[0].result, 0, replies[0].response)
+                result = TaskResult(completions[0].result, 0, completions[0].response)
                 self.actions.append(Reply(call, error or result))
             case Export(call):
                 self.actions.append(Reply(call, error))
 
-    def advance(self, now_s: float, running: bool) -> None:
+    def decide(self, now_s: float, running: bool) -> None:
         if now_s >= self._resting_until_s:
             self._resting_until_s = math.inf
         if not self._initialised:

@@ -13,10 +13,10 @@ Purpose = TypeVar("Purpose")
 @dataclass
 class Ticket(Generic[Purpose]):
     purpose: Purpose
-    replies: dict[int, Completed] = field(default_factory=dict)
+    completions: dict[int, Completed] = field(default_factory=dict)
 
     def by_rank(self) -> list[Completed]:
-        return [self.replies[rank] for rank in sorted(self.replies)]
+        return [self.completions[rank] for rank in sorted(self.completions)]
 
 
 class Tickets(Generic[Purpose]):
@@ -35,12 +35,14 @@ class Tickets(Generic[Purpose]):
         self.owed = [count + 1 for count in self.owed]
         self._actions.append(action)
 
-    def complete(self, reply: Completed) -> Ticket[Purpose] | None:
+    def complete(self, completion: Completed) -> Ticket[Purpose] | None:
         """Returns the ticket once every member has completed it."""
-        ticket = self.open[reply.ticket]
-        ticket.replies[reply.rank] = reply
-        self.owed[reply.rank] -= 1
-        return self.open.pop(reply.ticket) if len(ticket.replies) == len(self.owed) else None
+        ticket = self.open[completion.ticket]
+        ticket.completions[completion.rank] = completion
+        self.owed[completion.rank] -= 1
+        return (
+            self.open.pop(completion.ticket) if len(ticket.completions) == len(self.owed) else None
+        )
 
     def drop(self, purpose: Purpose) -> Ticket[Purpose]:
         return self.open.pop(
@@ -49,7 +51,7 @@ class Tickets(Generic[Purpose]):
 
     def current(self, rank: int) -> Purpose | None:
         """The oldest ticket that a rank has not completed."""
-        return next((t.purpose for t in self.open.values() if rank not in t.replies), None)
+        return next((t.purpose for t in self.open.values() if rank not in t.completions), None)
 
     def purposes(self) -> list[Purpose]:
         return [ticket.purpose for ticket in self.open.values()]

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 from meshd.core.actions import Action
+from meshd.core.beats import Beats
 from meshd.core.events import Call, Completed, Export, Request, Task
 from meshd.core.tickets import Tickets
 from meshd.errors import Code, Error, InputError
@@ -13,6 +15,11 @@ from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
 
 MAX_QUEUED_REQUESTS = 1024
+
+
+@dataclass(frozen=True)
+class Init:
+    """The purpose of an epoch's first ticket, if the view is fresh."""
 
 
 class Work(ABC):
@@ -26,6 +33,7 @@ class Work(ABC):
         self.actions = actions
         self.live = False  # every member has joined the current epoch
         self.queue: deque[Task | Export] = deque()
+        self._beats = Beats(spec.manifest.hz or 1)
 
     @property
     @abstractmethod
@@ -40,9 +48,9 @@ class Work(ABC):
     def done(self) -> bool: ...
 
     @property
-    @abstractmethod
     def beats(self) -> tuple[int, int]:
         """How many were published, and how many missed."""
+        return self._beats.published, self._beats.missed
 
     @property
     @abstractmethod
@@ -60,10 +68,10 @@ class Work(ABC):
     def submit(self, request: Request) -> None: ...
 
     @abstractmethod
-    def completed(self, reply: Completed, now_s: float) -> None: ...
+    def completed(self, completion: Completed, now_s: float) -> None: ...
 
     @abstractmethod
-    def advance(self, now_s: float, running: bool) -> None:
+    def decide(self, now_s: float, running: bool) -> None:
         """Publish whatever is due."""
 
     def enqueue(self, request: Task | Export) -> None:
@@ -79,9 +87,9 @@ class Work(ABC):
         return calls
 
 
-def error_of(reply: Completed) -> Error:
-    if reply.status is Status.REFUSED:
-        return InputError(reply.text)
-    if reply.status is Status.RAISED:
-        return Error(f"rank {reply.rank} raised an exception:\n{reply.text}")
-    return Error(reply.text or f"rank {reply.rank} lost the task")
+def error_of(completion: Completed) -> Error:
+    if completion.status is Status.REFUSED:
+        return InputError(completion.text)
+    if completion.status is Status.RAISED:
+        return Error(f"rank {completion.rank} raised an exception:\n{completion.text}")
+    return Error(completion.text or f"rank {completion.rank} lost the task")

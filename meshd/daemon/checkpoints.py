@@ -53,9 +53,8 @@ class Checkpoints:
         self._folder = folder
         self._spec = spec
         try:
-            folder.mkdir(parents=True, exist_ok=True)
             complaint = f"another meshd is using {folder}; wait for it, or choose another folder"
-            self._lock_fd = disk.lock(folder / "meshd.lock", complaint)
+            self._lock_fd = disk.claim_folder(folder, complaint, 0o777)
         except OSError as error:
             raise InputError(f"cannot keep checkpoints in {folder}: {error.strerror}") from None
         found = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
@@ -104,7 +103,7 @@ class Checkpoints:
                     entries.append(
                         (_entry_name(array, rank), data.view(array.dtype).reshape(array.shape))
                     )
-        with self._machine.replacing(path, self._folder / ".partial") as file:
+        with self._machine.replacing(path, self._folder / disk.PARTIAL) as file:
             write_npz(file, entries)
 
     def load(self, buffers: Buffers, warn: Callable[[str], None]) -> Commit | None:
@@ -115,7 +114,8 @@ class Checkpoints:
             except (Error, MemoryError):
                 raise
             except Exception as error:  # zipfile and numpy raise a dozen kinds for a damaged file
-                warn(f"passing over the damaged checkpoint {path}: {error or type(error).__name__}")
+                reason = str(error) or type(error).__name__
+                warn(f"passing over the damaged checkpoint {path}: {reason}")
                 del self._kept[path]
                 buffers.close()
         return None

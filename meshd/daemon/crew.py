@@ -327,12 +327,17 @@ class Crew:
         text = (
             f"rank {rank} {messages.name_exit(status)} during the task, which may have run in part"
         )
-        for ticket in self.mailboxes[rank].bury(node):
-            self._news.append(events.Completed(rank, ticket, R_NONE, Status.LOST, text))
+        self._lose_tickets(rank, self.mailboxes[rank].bury(node), text)
         if not child.has_joined and all(other != rank for other, _ in self.children):
             text = f"rank {rank} cannot start again, so the task did not run; see the daemon's log"
-            for ticket in self.mailboxes[rank].withdraw():
-                self._news.append(events.Completed(rank, ticket, R_NONE, Status.LOST, text))
+            self._lose_tickets(rank, self.mailboxes[rank].withdraw(), text)
+
+    def _lose_tickets(self, rank: int, tickets: list[int], text: str) -> None:
+        for ticket in tickets:
+            self._explained[rank].discard(ticket)
+            self._attachments.pop((rank, ticket & U32_MAX), None)
+            self._notes.pop((rank, ticket & U32_MAX), None)
+            self._news.append(events.Completed(rank, ticket, R_NONE, Status.LOST, text))
 
     def _dismiss(self, place: Place) -> int:
         child = self.children[place]

@@ -7,7 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from meshd.errors import Code, Error
+from meshd.errors import Code, Error, InputError
+
+LOCK = "meshd.lock"
+PARTIAL = ".partial"
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"cannot make the folder {folder}: {reason}") from None
 
 
 @contextmanager
@@ -43,3 +54,9 @@ def lock(path: Path, complaint: str) -> int:
         if os.fstat(fd).st_nlink:  # else its last holder removed it after we had opened it
             return fd
         os.close(fd)
+
+
+def claim_folder(folder: Path, complaint: str, mode: int = 0o700) -> int:
+    """Make it if need be, and `lock` it."""
+    folder.mkdir(mode, parents=True, exist_ok=True)
+    return lock(folder / LOCK, complaint)

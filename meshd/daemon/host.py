@@ -53,6 +53,15 @@ class _Caller:
     outcome: actions.TaskResult | Error | None = None
 
 
+def unloaded(name: str) -> Error:
+    return InputError(f"{name} was unloaded", Code.NOT_FOUND)
+
+
+def _anew(error: Error) -> Error:
+    """Each caller raises one of its own, or their tracebacks would pile up on one."""
+    return type(error)(error, error.code)
+
+
 class Host:
     def __init__(
         self, group: Group, buffers: Buffers, checkpoints: Checkpoints | None, shared: Facilities
@@ -75,6 +84,7 @@ class Host:
         self._saving = trio.Lock()
         self._lingers_to_skip = 0
         self._closing = False
+        self._farewell = unloaded(name)
         self._closed = trio.Event()
         shared.nursery.start_soon(self._serve, name=name)
 
@@ -83,7 +93,7 @@ class Host:
     ) -> actions.TaskResult | None:
         """Give the core a command, and wait for its reply, which may be `brief` in coming."""
         if self._closing:
-            raise self._unloaded()
+            raise _anew(self._farewell)
         call = next(self._calls)
         caller = self._callers[call] = _Caller(trio.Event())
         try:
@@ -97,9 +107,9 @@ class Host:
             if not caller.answered.is_set():
                 self.feed([events.Forget(call)])
         if isinstance(caller.outcome, Error):
-            raise type(caller.outcome)(caller.outcome, caller.outcome.code)
+            raise _anew(caller.outcome)
         if self._closing:
-            raise self._unloaded()
+            raise _anew(self._farewell)
         return caller.outcome
 
     def _linger(self) -> None:
@@ -131,15 +141,14 @@ class Host:
             self.feed(self.crew.gather())
             self.feed(self.crew.sample())
 
-    async def close(self) -> None:
-        self.feed([events.Abort(self._unloaded())], quietly=True)
+    async def close(self, reason: Error | None = None) -> None:
+        """`reason` is for the clients that are still waiting."""
+        self._farewell = reason or self._farewell
+        self.feed([events.Abort(self._farewell)], quietly=True)
         self._closing = True
         self._nap.cancel()
         with trio.CancelScope(shield=True):
             await self._closed.wait()
-
-    def _unloaded(self) -> Error:
-        return InputError(f"{self.group.spec.name} was unloaded", Code.NOT_FOUND)
 
     async def _serve(self) -> None:
         try:

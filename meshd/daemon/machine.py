@@ -10,6 +10,7 @@ import trio
 from meshd.core.actions import Action
 from meshd.core.events import Event
 from meshd.core.group import Group
+from meshd.core.pacing import CHECKPOINT_GAP_S
 from meshd.daemon import disk
 from meshd.daemon.child import Child
 from meshd.daemon.crew import Crew, Supplies
@@ -21,7 +22,7 @@ Result = TypeVar("Result")
 
 
 class Machine:
-    checkpoint_gap_s = 1.0
+    checkpoint_gap_s = CHECKPOINT_GAP_S
 
     def budget(self, limit_bytes: int | None) -> Budget:
         return Budget(limit_bytes)

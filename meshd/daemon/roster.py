@@ -6,7 +6,7 @@ cannot start has touched nothing, and its predecessor simply goes on.
 
 import itertools
 import shutil
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,14 +17,17 @@ import trio
 from meshd.core import events
 from meshd.core.events import Milestone
 from meshd.core.group import Group
-from meshd.core.journal import Origin, Progress
+from meshd.core.journal import Progress
+from meshd.core.origin import Origin
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.checkpoints import Checkpoints
-from meshd.daemon.host import Facilities, Host
+from meshd.daemon.host import Facilities, Host, unloaded
 from meshd.daemon.latency import Latencies
+from meshd.daemon.readings import Readings
 from meshd.daemon.state_file import Record, StateFile
-from meshd.errors import Code, Error, InputError, NoSuchGroup, Reshaped, suggest
+from meshd.errors import Code, Error, InputError, NoSuchGroup, Reshaped
 from meshd.program.spec import Spec
+from meshd.text import suggest
 
 MAX_GROUPS = 1024
 PARTING_S = 5.0  # how long groups get to reach a hold and save it, when the daemon is ending
@@ -59,35 +62,38 @@ class Seat:
                 await self.host.ask(lambda call: events.Switch(call, True))
 
 
+def no_such_group(name: str, known: Iterable[str]) -> Error:
+    return NoSuchGroup(f"no group named {name[:80]!r}; {suggest(name, known)}")
+
+
+def name_taken(name: str) -> Error:
+    message = f"a group named {name!r} exists; unload it, or choose another --name"
+    return InputError(message, Code.WRONG_STATE)
+
+
 def _changeable(seat: Seat) -> Spec:
     spec = seat.host.group.spec
     if seat.host.closed:
-        raise InputError(f"{spec.name} was unloaded", Code.NOT_FOUND)
+        raise unloaded(spec.name)
     if not seat.recorded:
         raise InputError(f"{spec.name} is still loading; wait, or unload it", Code.WRONG_STATE)
     return spec
 
 
 class Roster:
-    def __init__(
-        self,
-        shared: Facilities,
-        state: StateFile | None,
-        before_start: Callable[[Host], Awaitable[None]],
-    ) -> None:
+    def __init__(self, shared: Facilities, state: StateFile | None) -> None:
         self.seats: dict[str, Seat] = {}
         self.state = state
+        self.readings = Readings(shared)
         self._shared = shared
         self._offload = shared.machine.offload
-        self._before_start = before_start
         self._parting = False
 
     def seat(self, name: str) -> Seat:
         if self._parting:
             raise Error("the daemon is shutting down", Code.UNREACHABLE)
         if name not in self.seats:
-            hint = suggest(name, self.seats)
-            raise NoSuchGroup(f"no group named {name[:80]!r}; {hint}")
+            raise no_such_group(name, self.seats)
         return self.seats[name]
 
     # Loading and unloading.
@@ -105,15 +111,16 @@ class Roster:
         try:
             await self._sync_image(spec)
             if spec.name in self.seats:
-                raise InputError(
-                    f"a group named {spec.name!r} exists; unload it, or choose another --name",
-                    Code.WRONG_STATE,
-                )
+                raise name_taken(spec.name)
             if len(self.seats) >= MAX_GROUPS:
                 raise Error(f"the daemon holds {MAX_GROUPS} groups; unload one", Code.BUSY)
             record = Record(spec, running, Progress())
             seat = self._seat(self._resume(record, checkpoints, unattended))
             await seat.host.reach(Milestone.LOADED)
+            if checkpoints and not seat.host.group.has_step:
+                raise InputError(
+                    f"--checkpoints needs a step program, and {spec.manifest.name} has no `step`"
+                )
             seat.recorded = True
             await self.persist()
         except BaseException:
@@ -182,10 +189,7 @@ class Roster:
         return seat
 
     def _note_readers(self) -> None:
-        hosts = [seat.host for seat in self.seats.values()]
-        read = {name for host in hosts for name in host.group.spec.manifest.reads}
-        for host in hosts:
-            host.views.has_readers = host.group.spec.name in read
+        self.readings.follow([seat.host for seat in self.seats.values()])
 
     async def unload(self, name: str) -> None:
         seat = self.seat(name)
@@ -258,7 +262,7 @@ class Roster:
             kept = new is not None
             new = new or await self._launch_successor(old, spec, keep=False)
             if old.closed:
-                raise InputError(f"{spec.name} was unloaded", Code.NOT_FOUND)
+                raise unloaded(spec.name)
         except BaseException:
             if new:
                 await new.close()
@@ -269,10 +273,10 @@ class Roster:
             seat.held_running = old.group.running
         seat.host, seat.previous, seat.stranded = new, previous or seat.previous, False
         self._note_readers()
-        await old.close()
+        await old.close(InputError(f"{spec.name} was reset or upgraded", Code.WRONG_STATE))
         try:
             await self.persist(after=f"{spec.name} was replaced")
-            await self._before_start(new)
+            await self.readings.supply(new)
         finally:
             await seat.release()
         return kept
@@ -294,10 +298,12 @@ class Roster:
         new = self._open(spec, origin, running=False)
         try:
             await new.reach(Milestone.SETTLED)
-            if keep and new.group.has_steps != (old.group.commit is not None):
+            if keep and new.group.has_step != (old.group.commit is not None):
                 raise Reshaped
             if error := new.status().checkpoint_error:
                 raise Error(error)
+            if not new.group.has_step:
+                new.buffers.close()  # they only carried the view over
         except BaseException:
             await new.close()
             self._discard(spec, keep_image=True)

@@ -4,10 +4,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import trio
-from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshd.core import events
@@ -15,21 +13,19 @@ from meshd.core.actions import TaskResult
 from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
 from meshd.daemon.child import Child
+from meshd.daemon.disk import make_folder
 from meshd.daemon.host import Facilities, Host, Reporter
 from meshd.daemon.machine import Machine
 from meshd.daemon.roster import Roster
 from meshd.daemon.spares import Spares
 from meshd.daemon.state_file import StateFile
 from meshd.daemon.views import ArrayCopy
-from meshd.errors import Error, InputError, name_bytes
-from meshd.mailbox.tickets import OP_READINGS
-from meshd.mailbox.view import MAX_COPY_BYTES, ViewCopy
+from meshd.errors import Error, InputError
+from meshd.mailbox.view import ViewCopy
 from meshd.program.image import open_scratch
 from meshd.program.settings import UnfitSetting
 from meshd.program.spec import Spec, Wish, prepare
 from meshd.worker.process import raise_descriptor_limit
-
-_READINGS_S = 0.1  # how often a running step program is given the views that it reads
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,6 @@ async def open_daemon(reporter: Reporter, options: Options) -> AsyncIterator["Da
             daemon.roster.bring_back(record)
         if state and state.imported:
             await daemon._import(state)
-        nursery.start_soon(daemon._keep_readers_supplied)
         yield daemon
 
 
@@ -74,13 +69,11 @@ class Daemon:
         self.programs = options.programs
         self._machine = machine = options.machine
         self.spares = options.spares or Spares(machine.start_child, options.started)
-        self._look_up = options.look_up or self.view_of
+        look_up = options.look_up or self.view_of
         self.budget = machine.budget(options.memory_bytes)
-        shared = Facilities(machine, self.budget, self.spares, reporter, nursery, self._look_up)
-        self.roster = Roster(shared, state, self._supply)
+        shared = Facilities(machine, self.budget, self.spares, reporter, nursery, look_up)
+        self.roster = Roster(shared, state)
         self._images = images
-        self._supplied: WeakKeyDictionary[Host, dict[str, ViewCopy]] = WeakKeyDictionary()
-        self._readers_changed = trio.Event()
         if not options.spares:
             nursery.start_soon(self.spares.keep_warm)
 
@@ -114,8 +107,15 @@ class Daemon:
             checkpoints=checkpoints,
             unattended=unattended,
         )
-        self._changed()
-        return await self.switch(spec.name, True) if supply_first else seat.host.status()
+        self.spares.refill()
+        if not supply_first:
+            return seat.host.status()
+        try:
+            return await self.switch(spec.name, True)
+        except InputError:
+            if not seat.host.closed:
+                await self.roster.unload(spec.name)
+            raise
 
     async def _prepare(self, wish: Wish) -> Spec:
         return await self._machine.offload(lambda: prepare(wish, self._images, self.programs))
@@ -131,7 +131,7 @@ class Daemon:
 
     async def reset(self, name: str) -> GroupStatus:
         await self.roster.reset(seat := self.roster.seat(name))
-        self._changed()
+        self.spares.refill()
         return seat.host.status()
 
     async def upgrade(
@@ -148,18 +148,14 @@ class Daemon:
                 "`[config]`, or unload and load"
             ) from None
         kept = await self.roster.upgrade(seat, replace(spec, source=source or spec.source))
-        self._changed()
+        self.spares.refill()
         return seat.host.status(), kept
 
     async def rollback(self, name: str) -> tuple[GroupStatus, bool]:
         await self._readable(name)
         kept = await self.roster.upgrade(seat := self.roster.seat(name), None)
-        self._changed()
-        return seat.host.status(), kept
-
-    def _changed(self) -> None:
         self.spares.refill()
-        self._readers_changed.set()
+        return seat.host.status(), kept
 
     async def wait(self, name: str) -> GroupStatus:
         seat = self.roster.seat(name)
@@ -175,7 +171,8 @@ class Daemon:
 
     async def switch(self, name: str, running: bool) -> GroupStatus:
         host = await self._steady(name)
-        await self._supply(host)
+        if running:
+            await self.roster.readings.supply(host)
         await host.ask(lambda call: events.Switch(call, running))
         return await self._acknowledge(host)
 
@@ -188,16 +185,16 @@ class Daemon:
 
     async def advance(self, name: str, steps: int) -> GroupStatus:
         host = await self._steady(name)
-        await self._supply(host)
+        await self.roster.readings.supply(host)
         await host.ask(lambda call: events.Advance(call, steps))
         return await self._acknowledge(host)
 
     async def task(self, name: str, op: int, arg: int, data: bytes | None = None) -> TaskResult:
         began_s, seat = trio.current_time(), self.roster.seat(name)
         host = await self._steady(name)
-        await self._supply(host)
+        await self.roster.readings.supply(host)
         result = await host.ask(lambda call: events.Task(call, op, arg, data), brief=data is None)
-        if host.group.has_steps:
+        if host.group.has_step:
             await self.roster.persist(after="the task took effect")
         seat.latencies.add(trio.current_time() - began_s)
         return result or TaskResult(0, 0)
@@ -224,50 +221,7 @@ class Daemon:
             await self._steady(name)
         return self.host(name)
 
-    # `reads`. A program without steps asks when it likes. A step program is told, at a hold.
-
     def view_of(self, name: str) -> ViewCopy | None:
+        """For other groups' `reads`."""
         seat = self.roster.seats.get(name)
         return seat.host.views.copy() if seat and not seat.host.closed else None
-
-    async def _supply(self, host: Host) -> None:
-        group = host.group
-        if not group.spec.manifest.reads or not group.has_steps or group.state is State.DONE:
-            return
-        copies = {name: c for name in group.spec.manifest.reads if (c := self._look_up(name))}
-        if sum(len(copy.data) for copy in copies.values()) > MAX_COPY_BYTES:
-            raise InputError(f"`reads` may cover at most {name_bytes(MAX_COPY_BYTES)} of views")
-        if copies != self._supplied.get(host):
-            await host.ask(lambda call: events.Task(call, OP_READINGS, 0, msgpack.encode(copies)))
-            self._supplied[host] = copies
-
-    async def _keep_readers_supplied(self) -> None:
-        supplying: set[Host] = set()
-
-        async def supply(host: Host) -> None:
-            while not host.closed and not host.group.error and host.group.state is not State.DONE:
-                if host.group.state is State.RUNNING:
-                    with suppress(Error):
-                        await self._supply(host)
-                await trio.sleep(_READINGS_S)
-            supplying.remove(host)
-
-        async with trio.open_nursery() as nursery:
-            while True:
-                self._readers_changed = trio.Event()
-                for host in {seat.host for seat in self.roster.seats.values()} - supplying:
-                    group = host.group
-                    if group.spec.manifest.reads and (
-                        group.has_steps or group.state is State.STARTING
-                    ):
-                        supplying.add(host)
-                        nursery.start_soon(supply, host)
-                await self._readers_changed.wait()
-
-
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise InputError(f"cannot make the folder {folder}: {reason}") from None

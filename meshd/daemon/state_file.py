@@ -41,14 +41,13 @@ class StateFile:
         self._path = path = path.absolute()
         folder = path.with_name(f"{path.name}.d")
         self.images, self._checkpoints = folder / "images", folder / "checkpoints"
-        self._partial = folder / ".partial"
+        self._partial = folder / disk.PARTIAL
         self._writing = trio.Lock()
         self.imported: list[tuple[str, str, bool]] = []  # name, program and whether it was running
         self._asked = self._written = 0
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             complaint = f"another meshd is using {path}; stop it, or choose another --state"
-            self._lock_fd = disk.lock(folder / "meshd.lock", complaint)
+            self._lock_fd = disk.claim_folder(folder, complaint)
             for inner in (self.images, self._checkpoints):
                 inner.mkdir(exist_ok=True)
             machine.sync(folder)

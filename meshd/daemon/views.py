@@ -8,9 +8,10 @@ from meshd.core.group import Group
 from meshd.core.status import State
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.crew import Crew
-from meshd.errors import Code, Error, InputError, name_bytes, suggest
+from meshd.errors import Code, Error, InputError
 from meshd.mailbox.region import Region, write_from
 from meshd.mailbox.view import MAX_COPY_BYTES, Array, ViewCopy
+from meshd.text import name_bytes, suggest
 from meshd.worker.messages import Snapshot
 
 MAX_READ_BYTES = 1 << 30
@@ -121,7 +122,7 @@ class Views:
 
     def before_publishing(self) -> None:
         small = self._crew.view_bytes.get(0, 0) <= MAX_COPY_BYTES
-        if self.has_readers and small and not self._group.has_steps:
+        if self.has_readers and small and not self._group.has_step:
             self.copy()
 
     def bequeath(self, buffers: Buffers, counters: tuple[dict[str, int], ...]) -> Commit:

@@ -6,7 +6,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from meshd.errors import InputError, name_bytes
+from meshd.errors import InputError
+from meshd.text import name_bytes
 
 
 class Budget:

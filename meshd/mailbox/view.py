@@ -4,7 +4,8 @@ import math
 
 from msgspec import Struct
 
-from meshd.errors import InputError, name_bytes
+from meshd.errors import InputError
+from meshd.text import name_bytes
 
 MAX_VIEW_BYTES = 16 << 30  # the address range that a worker reserves
 MAX_COPY_BYTES = 16 << 20

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from meshd.errors import Code, InputError, suggest
+from meshd.errors import Code, InputError
 from meshd.program.manifest import read_manifest
+from meshd.text import suggest
 
 SHIPPED = Path(__file__).absolute().parent.parent / "programs"
 

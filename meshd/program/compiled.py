@@ -11,7 +11,7 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from numpy.typing import NDArray
 
 from meshd import native
-from meshd.errors import InputError, suggest
+from meshd.errors import InputError
 from meshd.mailbox.gauges import MAX_METRICS, STEP
 from meshd.mailbox.region import write_from
 from meshd.program.base import Program
@@ -19,6 +19,7 @@ from meshd.program.compiler import build
 from meshd.program.context import Context
 from meshd.program.settings import flatten
 from meshd.relay.rounds import Mismatch, dtype_of, park
+from meshd.text import suggest
 
 _LOCAL = -2
 _POINT = np.dtype([("metric", "u8"), ("step", "u8"), ("value", "f8")])

@@ -12,7 +12,6 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 
-from meshd.errors import suggest
 from meshd.mailbox.gauges import Gauges
 from meshd.mailbox.view import Array, Layout, ViewCopy
 from meshd.program.curves import Curves
@@ -20,6 +19,7 @@ from meshd.program.inputs import InputQueue, Reading
 from meshd.program.settings import read_only
 from meshd.program.spec import MAX_STEPS, Spec
 from meshd.relay.rounds import Exchange, Rounds
+from meshd.text import suggest
 
 Stream = int | str | tuple["Stream", ...]
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import xxhash
 
-from meshd.errors import InputError, name_bytes
+from meshd.errors import InputError
+from meshd.text import name_bytes
 
 MAX_IMAGE_BYTES = 256 << 20
 MAX_IMAGE_FILES = 4096

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshd.errors import InputError, suggest
+from meshd.errors import InputError
 from meshd.mailbox.view import ViewCopy
+from meshd.text import suggest
 
 
 class InputQueue:

@@ -9,10 +9,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from meshd.errors import InputError, suggest
+from meshd.errors import InputError
 from meshd.mailbox.gauges import MAX_COUNTERS
 from meshd.mailbox.view import MAX_VIEW_BYTES, PROGRESS_BYTES
 from meshd.program.documents import read_document
+from meshd.text import suggest
 
 MAX_BODY_BYTES = 1 << 20  # of a request, a response or an input
 RUNTIME_COUNTERS = ("steps", "timeouts", "inits")

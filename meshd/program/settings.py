@@ -8,9 +8,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from meshd.errors import InputError, suggest
+from meshd.errors import InputError
 from meshd.program.documents import parse_toml, plain, read_document
 from meshd.program.manifest import Manifest
+from meshd.text import suggest
 
 Table = dict[str, Any]
 

@@ -81,7 +81,7 @@ class Checks:
                 if action.call not in books.calls:
                     self._broken("a client's call was answered twice")
                 books.calls.discard(action.call)
-        if group.has_steps and (commit := group.commit) and commit is not books.commit:
+        if group.has_step and (commit := group.commit) and commit is not books.commit:
             books.commit = commit
             marks = [self._marks[snapshot.counters[MARK]] for snapshot in commit.snapshots]
             if len({(*moment[:2], digests.replicated) for moment, digests in marks}) > 1:

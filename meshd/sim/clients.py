@@ -16,6 +16,7 @@ from meshd.sim.plan import Fault, Kind
 from meshd.sim.record import Applied, History
 from meshd.sim.world import World
 
+LOST_VIEW = "an upgrade to the same code lost the view"
 _RETRY_S = 0.05
 
 
@@ -118,4 +119,4 @@ class Clients:
                 await trio.sleep(fault.seconds)
                 await daemon.switch(name, True)
             elif not await daemon.roster.upgrade(daemon.roster.seat(name), self._image()):
-                self._machine.failed(name, Error("an upgrade to the same code lost the view"))
+                self._machine.failed(name, Error(LOST_VIEW))

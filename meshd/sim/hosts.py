@@ -17,10 +17,11 @@ from meshd.errors import Error
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
+from meshd.sim.clients import LOST_VIEW
 from meshd.sim.machine import blaming
 from meshd.sim.network import Port, Switch
 from meshd.sim.plan import Fault, Kind
-from meshd.sim.record import Applied
+from meshd.sim.record import Applied, Sign
 from meshd.sim.store import HostsStore, ModelEtcd
 from meshd.sim.world import World
 
@@ -33,7 +34,7 @@ class Hosts:
         self._spec = spec
         self._switch, self._etcd = Switch(world), ModelEtcd()
         self._names = [f"host{number}" for number in range(world.subject.hosts)]
-        self._up: dict[str, tuple[Cluster, trio.Nursery]] = {}
+        self._up: dict[str, Cluster] = {}
         self._down_for_s: dict[str, float] = {}
         self._turns = itertools.count()
         self._errands = 0
@@ -64,7 +65,7 @@ class Hosts:
                     open_daemon(machine, Options(images=machine.folder, machine=machine)) as daemon,
                     open_cluster(site, daemon, cast(Log, machine)) as cluster,
                 ):
-                    self._up[name] = cluster, cluster.nursery
+                    self._up[name] = cluster
                     await trio.sleep_forever()
             self._up.pop(name, None)
             await trio.sleep(self._down_for_s.get(name, _LOOK_S))
@@ -94,19 +95,19 @@ class Hosts:
             try:
                 with suppress(Error):
                     answer = await cluster.desk.carry_out(call, True)
-                    result = answer if cluster in (up for up, _ in self._up.values()) else None
+                    result = answer if cluster in self._up.values() else None
             finally:
                 done.set()
 
         if self._up:
-            cluster, nursery = self._up[sorted(self._up)[next(self._turns) % len(self._up)]]
-            nursery.start_soon(perform)
+            cluster = self._up[sorted(self._up)[next(self._turns) % len(self._up)]]
+            cluster.nursery.start_soon(perform)
             await done.wait()
         return result
 
     def _group(self) -> Group | None:
         """As its rightful leader has it."""
-        for cluster, _ in self._up.values():
+        for cluster in self._up.values():
             current = cluster.directory.view.revision == self._etcd.revision
             if current and (lead := cluster.lead_of(self._spec.name)) and lead.desk:
                 return next((seat.host.group for seat in lead.desk.seats()), None)
@@ -136,7 +137,9 @@ class Hosts:
             await self._call(methods.Stop(name))
             await trio.sleep(fault.seconds)
         elif fault.kind is Kind.UPGRADE:
-            await self._call(methods.Upgrade(name, self._spec.image))
+            done = await self._call(methods.Upgrade(name, self._spec.image))
+            if done and done["view"] != "kept":
+                self._world.end(Sign.FAILED, LOST_VIEW)
         else:
             kinds = {OP_REQUEST: methods.Req, OP_INPUT: methods.Input}
             call = kinds[task.op](name, task.data) if task.data else methods.Task(name, *task[1:])

@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from meshd.cluster.network import SILENCE_S, Connection, Unreachable
+from meshd.cluster.network import CONNECT_S, SILENCE_S, Connection, Unreachable
 from meshd.relay.frames import Carrier
 from meshd.sim.wires import Wires
 
 if TYPE_CHECKING:
     from meshd.sim.world import World
-
-_CONNECT_S = 3.0
 
 
 class Switch:
@@ -142,7 +140,7 @@ class Port:
     async def dial(self, address: str) -> End:
         switch = self._switch
         reachable = switch.joins(self._host, address)
-        await trio.sleep(3 * switch.world.plan.pace.latency_s if reachable else _CONNECT_S)
+        await trio.sleep(3 * switch.world.plan.pace.latency_s if reachable else CONNECT_S)
         if not reachable or address not in switch.listeners:
             raise Unreachable(f"cannot reach {address}")
         near, far = End(switch, self._host, address), End(switch, address, self._host)

@@ -14,7 +14,6 @@ from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST, Status
 from meshd.mailbox.view import Array
 from meshd.program.base import Program
 from meshd.program.context import State
-from meshd.program.manifest import RUNTIME_COUNTERS
 from meshd.relay import rounds
 from meshd.sim import hardware
 from meshd.sim.checks import MARK
@@ -22,14 +21,12 @@ from meshd.sim.outside import fingerprints
 from meshd.sim.plan import Point
 from meshd.sim.record import Applied, Capture, Digests, History, Moment, Sign
 from meshd.worker import messages
-from meshd.worker.device import Device
+from meshd.worker.device import INITS, Device
 from meshd.worker.loop import Owner, Residence
 from meshd.worker.stepper import Work
 
 if TYPE_CHECKING:
     from meshd.sim.process import Process
-
-_INITS = RUNTIME_COUNTERS.index("inits")
 
 
 class SimulatedResidence(Residence):
@@ -83,7 +80,7 @@ class SimulatedResidence(Residence):
         if launch.restore and self._world.subject.has_step:
             restored = _digests(state, launch.restore.arrays)
             self._history = self._world.checks.restored(self._wires, launch, restored)
-        in_use = (launch.restore or counters[_INITS]) and launch.spec.manifest.nodes == 1
+        in_use = (launch.restore or counters[INITS]) and launch.spec.manifest.nodes == 1
         before = (state.view[: launch.reserved_bytes], counters.tolist()) if in_use else None
 
         device = self._device = super()._make_device(cls, exchange, state)

@@ -6,13 +6,12 @@ from typing import TypeVar
 
 import trio
 
-from meshd.cluster.store import EtcdAway, Value
+from meshd.cluster.store import CALL_S, EtcdAway, Value
 from meshd.sim.network import Switch
 
 Result = TypeVar("Result")
 
 _ONE_WAY_S = 0.0005
-_TIMEOUT_S = 2.0
 _TICK_S = 0.5
 
 
@@ -63,7 +62,7 @@ class HostsStore:
         if trio.current_time() < self._etcd.away_until_s:
             raise EtcdAway("etcd is away")
         if not self._switch.joins(self._host):
-            await trio.sleep(_TIMEOUT_S)
+            await trio.sleep(CALL_S)
             raise EtcdAway("etcd is out of reach")
 
     async def _call(self, act: Callable[[], Result]) -> Result:
@@ -73,9 +72,11 @@ class HostsStore:
         return result
 
     async def read(self, prefix: str) -> tuple[int, dict[str, Value]]:
-        return await self._call(
-            lambda: (self._etcd.revision, dict(sorted(self._etcd.values.items())))
-        )
+        def act() -> tuple[int, dict[str, Value]]:
+            values = sorted(self._etcd.values.items())
+            return self._etcd.revision, {key: it for key, it in values if key.startswith(prefix)}
+
+        return await self._call(act)
 
     async def await_change(self, prefix: str, revision: int) -> None:
         if self._etcd.revision == revision:

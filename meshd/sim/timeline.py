@@ -14,7 +14,7 @@ class Timeline(trio.abc.Clock):
     ) -> None:
         self.now_s = 0.0
         self._due: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = itertools.count()  # breaks ties, and counts events
+        self._order = itertools.count()  # breaks ties
         self._interrupted = False
         self._on_idle = on_idle
         self._on_error = on_error

@@ -22,20 +22,20 @@ class Program(base.Program):
         torch.manual_seed(int(ctx.rng("torch", step=0).integers(2**63)))
         self.build()
 
-        tensors = Tensors(ctx, self._having(torch.nn.Module), self._having(torch.nn.Parameter))
-        optimizers = self._having(torch.optim.Optimizer)
-        self._parameters = list(tensors.parameters.values())
-        self._keepers: list[Keeper] = [
+        tensors = Tensors(ctx, self.__having(torch.nn.Module), self.__having(torch.nn.Parameter))
+        optimizers = self.__having(torch.optim.Optimizer)
+        self.__tensors = tensors  # two underscores, so that no attribute of the user's is hit
+        self.__keepers: list[Keeper] = [
             tensors,
             *(OptimizerState(ctx, name, it, tensors.parameters) for name, it in optimizers.items()),
-            Numbers(ctx, optimizers, self._having(torch.optim.lr_scheduler.LRScheduler)),
-            RandomState(ctx),
+            Numbers(ctx, optimizers, self.__having(torch.optim.lr_scheduler.LRScheduler)),
+            random_state := RandomState(ctx),
         ]
-        self._started = ctx.array("torch.started", 1, np.bool_)
-        if self._started[0]:
-            for keeper in self._keepers:
+        self.__started = ctx.array("torch.started", 1, np.bool_)
+        if self.__started[0]:
+            for keeper in self.__keepers:
                 keeper.restore()
-        self._keep_state_around_calls()
+        self.__keep_state_around_calls(random_state)
 
     def build(self) -> None:
         """Runs at every launch, with torch seeded alike on all members."""
@@ -44,12 +44,12 @@ class Program(base.Program):
     def init(self) -> None:
         """Puts what `build` made into the view. An override calls this first."""
         torch.manual_seed(int(self.ctx.rng(("torch", self.ctx.rank), step=0).integers(2**63)))
-        self._keep()
-        self._started[0] = True
+        self.__keep()
+        self.__started[0] = True
 
     async def average_gradients(self) -> None:
         """Give every parameter the members' gradients, summed in rank order, over their number."""
-        trained = [p for p in self._parameters if p.requires_grad]
+        trained = [p for p in self.__tensors.parameters.values() if p.requires_grad]
         for dtype in dict.fromkeys(p.dtype for p in trained):
             alike = [p for p in trained if p.dtype == dtype]
             parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in alike]
@@ -63,42 +63,41 @@ class Program(base.Program):
 
     async def export(self, folder: Path) -> None:
         """Writes rank 0's `state_dict` of each module, as NAME.pt."""
-        for name, module in self._having(torch.nn.Module).items() if self.ctx.rank == 0 else ():
+        for name, module in self.__having(torch.nn.Module).items() if self.ctx.rank == 0 else ():
             if state := module.state_dict():
                 torch.save(
                     {key: value.clone() for key, value in state.items()}, folder / f"{name}.pt"
                 )
 
-    def _having(self, kind: Any) -> dict[str, Any]:
+    def __having(self, kind: Any) -> dict[str, Any]:
         """Attributes of this kind, and such items of those that are lists or dicts."""
         found = {}
         for name, value in vars(self).items():
             if isinstance(value, kind):
                 found[name] = value
-            elif isinstance(value, dict | list | tuple) and name != "_parameters":
+            elif isinstance(value, dict | list | tuple):
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 found |= {f"{name}.{key}": it for key, it in items if isinstance(it, kind)}
         return found
 
-    def _keep(self) -> None:
-        for keeper in self._keepers:
+    def __keep(self) -> None:
+        for keeper in self.__keepers:
             keeper.keep()
 
-    def _keep_state_around_calls(self) -> None:
+    def __keep_state_around_calls(self, random_state: RandomState) -> None:
         """Whatever `export` or the constructor drew from torch's generator is undone."""
-        random_state = self._keepers[-1]
 
         async def step() -> None:
-            if not self._started[0]:
+            if not self.__started[0]:
                 raise InputError(f"{type(self).__name__}.init must call super().init()")
             random_state.restore()
             await own["step"]()
-            self._keep()
+            self.__keep()
 
         async def init() -> None:
             if (pending := own["init"]()) is not None:
                 await pending
-            self._keep()
+            self.__keep()
 
         def kept(method: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: Any) -> Any:
@@ -106,7 +105,7 @@ class Program(base.Program):
                 try:
                     return method(*args)
                 finally:
-                    self._keep()
+                    self.__keep()
 
             return call
 

@@ -170,10 +170,17 @@ def _number(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else None
 
 
+def _json_names(key: Any) -> list[str]:
+    """What JSON makes of a key: one name, or none if it leaves that out."""
+    return list(json.loads(json.dumps({key: None}, skipkeys=True)))
+
+
 def _overlay(built: Any, saved: Any) -> Any:
     """The saved values, in the types that `build` made. What JSON cannot hold stays as built."""
     if type(built) is dict and isinstance(saved, dict):
-        return built | {key: _overlay(built.get(key), it) for key, it in saved.items()}
+        keys = {name: key for key in built for name in _json_names(key)}
+        found = ((keys.get(name, name), it) for name, it in saved.items())
+        return built | {key: _overlay(built.get(key), it) for key, it in found}
     if type(built) in (list, tuple) and isinstance(saved, list) and len(built) == len(saved):
         return type(built)(map(_overlay, built, saved))
     if torch.is_tensor(built):

@@ -26,7 +26,7 @@ from meshd.worker.messages import Snapshot
 from meshd.worker.stepper import CompiledStepper, Stepper
 
 _FINISHED = "the program has finished, and takes no more tasks"
-_INITS = RUNTIME_COUNTERS.index("inits")
+INITS = RUNTIME_COUNTERS.index("inits")
 
 
 class Device:
@@ -117,12 +117,12 @@ class Device:
         state, gauges = self.state, self.state.gauges
         if self.stepper and self.stepper.parked:
             raise InputError("init cannot run while a step is parked; finish that step first")
-        if any(node.counters[_INITS] for node in nodes):  # a second init gets a fresh view too
+        if any(node.counters[INITS] for node in nodes):  # a second init gets a fresh view too
             np.frombuffer(state.view, np.uint8, state.layout.size_bytes)[:] = 0
             self._ctx._step = gauges.words[STEP] = 0
             state.finished = False
         await self._call_optional("init")
-        gauges.counters[_INITS] += 1
+        gauges.counters[INITS] += 1
         return R_NONE
 
     async def run_to(self, stepper: Stepper, limit: int, abandoned: Callable[[], bool]) -> int:

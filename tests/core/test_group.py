@@ -8,7 +8,7 @@ import pytest
 
 from meshd.core import actions, events
 from meshd.core.group import Group
-from meshd.core.journal import Origin
+from meshd.core.origin import Origin
 from meshd.errors import Error
 from meshd.mailbox.tickets import OP_COMMIT, OP_TASK, Status
 from meshd.mailbox.view import Array
