@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from glob import escape, glob
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -42,12 +43,12 @@ def _complete_program(context: click.Context, param: click.Parameter, start: str
     return [*(name for name in catalog() if name.startswith(start)), *folders]
 
 
-_socket = click.option(
-    "--socket", metavar="PATH", expose_value=False, callback=_remember,
+_socket = partial(
+    click.option, "--socket", metavar="PATH", expose_value=False, callback=_remember,
     help="The daemon's socket. [default: $MESHD_SOCKET, else a private one]",
 )  # fmt: skip
-_json = click.option(
-    "--json", is_flag=True, expose_value=False, callback=_remember,
+_json = partial(
+    click.option, "--json", is_flag=True, expose_value=False, callback=_remember,
     help="Print one JSON value on stdout, and nothing else there.",
 )  # fmt: skip
 program_argument = click.argument("program", shell_complete=_complete_program)
@@ -106,8 +107,8 @@ class Between(click.FloatRange):
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="meshd", message="meshd %(version)s")
-@_socket
-@_json
+@_socket()
+@_json()
 def meshd() -> None:
     """Run device programs and data-parallel training without the hardware.
 
@@ -118,9 +119,13 @@ def meshd() -> None:
     """
 
 
-def subcommand(*examples: str) -> Callable[[Callable[..., Any]], click.Command]:
+def subcommand(
+    *examples: str, socket: bool = True, json: bool = True
+) -> Callable[[Callable[..., Any]], click.Command]:
+    """Every command takes --socket and --json, but its help shows only those that it heeds."""
+    shared = _all(_socket(hidden=not socket), _json(hidden=not json))
     epilog = "\b\nFor example:\n" + "\n".join(f"  {example}" for example in examples)
-    return lambda function: meshd.command(epilog=epilog)(_all(_socket, _json)(function))
+    return lambda function: meshd.command(epilog=epilog)(shared(function))
 
 
 def connect() -> "Client":

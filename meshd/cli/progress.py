@@ -9,14 +9,14 @@ from rich.table import Column
 
 from meshd.cli.show import metrics_text
 from meshd.core.status import State
-from meshd.daemon.host import Host
+from meshd.daemon.driver import Driver
 from meshd.text import name_ranks, printable
 
 _REFRESH_S = 0.15
 
 
-async def show_progress(host: Host) -> None:
-    status = host.status()
+async def show_progress(driver: Driver) -> None:
+    status = driver.status()
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
@@ -33,7 +33,7 @@ async def show_progress(host: Host) -> None:
     task = bar.add_task(status.name, total=status.steps, completed=status.step, steps="", news="")
     with bar:
         while True:
-            status = host.status()
+            status = driver.status()
             if status.waiting_for:
                 news = f"waiting for {name_ranks(status.waiting_for)}"
             else:

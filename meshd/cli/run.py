@@ -17,7 +17,7 @@ from meshd.core.status import State
 from meshd.daemon.chaos import Chaos
 from meshd.daemon.child import Child
 from meshd.daemon.disk import make_folder
-from meshd.daemon.host import Host
+from meshd.daemon.driver import Driver
 from meshd.daemon.roster import PARTING_S
 from meshd.daemon.service import Daemon, Options, open_daemon
 from meshd.errors import Error, InputError
@@ -90,13 +90,13 @@ class Run:
 
     async def _run(self, daemon: Daemon) -> int:
         name = (await daemon.load(self.wish, checkpoints=self.checkpoints, unattended=True)).name
-        host = daemon.host(name)
-        chaos = None if self.chaos_seed is None else Chaos(host, self.chaos_seed, _say_chaos)
+        driver = daemon.driver(name)
+        chaos = None if self.chaos_seed is None else Chaos(driver, self.chaos_seed, _say_chaos)
         async with trio.open_nursery() as nursery:
             if sys.stderr.isatty():
                 from meshd.cli.progress import show_progress
 
-                nursery.start_soon(show_progress, host)
+                nursery.start_soon(show_progress, driver)
             if chaos:
                 chaos.kill()
                 nursery.start_soon(chaos.run)
@@ -104,18 +104,18 @@ class Run:
             nursery.cancel_scope.cancel()
         status = await daemon.wait(name)  # again, since a last blow may have landed meanwhile
 
-        error = host.group.error
+        error = driver.group.error
         if self.out and not error:
             try:
                 await daemon.export(name, self.out.absolute())
                 plot_metrics(self.out)
             except Error as failure:
                 error = failure
-        host.crew.read_output()
+        driver.crew.read_output()
         result: Result = msgspec.to_builtins(status)
         lines = [group_text(result, with_error=False)]
         if not self.as_json and not error:
-            lines += await _first_array(daemon, host)
+            lines += await _first_array(daemon, driver)
         if chaos:
             result["chaos"] = {
                 "seed": self.chaos_seed,
@@ -134,11 +134,11 @@ def _say_chaos(text: str) -> None:
     say(f"chaos: {text}", sys.stderr)
 
 
-async def _first_array(daemon: Daemon, host: Host) -> list[str]:
+async def _first_array(daemon: Daemon, driver: Driver) -> list[str]:
     """A program's first array is usually its result, so show it if it is short."""
-    arrays = host.crew.arrays.get(0)
+    arrays = driver.crew.arrays.get(0)
     if not arrays or arrays[0].size_bytes > _SHOWN_ARRAY_BYTES:
         return []
-    copy = await daemon.get(host.group.spec.name, arrays[0].name, 0)
+    copy = await daemon.get(driver.group.spec.name, arrays[0].name, 0)
     text = array_text(arrays[0].name, copy.dtype, copy.shape, bytes(copy.values))
     return [f"  {line}" for line in text.split("\n")]

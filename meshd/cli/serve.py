@@ -16,7 +16,7 @@ from meshd.control import methods, tcp
 from meshd.control.address import SocketPath, socket_path
 from meshd.control.dispatch import Desk
 from meshd.control.server import Server, claim
-from meshd.control.text_port import TextPort
+from meshd.control.text_port.server import TextPort
 from meshd.daemon.disk import make_folder
 from meshd.daemon.log import Log
 from meshd.daemon.service import Options, open_daemon

@@ -83,7 +83,7 @@ class Sim:
             "steps": search.judge.steps,
             "digest": calm.digest,
             "metrics": {n: c.last_value for s in calm.final[:1] for n, c in s.curves.items()},
-            "step_s": step_s if self.pace and step_s else None,
+            "step_s": step_s if self.pace and step_s and self.hosts == 1 else None,
         }
         show(result, self._text(result, spec.name, subject.has_step), self.as_json)
         return 1 if report.findings else 0

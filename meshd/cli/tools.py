@@ -25,6 +25,7 @@ from meshd.errors import InputError
 @subcommand(
     "meshd run train -n 2 --steps 20000",
     "meshd run ./mine -n 4 --set lr=0.01 --checkpoints saved --out results",
+    socket=False,
 )
 @program_options
 @click.option("--out", type=Path, metavar="DIR", help="Write the results here.")
@@ -50,6 +51,7 @@ def run(
     "meshd sim train -n 3",
     "meshd sim ./mine -n 3 --seed 17 --trace timeline.json",
     "meshd sim train -n 256 --steps 20 --seed 0 --faults none --step-ms 2 --latency-us 50",
+    socket=False,
 )
 @program_argument
 @click.option("-n", type=int, default=1, metavar="N", help="Members, 1 to 256. [default: 1]")
@@ -78,6 +80,8 @@ def sim(
     """Look for bugs: run a program under simulated faults, drawn from seeds."""
     if seeds is not None and seed is not None:
         raise InputError("give --seeds to search, or --seed to replay one, but not both")
+    if (hosts or 1) > 1 and bandwidth_gbps is not None:
+        raise InputError("--bandwidth-gbps is for one host's links, so leave it or --hosts out")
     from meshd.cli.sim import Sim
     from meshd.program.spec import Wish
 
@@ -102,7 +106,7 @@ def sim(
     ).main()
 
 
-@subcommand("meshd serve --state meshd.json --http 127.0.0.1:7780")
+@subcommand("meshd serve --state meshd.json --http 127.0.0.1:7780", json=False)
 @click.option(
     "--programs", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     metavar="DIR", help="A folder of program folders, to add to the catalog.",
@@ -172,7 +176,7 @@ def _need_cluster_extra(module: str) -> None:
         )
 
 
-@subcommand("meshd certs cluster-tls")
+@subcommand("meshd certs cluster-tls", socket=False)
 @click.argument("folder", metavar="DIR", type=Path)
 def certs(folder: Path) -> None:
     """Make the certificates that `serve --tls DIR` needs."""
@@ -184,7 +188,7 @@ def certs(folder: Path) -> None:
     report({"files": files}, f"wrote {', '.join(files)}\n{hint}")
 
 
-@subcommand("meshd top")
+@subcommand("meshd top", json=False)
 def top() -> None:
     """Watch the daemon's groups, and start, stop or reset them."""
     connect().status()  # if there is no daemon, say so in a plain line
@@ -195,7 +199,7 @@ def top() -> None:
     Top(chosen("socket")).run()
 
 
-@subcommand("meshd new mine")
+@subcommand("meshd new mine", socket=False)
 @click.argument("name", type=Path)
 @click.option("--c", "compiled", is_flag=True, help="Write it in C.")
 def new(name: Path, compiled: bool) -> None:
@@ -208,7 +212,7 @@ def new(name: Path, compiled: bool) -> None:
     report({"files": files}, f"wrote {', '.join(files)}\n{hint}")
 
 
-@subcommand('eval "$(meshd completion bash)"')
+@subcommand('eval "$(meshd completion bash)"', socket=False, json=False)
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
     """Print the script that completes commands, programs and groups in a shell."""

@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from meshd.cluster import mirror
 from meshd.cluster.crossing import Crossing
+from meshd.cluster.desk import ClusterDesk
 from meshd.cluster.directory import Directory
-from meshd.cluster.front import Front
 from meshd.cluster.images import Images
 from meshd.cluster.lead import Lead
 from meshd.cluster.network import SILENCE_S, Network
 from meshd.cluster.outpost import Outpost
 from meshd.cluster.peers import Deposed, Peers
 from meshd.cluster.readings import Readings
-from meshd.cluster.records import GroupRecord, HostRecord, View, place
+from meshd.cluster.records import Census, GroupRecord, HostRecord, place
 from meshd.cluster.server import Server
 from meshd.cluster.store import EtcdAway, Store
 from meshd.daemon.log import Log
@@ -73,7 +73,7 @@ class Cluster:
         self.crossings: dict[str, Crossing] = {}  # by the epoch's
         self.readings = Readings(self)
         self.parting = False
-        self.desk = Front(self, daemon)
+        self.desk = ClusterDesk(self, daemon)
         self.founding = trio.Lock()  # held from writing a record that names us until we lead
         self._site = site
         self._numbers = itertools.count()
@@ -90,13 +90,13 @@ class Cluster:
     @property
     def _groups_folder(self) -> Path:
         """One for each cluster, so that joining a wrong etcd clears nothing away."""
-        return self._site.folder / "groups" / self.directory.view.cluster[:64]
+        return self._site.folder / "groups" / self.directory.census.cluster[:64]
 
     def folder_of(self, group_id: str) -> Path:
         return self._groups_folder / Path(group_id).name
 
     def lead_of(self, name: str) -> Lead | None:
-        record = self.directory.view.groups.get(name)
+        record = self.directory.census.groups.get(name)
         lead = self.leads.get(record.id) if record else None
         return lead if lead and record and lead.record.term == record.term else None
 
@@ -120,12 +120,12 @@ class Cluster:
     async def _follow(self) -> None:
         before = None
         while True:
-            if (view := self.directory.view) is before or not view.revision:
+            if (census := self.directory.census) is before or not census.revision:
                 await self.directory.changed()
                 continue
             for lead in list(self.leads.values()):
-                lead.follow(view)
-            terms = {record.id: record.term for record in view.groups.values()}
+                lead.follow(census)
+            terms = {record.id: record.term for record in census.groups.values()}
             held = (path.name for path in self._groups_folder.glob("*"))
             gone = {
                 *(held if before is None else (r.id for r in before.groups.values()))
@@ -140,8 +140,8 @@ class Cluster:
                 self.nursery.start_soon(self._discard, group_id)
             while len(self._terms) > _REMEMBERED_GROUPS:
                 del self._terms[next(iter(self._terms))]
-            self.peers.close(but=view.hosts.values())
-            before = view
+            self.peers.close(but=census.hosts.values())
+            before = census
 
     async def _discard(self, group_id: str) -> None:
         if lead := self.leads.get(group_id):
@@ -153,23 +153,23 @@ class Cluster:
         me = self._site.me.holder
         while not self.parting:
             async with self.founding:
-                view = self.directory.view
-                ours = [r for r in view.groups.values() if view.passes_to(r) == me]
+                census = self.directory.census
+                ours = [r for r in census.groups.values() if census.passes_to(r) == me]
                 for record in (record for record in ours if record.id not in self.leads):
                     if not self.directory.settling:
                         with suppress(EtcdAway):
-                            await self._succeed(view, record)
-            if view is self.directory.view:
+                            await self._succeed(census, record)
+            if census is self.directory.census:
                 unled = any(record.id not in self.leads for record in ours)
                 await self.directory.changed(_RETRY_S if unled else SILENCE_S)
 
-    async def _succeed(self, view: View, old: GroupRecord) -> None:
+    async def _succeed(self, census: Census, old: GroupRecord) -> None:
         """As its deputy, or as a leader that has restarted with its files."""
         me = self._site.me.holder
-        placement = place(old.placement, self.name, view.fit_for(old.build))
+        placement = place(old.placement, self.name, census.fit_for(old.build))
         deputy = old.deputy if old.leader == me else None
         record = replace(old, term=old.term + 1, leader=me, deputy=deputy, placement=placement)
-        if await self.directory.change(view, old.name, record):
+        if await self.directory.change(census, old.name, record):
             self.log.log(old.name, f"taking over from host {old.leader.name}")
             await self.start_lead(record, loading=False)
 
@@ -182,13 +182,13 @@ class Cluster:
 
         async with self.copying:  # the old leader's last copy is in, or will be refused
             lead = self.leads[record.id] = Lead(self, record, loading=loading)
-        lead.follow(self.directory.view)
+        lead.follow(self.directory.census)
         self.nursery.start_soon(run)
         self.nursery.start_soon(self.readings.keep_fresh, lead)
         return lead
 
     def check_term(self, group_id: str, term: int) -> None:
-        records = self.directory.view.groups.values()
+        records = self.directory.census.groups.values()
         known = [record.term for record in records if record.id == group_id]
         self._terms[group_id] = max(term, self._terms.get(group_id, 0), *known)
         if term < self._terms[group_id]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import trio
 
 from meshd.cluster.network import Unreachable
-from meshd.cluster.wire import Wire
+from meshd.cluster.tls import TlsSocket
 
 
 @contextmanager
@@ -18,53 +18,53 @@ def as_unreachable(who: str) -> Iterator[None]:
 
 
 class TlsConnection:
-    def __init__(self, wire: Wire, who: str) -> None:
-        self.wire: Wire | None = wire  # until it is closed, or a courier has it
+    def __init__(self, tls: TlsSocket, who: str) -> None:
+        self.tls: TlsSocket | None = tls  # until it is closed, or a courier has it
         self._who = who
 
-    def _own(self) -> Wire:
-        if not self.wire:
+    def _own(self) -> TlsSocket:
+        if not self.tls:
             raise ConnectionError("the connection is closed")
-        return self.wire
+        return self.tls
 
     @property
     def idle(self) -> bool:
         with suppress(OSError):
-            (wire := self._own()).fill()
-            wire.decrypt()
-            return not wire.frames
+            (tls := self._own()).fill()
+            tls.decrypt()
+            return not tls.frames
         return False
 
     async def shake_hands(self) -> None:
-        wire = self._own()
-        while not wire.shake_hands():
-            await self._flush(wire)
-            await trio.lowlevel.wait_readable(wire.socket)
-            wire.fill()
-        await self._flush(wire)
-        wire.decrypt()
+        tls = self._own()
+        while not tls.shake_hands():
+            await self._flush(tls)
+            await trio.lowlevel.wait_readable(tls.socket)
+            tls.fill()
+        await self._flush(tls)
+        tls.decrypt()
 
-    async def _flush(self, wire: Wire) -> None:
-        while not wire.flush():
-            await trio.lowlevel.wait_writable(wire.socket)
+    async def _flush(self, tls: TlsSocket) -> None:
+        while not tls.flush():
+            await trio.lowlevel.wait_writable(tls.socket)
 
     async def send(self, frame: bytes) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
         with as_unreachable(self._who):
-            (wire := self._own()).push(frame)
-            await self._flush(wire)
+            (tls := self._own()).push(frame)
+            await self._flush(tls)
 
     async def receive(self) -> bytes:
         await trio.lowlevel.checkpoint_if_cancelled()
         with as_unreachable(self._who):
-            while not (wire := self._own()).frames:
-                await trio.lowlevel.wait_readable(wire.socket)
-                wire.fill()
-                wire.decrypt()
-            return bytes(wire.frames.popleft())
+            while not (tls := self._own()).frames:
+                await trio.lowlevel.wait_readable(tls.socket)
+                tls.fill()
+                tls.decrypt()
+            return bytes(tls.frames.popleft())
 
     def close(self) -> None:
-        wire, self.wire = self.wire, None
-        if wire:
-            trio.lowlevel.notify_closing(wire.socket)
-            wire.socket.close()
+        tls, self.tls = self.tls, None
+        if tls:
+            trio.lowlevel.notify_closing(tls.socket)
+            tls.socket.close()

@@ -11,13 +11,13 @@ import trio
 
 from meshd.cluster.connection import TlsConnection
 from meshd.cluster.network import Connection
-from meshd.cluster.wire import Wire
+from meshd.cluster.tls import TlsSocket
 from meshd.relay.frames import Carrier
 
 
 @dataclass
 class _Route:
-    wire: Wire
+    tls: TlsSocket
     ranks: Collection[int]
     ended: trio.Event = field(default_factory=trio.Event)
     blocked: bool = False
@@ -39,8 +39,8 @@ class ThreadCourier:
         self._thread.start()
 
     async def use(self, connection: Connection, ranks: Collection[int]) -> None:
-        if isinstance(connection, TlsConnection) and connection.wire and not self._closing:
-            route, connection.wire = _Route(connection.wire, ranks), None
+        if isinstance(connection, TlsConnection) and connection.tls and not self._closing:
+            route, connection.tls = _Route(connection.tls, ranks), None
             self._new.put(route)
             os.eventfd_write(self._wake_fd, 1)
             await route.ended.wait()
@@ -70,29 +70,29 @@ class ThreadCourier:
             route = self._new.get()
             for fd in [fd for fd, old in self._routes.items() if old.ranks == route.ranks]:
                 self._drop(fd)
-            self._routes[fd := route.wire.socket.fileno()] = route
+            self._routes[fd := route.tls.socket.fileno()] = route
             self._poll.register(fd, select.POLLIN)
             self._tend(fd, self._carrier.recent(), read=True)
 
     def _tend(self, fd: int, frames: list[bytes], *, read: bool) -> None:
         route = self._routes[fd]
-        wire = route.wire
+        tls = route.tls
         try:
             for frame in frames:
-                wire.push(frame)
-            if (frames or route.blocked) and route.blocked == wire.flush():
+                tls.push(frame)
+            if (frames or route.blocked) and route.blocked == tls.flush():
                 route.blocked = not route.blocked
                 self._poll.modify(fd, select.POLLIN | select.POLLOUT * route.blocked)
             if read:
-                wire.fill()
-                wire.decrypt()
+                tls.fill()
+                tls.decrypt()
         except OSError:
             self._drop(fd)
-        while wire.frames:
-            self._carrier.accept(wire.frames.popleft(), route.ranks)
+        while tls.frames:
+            self._carrier.accept(tls.frames.popleft(), route.ranks)
 
     def _drop(self, fd: int) -> None:
         route = self._routes.pop(fd)
         self._poll.unregister(fd)
-        route.wire.socket.close()
+        route.tls.socket.close()
         self._trio.run_sync_soon(route.ended.set)

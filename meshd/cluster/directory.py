@@ -1,4 +1,4 @@
-"""This host's membership, and its view of the cluster."""
+"""This host's membership, and its census of the cluster."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import msgspec
 import trio
 
 from meshd.cluster.network import Unreachable
-from meshd.cluster.records import VERSION, GroupRecord, HostRecord, View
+from meshd.cluster.records import VERSION, Census, GroupRecord, HostRecord
 from meshd.cluster.store import EtcdAway, Store, Value
 from meshd.errors import Error
 
@@ -25,7 +25,7 @@ _PREFIX, _ID, _HOSTS, _GROUPS = "/meshd/", "/meshd/id", "/meshd/hosts/", "/meshd
 class Directory:
     def __init__(self, store: Store, me: HostRecord, boot: str, log: Callable[[str], None]) -> None:
         self.me = me
-        self.view = View()
+        self.census = Census()
         self.trouble: str | None = "etcd has not been reached yet"
         self._store = store
         self._boot = boot
@@ -42,10 +42,10 @@ class Directory:
             while True:
                 with suppress(EtcdAway):
                     await self.refresh()
-                    before = self.view
+                    before = self.census
                     await self._store.await_change(_PREFIX, before.revision)
                     await self.refresh()
-                    if self.view is not before:
+                    if self.census is not before:
                         continue
                 await trio.sleep(_RETRY_S)
 
@@ -61,8 +61,8 @@ class Directory:
         with trio.move_on_after(timeout_s):
             await self._changed.wait()
 
-    async def refresh(self) -> View:
-        known = self.view
+    async def refresh(self) -> Census:
+        known = self.census
         revision, values = await self._store.read(_PREFIX)
         if _ID not in values and not known.cluster:
             await self._store.swap(_ID, 0, self._boot.encode())
@@ -73,10 +73,10 @@ class Directory:
                 "etcd has lost what it held, or is another one; bring back the right one, or "
                 "restart the daemons to begin afresh"
             )
-        if revision > self.view.revision:
+        if revision > self.census.revision:
             hosts, groups = _parse(values, _HOSTS, HostRecord), _parse(values, _GROUPS, GroupRecord)
-            before = self.view
-            self.view = View(
+            before = self.census
+            self.census = Census(
                 revision, cluster, hosts, groups, {k: v.revision for k, v in values.items()}
             )
             self._announce(before)
@@ -85,7 +85,7 @@ class Directory:
                     scope.cancel()
             self._changed.set()
             self._changed = trio.Event()
-        return self.view
+        return self.census
 
     @property
     def in_doubt(self) -> bool:
@@ -98,7 +98,7 @@ class Directory:
         does not yet take the others for gone."""
         return trio.current_time() < self._joined_s + _SETTLE_S
 
-    async def doubt(self) -> None:
+    async def refresh_if_in_doubt(self) -> None:
         """A host that has been paused or cut off looks again before it answers anybody."""
         if self.in_doubt:
             with suppress(EtcdAway):
@@ -107,7 +107,7 @@ class Directory:
     @contextmanager
     def relying_on(self, name: str) -> Iterator[HostRecord]:
         """The block ends with Unreachable if the host leaves the cluster."""
-        if host := self.view.hosts.get(name):
+        if host := self.census.hosts.get(name):
             with trio.CancelScope() as scope:
                 self._relying[scope] = host
                 try:
@@ -117,10 +117,10 @@ class Directory:
                     del self._relying[scope]
         raise Unreachable(f"host {name} has left the cluster")
 
-    def _announce(self, before: View) -> None:
-        for name in sorted(before.hosts.keys() - self.view.hosts.keys()):
+    def _announce(self, before: Census) -> None:
+        for name in sorted(before.hosts.keys() - self.census.hosts.keys()):
             self._log(f"host {name} has left")
-        for name, host in self.view.hosts.items():
+        for name, host in self.census.hosts.items():
             if before.hosts.get(name) != host:
                 differences = "; ".join(host.build.differences(self.me.build))
                 warning = f", but shares no group with this one: its {differences}"
@@ -128,10 +128,10 @@ class Directory:
 
     # Writing.
 
-    async def change(self, view: View, name: str, record: GroupRecord | None) -> bool:
-        """Write or delete a group's record, unless it has changed since `view`."""
+    async def change(self, census: Census, name: str, record: GroupRecord | None) -> bool:
+        """Write or delete a group's record, unless it has changed since `census`."""
         key, data = _GROUPS + name, msgspec.json.encode(record) if record else None
-        done = await self._store.swap(key, view.revisions.get(key, 0), data)
+        done = await self._store.swap(key, census.revisions.get(key, 0), data)
         await self.refresh()
         return done
 
@@ -155,12 +155,12 @@ class Directory:
             await trio.sleep(_RETRY_S if self.trouble else _RENEW_S)
 
     async def _join(self) -> bool:
-        view, holder = await self.refresh(), self.me.holder
-        if holder.name in view.hosts and not view.has(holder):
+        census, holder = await self.refresh(), self.me.holder
+        if holder.name in census.hosts and not census.has(holder):
             return False
         key, lease = _HOSTS + holder.name, await self._store.grant(LEASE_S)
         data = msgspec.json.encode(self.me)
-        if await self._store.swap(key, view.revisions.get(key, 0), data, lease):
+        if await self._store.swap(key, census.revisions.get(key, 0), data, lease):
             self._lease, self._joined_s = lease, trio.current_time()
             await self.refresh()
         return bool(self._lease)

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from meshd.cluster import certs
 from meshd.cluster.cluster import Site
 from meshd.cluster.etcd import Etcd
-from meshd.cluster.records import VERSION, Build, Holder, HostRecord
+from meshd.cluster.records import VERSION, Build, HostId, HostRecord
 from meshd.cluster.tcp import TcpNetwork
 from meshd.control import tcp
 from meshd.daemon import disk
@@ -64,7 +64,7 @@ async def open_site(flags: Flags, state: Path | None) -> AsyncIterator[Site]:
             disk_id = _claim(folder, boot, stack)
         else:
             folder, disk_id = stack.enter_context(open_scratch()), boot
-        me = HostRecord(Holder(flags.host, disk_id), address, _build(), VERSION)
+        me = HostRecord(HostId(flags.host, disk_id), address, _build(), VERSION)
         network = TcpNetwork(listener, server, client)
         yield Site(me, boot, folder, store, network, Machine() if state else _Transient())
 

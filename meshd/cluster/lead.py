@@ -10,11 +10,11 @@ import trio
 from msgspec.structs import replace
 
 from meshd.cluster import messages
-from meshd.cluster.command import LeadCrew
+from meshd.cluster.lead_crew import LeadCrew
 from meshd.cluster.mirror import STATE, Mirror
 from meshd.cluster.network import SILENCE_S, Unreachable
 from meshd.cluster.peers import Deposed
-from meshd.cluster.records import GroupRecord, Holder, View, place
+from meshd.cluster.records import Census, GroupRecord, HostId, place
 from meshd.cluster.store import EtcdAway
 from meshd.control.dispatch import Desk
 from meshd.core.actions import Action
@@ -48,7 +48,7 @@ class Lead:
         self._folder = cluster.folder_of(record.id)
         self._scope = trio.CancelScope()
         self._callers: list[trio.CancelScope] = []
-        self._mirrors: dict[Holder, Mirror] = {}
+        self._mirrors: dict[HostId, Mirror] = {}
         self._mirroring = trio.Lock()
         self._shunned: dict[str, float] = {}  # hosts that etcd hears and we do not, until when
         self._nudged = trio.Event()
@@ -103,8 +103,8 @@ class Lead:
 
     # The record.
 
-    def follow(self, view: View) -> None:
-        record = view.groups.get(self.record.name)
+    def follow(self, census: Census) -> None:
+        record = census.groups.get(self.record.name)
         if not record or (record.id, record.term) != (self.record.id, self.record.term):
             return self.end()
         if self.record.deputy and not record.deputy:
@@ -123,38 +123,38 @@ class Lead:
         self._nudged.set()
         self._nudged = trio.Event()
 
-    def _others(self, view: View) -> list[str]:
-        now_s, fit = trio.current_time(), view.fit_for(self.record.build)
+    def _others(self, census: Census) -> list[str]:
+        now_s, fit = trio.current_time(), census.fit_for(self.record.build)
         return [h for h in fit if h != self.cluster.name and self._shunned.get(h, 0) <= now_s]
 
-    async def _change(self, view: View, record: GroupRecord | None) -> bool:
-        """`view` must be the one that `follow` has just been given."""
+    async def _change(self, census: Census, record: GroupRecord | None) -> bool:
+        """`census` must be the one that `follow` has just been given."""
         directory = self.cluster.directory
-        done = await directory.change(view, self.record.name, record)
-        self.follow(directory.view)
+        done = await directory.change(census, self.record.name, record)
+        self.follow(directory.census)
         return done
 
-    def _current(self) -> View:
-        view = self.cluster.directory.view
-        if view.groups.get(self.record.name) != self.record:
-            self.follow(view)
-        return view
+    def _current(self) -> Census:
+        census = self.cluster.directory.census
+        if census.groups.get(self.record.name) != self.record:
+            self.follow(census)
+        return census
 
     async def _keep_ranks_placed(self) -> None:
         while self.desk:
-            view, nudged, wait_s = self._current(), self._nudged, math.inf
+            census, nudged, wait_s = self._current(), self._nudged, math.inf
             await trio.lowlevel.checkpoint_if_cancelled()
-            hosts = [] if self.together else self._others(view)
+            hosts = [] if self.together else self._others(census)
             placement = place(self.record.placement, self.cluster.name, hosts)
             try:
                 if not self.loading and not self.desk.seats():  # its load failed, or was cut short
-                    await self._change(view, None)
-                elif placement == self.record.placement or not view.has(self.record.leader):
+                    await self._change(census, None)
+                elif placement == self.record.placement or not census.has(self.record.leader):
                     pass
                 elif self.cluster.directory.settling and not self.together:
                     wait_s = _RETRY_S
                 else:
-                    await self._change(view, replace(self.record, placement=placement))
+                    await self._change(census, replace(self.record, placement=placement))
             except EtcdAway:
                 wait_s = _RETRY_S
             with trio.move_on_after(wait_s):
@@ -168,8 +168,8 @@ class Lead:
 
     async def _keep_a_deputy(self) -> None:
         while True:
-            view, nudged = self._current(), self._nudged
-            if not view.has(self.record.deputy) and (self.record.deputy or self._others(view)):
+            census, nudged = self._current(), self._nudged
+            if not census.has(self.record.deputy) and (self.record.deputy or self._others(census)):
                 with suppress(Error):
                     await self.replicate()
             with trio.move_on_after(math.inf if self.record.deputy else _SHUNNED_S):
@@ -181,9 +181,9 @@ class Lead:
         with trio.move_on_after(SECOND_HOST_S):
             async with self._mirroring:
                 while True:
-                    view = self._current()
+                    census = self._current()
                     await trio.lowlevel.checkpoint_if_cancelled()
-                    deputy = self._choose_deputy(view)
+                    deputy = self._choose_deputy(census)
                     try:
                         if await self._hand_to(deputy):
                             return
@@ -200,13 +200,13 @@ class Lead:
                     await trio.sleep(_RETRY_S)
         raise Error(f"no second host holds it: {reason}")
 
-    def _choose_deputy(self, view: View) -> Holder | None:
+    def _choose_deputy(self, census: Census) -> HostId | None:
         """One that is out of reach is still better than none: then nothing is acknowledged."""
-        fit = [name for name in view.fit_for(self.record.build) if name != self.cluster.name]
-        holders = [view.hosts[name].holder for name in self._others(view) or fit]
+        fit = [name for name in census.fit_for(self.record.build) if name != self.cluster.name]
+        holders = [census.hosts[name].holder for name in self._others(census) or fit]
         return self.record.deputy if self.record.deputy in holders else next(iter(holders), None)
 
-    async def _hand_to(self, deputy: Holder | None) -> bool:
+    async def _hand_to(self, deputy: HostId | None) -> bool:
         """A new deputy is named only once it has everything."""
         if deputy:
             record, peers = self.record, self.cluster.peers
@@ -214,17 +214,17 @@ class Lead:
             async def send(names: list[str], changed: messages.Files) -> bool:
                 return bool(
                     await peers.call(
-                        deputy.name, messages.Hold(record.id, record.term, deputy, names, changed)
+                        deputy.name, messages.Copy(record.id, record.term, deputy, names, changed)
                     )
                 )
 
             mirror = self._mirrors.get(deputy) or Mirror(self._folder, self.cluster.machine)
             self._mirrors = {deputy: mirror}
             await mirror.update(send)
-        view = self._current()
+        census = self._current()
         await trio.lowlevel.checkpoint_if_cancelled()
         return deputy == self.record.deputy or await self._change(
-            view, replace(self.record, deputy=deputy)
+            census, replace(self.record, deputy=deputy)
         )
 
 

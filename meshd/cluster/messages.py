@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from meshd.cluster.records import Holder
+from meshd.cluster.records import HostId
 from meshd.core import actions, events
 from meshd.mailbox.view import Array
 from meshd.program.spec import Spec
@@ -36,12 +36,12 @@ class GetView(Message, frozen=True):
     group: str
 
 
-class Hold(Message, frozen=True):
+class Copy(Message, frozen=True):
     """To a deputy: make your copy of the group's folder have exactly `names`."""
 
     group_id: str
     term: int
-    deputy: Holder
+    deputy: HostId
     names: list[str]
     changed: Files
 
@@ -70,7 +70,7 @@ class OpenRounds(Message, frozen=True):
     host: str
 
 
-Call = Ask | GetImage | GetView | Hold
+Call = Ask | GetImage | GetView | Copy
 Opening = Call | OpenLine | OpenRounds
 
 

@@ -65,12 +65,12 @@ class Mirror:
         }
 
 
-async def hold(folder: Path, order: messages.Hold, machine: Machine) -> bool:
+async def receive(folder: Path, order: messages.Copy, machine: Machine) -> bool:
     """The deputy's end. False, with nothing changed, if it lacks a file that it was not sent."""
-    return await machine.offload(partial(_hold, folder, order, machine))
+    return await machine.offload(partial(_receive, folder, order, machine))
 
 
-def _hold(folder: Path, order: messages.Hold, machine: Machine) -> bool:
+def _receive(folder: Path, order: messages.Copy, machine: Machine) -> bool:
     try:
         have = {str(path.relative_to(folder)) for path in _paths(folder)}
         if not set(order.names) <= have | order.changed.keys():

@@ -29,9 +29,9 @@ class Readings:
     def view_of(self, name: str) -> ViewCopy | None:
         if (lead := self._cluster.lead_of(name)) and lead.desk:
             for seat in lead.desk.seats():
-                seat.host.views.has_readers = True
+                seat.driver.views.has_readers = True
             return lead.desk.daemon.view_of(name)
-        record = self._cluster.directory.view.groups.get(name)
+        record = self._cluster.directory.census.groups.get(name)
         copy = self._copies.get(record.id) if record else None
         if isinstance(copy, str):
             raise InputError(copy)
@@ -41,7 +41,7 @@ class Readings:
         """A copy that cannot be had stays as it was."""
         cluster = self._cluster
         for name in sorted(set(names)):
-            if (record := cluster.directory.view.groups.get(name)) and not cluster.lead_of(name):
+            if (record := cluster.directory.census.groups.get(name)) and not cluster.lead_of(name):
                 with suppress(Error), trio.move_on_after(LEASE_S):
                     await self._fetch(record)
 

@@ -23,7 +23,7 @@ class Build(Struct, frozen=True):
         ]
 
 
-class Holder(Struct, frozen=True):
+class HostId(Struct, frozen=True):
     """A host with its files. One that restarts without --state is another holder."""
 
     name: str
@@ -31,7 +31,7 @@ class Holder(Struct, frozen=True):
 
 
 class HostRecord(Struct, frozen=True):
-    holder: Holder
+    holder: HostId
     address: str
     build: Build
     version: int
@@ -41,15 +41,15 @@ class GroupRecord(Struct, frozen=True):
     name: str
     id: str  # tells it from earlier groups of that name
     term: int  # rises with each new leader
-    leader: Holder
-    deputy: Holder | None  # has all that was ever acknowledged
+    leader: HostId
+    deputy: HostId | None  # has all that was ever acknowledged
     placement: tuple[str, ...]  # each rank's host
     build: Build
     version: int
 
 
 @dataclass(frozen=True)
-class View:
+class Census:
     """etcd's contents at one revision."""
 
     revision: int = 0
@@ -58,7 +58,7 @@ class View:
     groups: dict[str, GroupRecord] = field(default_factory=dict)
     revisions: dict[str, int] = field(default_factory=dict)  # by key
 
-    def has(self, holder: Holder | None) -> bool:
+    def has(self, holder: HostId | None) -> bool:
         return any(host.holder == holder for host in self.hosts.values())
 
     def members_by_host(self) -> Counter[str]:
@@ -70,7 +70,7 @@ class View:
         alike = (name for name, host in self.hosts.items() if host.build == build)
         return sorted(alike, key=lambda name: (busy[name], name))
 
-    def passes_to(self, group: GroupRecord) -> Holder | None:
+    def passes_to(self, group: GroupRecord) -> HostId | None:
         """Who should lead it."""
         fit = [self.hosts[name].holder for name in self.fit_for(group.build)]
         return next((holder for holder in (group.leader, group.deputy) if holder in fit), None)

@@ -102,19 +102,19 @@ class Server:
                 return await self._cluster.machine.offload(
                     lambda: files.pack_program(Path(spec.image))
                 )
-            case messages.Hold():
+            case messages.Copy():
                 return await self._take_copy(call)
 
-    async def _take_copy(self, call: messages.Hold) -> bool:
+    async def _take_copy(self, call: messages.Copy) -> bool:
         async with self._cluster.copying:
             if (
-                not self._cluster.directory.view.revision
+                not self._cluster.directory.census.revision
                 or call.deputy != self._cluster.directory.me.holder
             ):
                 raise Error(f"host {self._cluster.name} has restarted, and is yet to join")
             self._cluster.check_term(call.group_id, call.term)
             if lead := self._cluster.leads.get(call.group_id):
                 raise (Deposed() if lead.record.term >= call.term else Error("it is standing down"))
-            return await mirror.hold(
+            return await mirror.receive(
                 self._cluster.folder_of(call.group_id), call, self._cluster.machine
             )

@@ -10,7 +10,7 @@ import trio
 from meshd.cluster.connection import TlsConnection, as_unreachable
 from meshd.cluster.courier import ThreadCourier
 from meshd.cluster.network import CONNECT_S, Connection, Unreachable
-from meshd.cluster.wire import Wire
+from meshd.cluster.tls import TlsSocket
 from meshd.control.tcp import split
 from meshd.relay.frames import Carrier
 
@@ -27,7 +27,9 @@ class TcpNetwork:
         async def greet(stream: trio.SocketStream) -> None:
             with suppress(Unreachable), as_unreachable("a peer"):
                 sock = socket.socket(fileno=stream.socket.detach())
-                connection = TlsConnection(Wire(sock, self._server, server_side=True), "a peer")
+                connection = TlsConnection(
+                    TlsSocket(sock, self._server, server_side=True), "a peer"
+                )
                 try:
                     await self._admit(connection)
                     await handle(connection)
@@ -51,7 +53,7 @@ class TcpNetwork:
         with as_unreachable(address), trio.fail_after(CONNECT_S):
             stream = await trio.open_tcp_stream(*split(address, "--advertise"))
             sock = socket.socket(fileno=stream.socket.detach())
-            connection = TlsConnection(Wire(sock, self._client, server_side=False), address)
+            connection = TlsConnection(TlsSocket(sock, self._client, server_side=False), address)
             try:
                 await connection.shake_hands()
             except BaseException:

@@ -110,7 +110,7 @@ class Desk:
             case methods.Logs(name, count, after):
                 lines, position = await self.log.read(name, count, after)
                 if name is not None and not lines and name != "meshd":
-                    daemon.host(name)  # a misspelt name is an error, not an empty log
+                    daemon.driver(name)  # a misspelt name is an error, not an empty log
                 return {"lines": _plain(lines), "next": position}
         return dict(_plain(await self._status_after(call, running)))
 
@@ -118,7 +118,7 @@ class Desk:
         daemon = self.daemon
         match call:
             case methods.Status(str(name)):
-                return daemon.host(name).status()
+                return daemon.driver(name).status()
             case methods.Load():
                 return await daemon.load(wish_of(call), running=running)
             case methods.Wait(name):

@@ -32,7 +32,7 @@ class _Groups(Collector):
         self._desk = desk
 
     def collect(self) -> Iterator[Metric]:
-        groups = [seat.host.status() for seat in self._desk.seats()]
+        groups = [seat.driver.status() for seat in self._desk.seats()]
         members = [((g.name, str(m.rank)), g, m) for g in groups for m in g.members]
 
         def family(kind: Any, name: str, meaning: str, labels: str, rows: Any) -> Metric:
@@ -74,7 +74,7 @@ class _Groups(Collector):
             "meshd_task_latency_seconds", "From a client's task to its result.", labels=["group"]
         )
         for seat in self._desk.seats():
-            name = seat.host.group.spec.name
+            name = seat.driver.group.spec.name
             buckets = zip(
                 [*map(str, BOUNDS_S), "+Inf"], accumulate(seat.latencies.counts), strict=True
             )
@@ -96,7 +96,7 @@ async def serve(desk: Desk, listener: socket.socket) -> None:
             return (
                 200,
                 b"application/json",
-                msgspec.json.encode({"groups": [seat.host.status() for seat in desk.seats()]}),
+                msgspec.json.encode({"groups": [seat.driver.status() for seat in desk.seats()]}),
             )
         if path == "/metrics":
             return 200, b"text/plain; version=0.0.4; charset=utf-8", generate_latest(registry)

@@ -144,7 +144,7 @@ class Abort:
     error: Error
 
 
-Request = Task | Advance | Export
-Command = Await | Forget | Switch | Request
+Errand = Task | Advance | Export
+Command = Await | Forget | Switch | Errand
 Report = Ready | LaunchFailed | Completed | Exited | Babbled
 Event = Command | Report | Sampled | Saved | Abort

@@ -75,7 +75,7 @@ class Group:
             try:
                 self._dispatch(event, now_s)
             except Error as error:
-                if isinstance(event, events.Switch | events.Request):
+                if isinstance(event, events.Switch | events.Errand):
                     self._actions.append(Reply(event.call, error))
                 else:
                     self._fail(error)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import trio
 
 from meshd.core.status import State
-from meshd.daemon.host import Host
+from meshd.daemon.driver import Driver
 
 _GAP_S = (0.05, 0.5)
 _PAUSE_S = (0.02, 0.3)  # on both sides of a round's bound
@@ -19,10 +19,10 @@ _LOOK_S = 0.02
 class Chaos:
     """The seed fixes the sequence of blows. Which steps they land on depends on timing."""
 
-    def __init__(self, host: Host, seed: int, say: Callable[[str], None]) -> None:
+    def __init__(self, driver: Driver, seed: int, say: Callable[[str], None]) -> None:
         self.kills = 0
         self.pauses = 0
-        self._host = host
+        self._host = driver
         self._random = random.Random(seed)
         self._say = say
 

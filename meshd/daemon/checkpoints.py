@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import xxhash
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meshd.core.commits import Commit
 from meshd.core.events import Saved
@@ -21,6 +22,7 @@ from meshd.daemon.machine import Machine
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.region import write_from
 from meshd.mailbox.view import Array
+from meshd.program.catalog import SHIPPED
 from meshd.program.settings import flatten
 from meshd.program.spec import Spec
 from meshd.worker.messages import Snapshot
@@ -110,7 +112,7 @@ class Checkpoints:
         """Read the newest sound checkpoint into buffer 0."""
         for path in reversed(list(self._kept)):
             try:
-                return self._read(path, buffers)
+                return self._read(path, buffers, warn)
             except (Error, MemoryError):
                 raise
             except Exception as error:  # zipfile and numpy raise a dozen kinds for a damaged file
@@ -120,7 +122,7 @@ class Checkpoints:
                 buffers.close()
         return None
 
-    def _read(self, path: Path, buffers: Buffers) -> Commit:
+    def _read(self, path: Path, buffers: Buffers, warn: Callable[[str], None]) -> Commit:
         import numpy as np
 
         with zipfile.ZipFile(path) as archive:
@@ -131,7 +133,7 @@ class Checkpoints:
                 return array.reshape(-1).view(np.uint8).data
 
             contents = _parse(bytes(read(_CONTENTS)), path)
-            snapshots = self._fit(contents, path)
+            snapshots = self._fit(self._modernised(contents, warn), path)
             regions = [buffers.make(0, rank, s.view_bytes) for rank, s in enumerate(snapshots)]
             for rank, snapshot in enumerate(snapshots):
                 for array in snapshot.arrays:
@@ -140,6 +142,16 @@ class Checkpoints:
                         raise ValueError(f"array {array.name!r} does not match its checksum")
                     write_from(regions[rank].fd, data, array.offset)
         return Commit(0, contents.tasks, snapshots)
+
+    def _modernised(self, old: _Contents, warn: Callable[[str], None]) -> _Contents:
+        """A shipped program changes with meshd, and its user cannot put the old one back."""
+        spec = self._spec
+        if Path(spec.source).parent != SHIPPED or old.files == spec.files:
+            return old
+        if old.program == spec.manifest.name:
+            warn(f"another meshd's {old.program} wrote the checkpoint, so later bits may differ")
+        new = {k: v for k, v in flatten(spec.settings).items() if k not in spec.given}
+        return replace(old, files=spec.files, settings=new | flatten(old.settings))
 
     def _fit(self, old: _Contents, path: Path) -> tuple[Snapshot, ...]:
         """The snapshots for our members, unless the checkpoint belongs to another run."""

@@ -11,7 +11,7 @@ from msgspec import msgpack
 
 from meshd.core import events
 from meshd.core.status import State
-from meshd.daemon.host import Facilities, Host
+from meshd.daemon.driver import Driver, Facilities
 from meshd.errors import Error, InputError
 from meshd.mailbox.tickets import OP_READINGS
 from meshd.mailbox.view import MAX_COPY_BYTES, ViewCopy
@@ -20,9 +20,9 @@ from meshd.text import name_bytes
 _SUPPLY_S = 0.1  # how often a running group is given the views that it reads
 
 
-def _wants_readings(host: Host) -> bool:
-    group = host.group
-    over = host.closed or group.state in (State.DONE, State.FAILED)
+def _wants_readings(driver: Driver) -> bool:
+    group = driver.group
+    over = driver.closed or group.state in (State.DONE, State.FAILED)
     return (
         bool(group.spec.manifest.reads)
         and not over
@@ -33,39 +33,39 @@ def _wants_readings(host: Host) -> bool:
 class Readings:
     def __init__(self, shared: Facilities) -> None:
         self._shared = shared
-        self._supplied: WeakKeyDictionary[Host, dict[str, ViewCopy]] = WeakKeyDictionary()
-        self._followed: set[Host] = set()
+        self._supplied: WeakKeyDictionary[Driver, dict[str, ViewCopy]] = WeakKeyDictionary()
+        self._followed: set[Driver] = set()
 
-    def follow(self, hosts: Collection[Host]) -> None:
+    def follow(self, drivers: Collection[Driver]) -> None:
         """These are now all the groups that there are."""
-        read = {name for host in hosts for name in host.group.spec.manifest.reads}
-        for host in hosts:
-            host.views.has_readers = host.group.spec.name in read
-            if host not in self._followed and _wants_readings(host):
-                self._followed.add(host)
-                self._shared.nursery.start_soon(self._keep_supplied, host)
+        read = {name for driver in drivers for name in driver.group.spec.manifest.reads}
+        for driver in drivers:
+            driver.views.has_readers = driver.group.spec.name in read
+            if driver not in self._followed and _wants_readings(driver):
+                self._followed.add(driver)
+                self._shared.nursery.start_soon(self._keep_supplied, driver)
 
-    async def supply(self, host: Host) -> None:
-        if not host.group.has_step or not _wants_readings(host):
+    async def supply(self, driver: Driver) -> None:
+        if not driver.group.has_step or not _wants_readings(driver):
             return
-        names = host.group.spec.manifest.reads
+        names = driver.group.spec.manifest.reads
         copies = {name: copy for name in names if (copy := self._shared.look_up(name))}
         if sum(len(copy.data) for copy in copies.values()) > MAX_COPY_BYTES:
             raise InputError(f"`reads` may cover at most {name_bytes(MAX_COPY_BYTES)} of views")
-        if copies != self._supplied.get(host):
-            await host.ask(lambda call: events.Task(call, OP_READINGS, 0, msgpack.encode(copies)))
-            self._supplied[host] = copies
+        if copies != self._supplied.get(driver):
+            await driver.ask(lambda call: events.Task(call, OP_READINGS, 0, msgpack.encode(copies)))
+            self._supplied[driver] = copies
 
-    async def _keep_supplied(self, host: Host) -> None:
+    async def _keep_supplied(self, driver: Driver) -> None:
         complaint = None
-        while _wants_readings(host):
+        while _wants_readings(driver):
             try:
-                if host.group.state is State.RUNNING:
-                    await self.supply(host)
+                if driver.group.state is State.RUNNING:
+                    await self.supply(driver)
                     complaint = None
             except Error as error:
-                if complaint != (complaint := str(error)) and _wants_readings(host):
+                if complaint != (complaint := str(error)) and _wants_readings(driver):
                     text = f"going on with old readings: {error}"
-                    self._shared.reporter.log(host.group.spec.name, text)
+                    self._shared.reporter.log(driver.group.spec.name, text)
             await trio.sleep(_SUPPLY_S)
-        self._followed.remove(host)
+        self._followed.remove(driver)

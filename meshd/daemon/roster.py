@@ -1,6 +1,6 @@
 """The daemon's groups by name: loading, replacing and unloading them, and recording that on disk.
 
-A reset, an upgrade and a rollback all put a new host in the old one's seat. So a successor that
+A reset, an upgrade and a rollback all put a new driver in the old one's seat. So a successor that
 cannot start has touched nothing, and its predecessor simply goes on.
 """
 
@@ -21,7 +21,7 @@ from meshd.core.journal import Progress
 from meshd.core.origin import Origin
 from meshd.daemon.buffers import Buffers
 from meshd.daemon.checkpoints import Checkpoints
-from meshd.daemon.host import Facilities, Host, unloaded
+from meshd.daemon.driver import Driver, Facilities, unloaded
 from meshd.daemon.latency import Latencies
 from meshd.daemon.readings import Readings
 from meshd.daemon.state_file import Record, StateFile
@@ -37,8 +37,8 @@ PARTING_S = 5.0  # how long groups get to reach a hold and save it, when the dae
 class Seat:
     """What stays the same from a group's load to its unload."""
 
-    slot: int
-    host: Host
+    number: int
+    driver: Driver
     previous: Spec | None = None
     recorded: bool = False  # its load has been acknowledged
     stranded: bool = False  # it has checkpoints that this daemon could not open
@@ -49,17 +49,17 @@ class Seat:
 
     async def hold(self) -> None:
         if self.held_running is None:
-            self.held_running = self.host.group.running
+            self.held_running = self.driver.group.running
         with trio.CancelScope() as self.holding:
-            await self.host.ask(lambda call: events.Switch(call, False))
+            await self.driver.ask(lambda call: events.Switch(call, False))
             return
-        raise Error(f"{self.host.group.spec.name} was reset before it came to a hold")
+        raise Error(f"{self.driver.group.spec.name} was reset before it came to a hold")
 
     async def release(self) -> None:
         running, self.held_running = self.held_running, None
         if running:
             with suppress(Error):
-                await self.host.ask(lambda call: events.Switch(call, True))
+                await self.driver.ask(lambda call: events.Switch(call, True))
 
 
 def no_such_group(name: str, known: Iterable[str]) -> Error:
@@ -72,8 +72,8 @@ def name_taken(name: str) -> Error:
 
 
 def _changeable(seat: Seat) -> Spec:
-    spec = seat.host.group.spec
-    if seat.host.closed:
+    spec = seat.driver.group.spec
+    if seat.driver.closed:
         raise unloaded(spec.name)
     if not seat.recorded:
         raise InputError(f"{spec.name} is still loading; wait, or unload it", Code.WRONG_STATE)
@@ -83,7 +83,7 @@ def _changeable(seat: Seat) -> Spec:
 class Roster:
     def __init__(self, shared: Facilities, state: StateFile | None) -> None:
         self.seats: dict[str, Seat] = {}
-        self.state = state
+        self.state_file = state
         self.readings = Readings(shared)
         self._shared = shared
         self._offload = shared.machine.offload
@@ -116,8 +116,8 @@ class Roster:
                 raise Error(f"the daemon holds {MAX_GROUPS} groups; unload one", Code.BUSY)
             record = Record(spec, running, Progress())
             seat = self._seat(self._resume(record, checkpoints, unattended))
-            await seat.host.reach(Milestone.LOADED)
-            if checkpoints and not seat.host.group.has_step:
+            await seat.driver.reach(Milestone.LOADED)
+            if checkpoints and not seat.driver.group.has_step:
                 raise InputError(
                     f"--checkpoints needs a step program, and {spec.manifest.name} has no `step`"
                 )
@@ -137,13 +137,15 @@ class Roster:
         except Error as error:
             origin = Origin(progress=record.progress)
             group = Group(record.spec, origin, running=record.running, unattended=False)
-            host = Host(group, Buffers(self._shared.budget), None, self._shared)
-            host.feed([events.Abort(error)])
-            seat = self._seat(host)
+            driver = Driver(group, Buffers(self._shared.budget), None, self._shared)
+            driver.feed([events.Abort(error)])
+            seat = self._seat(driver)
             seat.stranded = True
         seat.previous, seat.recorded = record.previous, True
 
-    def _resume(self, record: Record, folder: Path | None = None, unattended: bool = False) -> Host:
+    def _resume(
+        self, record: Record, folder: Path | None = None, unattended: bool = False
+    ) -> Driver:
         spec, log = record.spec, self._shared.reporter.log
 
         def origin(buffers: Buffers, checkpoints: Checkpoints | None) -> Origin:
@@ -166,30 +168,30 @@ class Roster:
         running: bool,
         folder: Path | None = None,
         unattended: bool = False,
-    ) -> Host:
-        folder = self.state.checkpoints_of(spec) if self.state else folder
+    ) -> Driver:
+        folder = self.state_file.checkpoints_of(spec) if self.state_file else folder
         buffers = Buffers(self._shared.budget)
         checkpoints = Checkpoints(folder, spec, self._shared.machine) if folder else None
         try:
             gap_s = self._shared.machine.checkpoint_gap_s
             start = replace(origin(buffers, checkpoints), checkpoint_gap_s=gap_s)
             group = Group(spec, start, running=running, unattended=unattended)
-            return Host(group, buffers, checkpoints, self._shared)
+            return Driver(group, buffers, checkpoints, self._shared)
         except BaseException:
             buffers.close()
             if checkpoints:
                 checkpoints.close()
             raise
 
-    def _seat(self, host: Host) -> Seat:
-        taken = {seat.slot for seat in self.seats.values()}
-        slot = next(slot for slot in itertools.count() if slot not in taken)
-        seat = self.seats[host.group.spec.name] = Seat(slot, host)
+    def _seat(self, driver: Driver) -> Seat:
+        taken = {seat.number for seat in self.seats.values()}
+        number = next(number for number in itertools.count() if number not in taken)
+        seat = self.seats[driver.group.spec.name] = Seat(number, driver)
         self._note_readers()
         return seat
 
     def _note_readers(self) -> None:
-        self.readings.follow([seat.host for seat in self.seats.values()])
+        self.readings.follow([seat.driver for seat in self.seats.values()])
 
     async def unload(self, name: str) -> None:
         seat = self.seat(name)
@@ -200,20 +202,20 @@ class Roster:
             seat.recorded = was_recorded
             raise
         await self._vacate(seat)
-        self._discard(seat.host.group.spec)
+        self._discard(seat.driver.group.spec)
         self._discard(seat.previous)
 
     async def _vacate(self, seat: Seat) -> None:
-        if self.seats.get(name := seat.host.group.spec.name) is seat:
+        if self.seats.get(name := seat.driver.group.spec.name) is seat:
             del self.seats[name]
         self._note_readers()
-        await seat.host.close()
+        await seat.driver.close()
 
     def _discard(self, spec: Spec | None, *, keep_image: bool = False) -> None:
         if spec and not keep_image:
             shutil.rmtree(spec.image, ignore_errors=True)
-        if spec and self.state:
-            shutil.rmtree(self.state.checkpoints_of(spec), ignore_errors=True)
+        if spec and self.state_file:
+            shutil.rmtree(self.state_file.checkpoints_of(spec), ignore_errors=True)
 
     # Replacing.
 
@@ -249,7 +251,7 @@ class Roster:
     async def _succeed(
         self, seat: Seat, spec: Spec, *, may_keep: bool, previous: Spec | None = None
     ) -> bool:
-        old, new = seat.host, None
+        old, new = seat.driver, None
         was, now = old.group.spec.manifest, spec.manifest
         may_keep &= (was.view_abi, was.view_bytes) == (now.view_abi, now.view_bytes)
         try:
@@ -271,7 +273,7 @@ class Roster:
             raise
         if seat.held_running is None:
             seat.held_running = old.group.running
-        seat.host, seat.previous, seat.stranded = new, previous or seat.previous, False
+        seat.driver, seat.previous, seat.stranded = new, previous or seat.previous, False
         self._note_readers()
         await old.close(InputError(f"{spec.name} was reset or upgraded", Code.WRONG_STATE))
         try:
@@ -281,7 +283,7 @@ class Roster:
             await seat.release()
         return kept
 
-    async def _launch_successor(self, old: Host, spec: Spec, *, keep: bool) -> Host:
+    async def _launch_successor(self, old: Driver, spec: Spec, *, keep: bool) -> Driver:
         """Returns it stopped, with its first commit on disk."""
         counters = tuple(member.counters for member in old.status().members)
 
@@ -313,14 +315,16 @@ class Roster:
     # The state file.
 
     async def _sync_image(self, spec: Spec) -> None:
-        if self.state:
-            await self._offload(partial(self.state.sync_image, spec))
+        if self.state_file:
+            await self._offload(partial(self.state_file.sync_image, spec))
 
     async def persist(self, after: str | None = None) -> None:
-        if self.state is None or self.state.imported:  # theirs stays until all of it is loaded
+        if (
+            self.state_file is None or self.state_file.imported
+        ):  # theirs stays until all of it is loaded
             return
         try:
-            await self.state.write(self._records)
+            await self.state_file.write(self._records)
         except Error as error:
             raise Error(
                 f"{after}, but a crash would undo that: {error}" if after else error
@@ -329,9 +333,9 @@ class Roster:
     def _records(self) -> list[Record]:
         return [
             Record(
-                seat.host.group.spec,
-                seat.host.group.running if seat.held_running is None else seat.held_running,
-                seat.host.group.progress,
+                seat.driver.group.spec,
+                seat.driver.group.running if seat.held_running is None else seat.held_running,
+                seat.driver.group.progress,
                 seat.previous,
             )
             for seat in self.seats.values()
@@ -341,7 +345,7 @@ class Roster:
     async def part(self) -> None:
         """Refuse further requests, and leave the next daemon as little as possible to redo."""
         self._parting = True
-        if self.state is None:
+        if self.state_file is None:
             return
 
         async def hold(seat: Seat) -> None:

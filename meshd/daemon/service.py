@@ -14,7 +14,7 @@ from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
 from meshd.daemon.child import Child
 from meshd.daemon.disk import make_folder
-from meshd.daemon.host import Facilities, Host, Reporter
+from meshd.daemon.driver import Driver, Facilities, Reporter
 from meshd.daemon.machine import Machine
 from meshd.daemon.roster import Roster
 from meshd.daemon.spares import Spares
@@ -77,21 +77,21 @@ class Daemon:
         if not options.spares:
             nursery.start_soon(self.spares.keep_warm)
 
-    def host(self, name: str) -> Host:
-        return self.roster.seat(name).host
+    def driver(self, name: str) -> Driver:
+        return self.roster.seat(name).driver
 
     def statuses(self) -> list[GroupStatus]:
-        return [seat.host.status() for seat in self.roster.seats.values()]
+        return [seat.driver.status() for seat in self.roster.seats.values()]
 
-    async def _steady(self, name: str) -> Host:
+    async def _steady(self, name: str) -> Driver:
         """Requests wait for a group that is being loaded, brought back or replaced."""
         seat = self.roster.seat(name)
         if seat.changing.locked():
             async with seat.changing:
                 pass
-        if seat.host.group.state is State.STARTING:
-            await seat.host.reach(Milestone.LOADED)
-        return seat.host
+        if seat.driver.group.state is State.STARTING:
+            await seat.driver.reach(Milestone.LOADED)
+        return seat.driver
 
     # Lifecycle.
 
@@ -109,11 +109,11 @@ class Daemon:
         )
         self.spares.refill()
         if not supply_first:
-            return seat.host.status()
+            return seat.driver.status()
         try:
             return await self.switch(spec.name, True)
         except InputError:
-            if not seat.host.closed:
+            if not seat.driver.closed:
                 await self.roster.unload(spec.name)
             raise
 
@@ -132,7 +132,7 @@ class Daemon:
     async def reset(self, name: str) -> GroupStatus:
         await self.roster.reset(seat := self.roster.seat(name))
         self.spares.refill()
-        return seat.host.status()
+        return seat.driver.status()
 
     async def upgrade(
         self, name: str, program: str | None, cwd: Path, source: str | None = None
@@ -149,79 +149,79 @@ class Daemon:
             ) from None
         kept = await self.roster.upgrade(seat, replace(spec, source=source or spec.source))
         self.spares.refill()
-        return seat.host.status(), kept
+        return seat.driver.status(), kept
 
     async def rollback(self, name: str) -> tuple[GroupStatus, bool]:
         await self._readable(name)
         kept = await self.roster.upgrade(seat := self.roster.seat(name), None)
         self.spares.refill()
-        return seat.host.status(), kept
+        return seat.driver.status(), kept
 
     async def wait(self, name: str) -> GroupStatus:
         seat = self.roster.seat(name)
         while True:
-            host = seat.host
+            driver = seat.driver
             try:
-                await host.reach(Milestone.ENDED)
+                await driver.reach(Milestone.ENDED)
             except InputError:
-                if seat.host is host:
+                if seat.driver is driver:
                     raise
             else:
-                return await self._acknowledge(host)
+                return await self._acknowledge(driver)
 
     async def switch(self, name: str, running: bool) -> GroupStatus:
-        host = await self._steady(name)
+        driver = await self._steady(name)
         if running:
-            await self.roster.readings.supply(host)
-        await host.ask(lambda call: events.Switch(call, running))
-        return await self._acknowledge(host)
+            await self.roster.readings.supply(driver)
+        await driver.ask(lambda call: events.Switch(call, running))
+        return await self._acknowledge(driver)
 
-    async def _acknowledge(self, host: Host) -> GroupStatus:
-        status = host.status()
+    async def _acknowledge(self, driver: Driver) -> GroupStatus:
+        status = driver.status()
         await self.roster.persist(after=f"{status.name} is {status.state} at step {status.step}")
         return status
 
     # Work.
 
     async def advance(self, name: str, steps: int) -> GroupStatus:
-        host = await self._steady(name)
-        await self.roster.readings.supply(host)
-        await host.ask(lambda call: events.Advance(call, steps))
-        return await self._acknowledge(host)
+        driver = await self._steady(name)
+        await self.roster.readings.supply(driver)
+        await driver.ask(lambda call: events.Advance(call, steps))
+        return await self._acknowledge(driver)
 
     async def task(self, name: str, op: int, arg: int, data: bytes | None = None) -> TaskResult:
         began_s, seat = trio.current_time(), self.roster.seat(name)
-        host = await self._steady(name)
-        await self.roster.readings.supply(host)
-        result = await host.ask(lambda call: events.Task(call, op, arg, data), brief=data is None)
-        if host.group.has_step:
+        driver = await self._steady(name)
+        await self.roster.readings.supply(driver)
+        result = await driver.ask(lambda call: events.Task(call, op, arg, data), brief=data is None)
+        if driver.group.has_step:
             await self.roster.persist(after="the task took effect")
         seat.latencies.add(trio.current_time() - began_s)
         return result or TaskResult(0, 0)
 
     async def export(self, name: str, folder: Path) -> None:
-        host = await self._steady(name)
+        driver = await self._steady(name)
         make_folder(folder)
-        await host.ask(lambda call: events.Export(call, str(folder)))
+        await driver.ask(lambda call: events.Export(call, str(folder)))
 
     async def get(self, name: str, array: str, rank: int) -> ArrayCopy:
-        host = await self._readable(name)
-        await host.reach(Milestone.FRESH)
-        return host.views.get(array, rank)
+        driver = await self._readable(name)
+        await driver.reach(Milestone.FRESH)
+        return driver.views.get(array, rank)
 
     async def peek(self, name: str, offset: int, length: int, rank: int) -> bytearray:
-        host = self.host(name)
-        if host.group.state is State.STARTING:
-            host = await self._readable(name)
-        return host.views.peek(offset, length, rank)
+        driver = self.driver(name)
+        if driver.group.state is State.STARTING:
+            driver = await self._readable(name)
+        return driver.views.peek(offset, length, rank)
 
-    async def _readable(self, name: str) -> Host:
+    async def _readable(self, name: str) -> Driver:
         """Unlike `_steady`, this also gives a group that has failed to start."""
         with suppress(Error):
             await self._steady(name)
-        return self.host(name)
+        return self.driver(name)
 
     def view_of(self, name: str) -> ViewCopy | None:
         """For other groups' `reads`."""
         seat = self.roster.seats.get(name)
-        return seat.host.views.copy() if seat and not seat.host.closed else None
+        return seat.driver.views.copy() if seat and not seat.driver.closed else None

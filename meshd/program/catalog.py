@@ -48,7 +48,7 @@ def describe(extra: Path | None = None) -> list[dict[str, object]]:
             manifest = read_manifest(folder)
             entry |= {
                 "description": manifest.description,
-                "settings": {"seed": 0} | manifest.config,
+                "settings": manifest.defaults,
             }
         except InputError as error:
             entry |= {"description": "", "settings": {}, "error": str(error)}

@@ -27,7 +27,7 @@ _ARRAY_NAME = re.compile(r"[^\W][\w./ -]{0,199}")
 
 
 @dataclass
-class State:
+class MemberState:
     """A member's state, which the program reaches through `Context` and the worker directly."""
 
     view: mmap
@@ -57,7 +57,7 @@ class Context(Rounds):
     folder: Path
     param: int
 
-    def __init__(self, spec: Spec, rank: int, exchange: Exchange, state: State) -> None:
+    def __init__(self, spec: Spec, rank: int, exchange: Exchange, state: MemberState) -> None:
         super().__init__(exchange, spec.size)
         self.rank = rank
         self.size = spec.size

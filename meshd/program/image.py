@@ -11,11 +11,13 @@ from pathlib import Path
 import xxhash
 
 from meshd.errors import InputError
+from meshd.program.catalog import SHIPPED
 from meshd.text import name_bytes
 
 MAX_IMAGE_BYTES = 256 << 20
 MAX_IMAGE_FILES = 4096
 ABSENT = "absent"  # the digest of what is not there
+KIT_MODULE, KIT_FOLDER = "meshd.programs.kit", "meshd-kit"
 _SCRATCH_PREFIX = "meshd-images-"
 # A subfolder that holds one of these is a virtual environment, or meshd's own output.
 _NOT_PROGRAM = ("pyvenv.cfg", "state.npz", "meshd.lock")
@@ -25,18 +27,29 @@ def capture(source: Path, image: Path) -> dict[str, str]:
     """Copy a program's folder, and return each file's digest by its relative path."""
     digests: dict[str, str] = {}
     total_bytes = 0
-    for path in files_in(source):
+    for path, name in _contents(source):
         total_bytes += path.stat().st_size
         if total_bytes > MAX_IMAGE_BYTES or len(digests) == MAX_IMAGE_FILES:
             raise InputError(
                 f"{source} holds more than {MAX_IMAGE_FILES} files or {name_bytes(MAX_IMAGE_BYTES)}"
                 "; keep data elsewhere, and name it in a setting"
             )
-        copy = image / path.relative_to(source)
+        copy = image / name
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
-        digests[_printable(path.relative_to(source))] = digest_of(copy)
+        digests[_printable(name)] = digest_of(copy)
     return digests
+
+
+def _contents(source: Path) -> Iterator[tuple[Path, Path]]:
+    """A program that uses the kit takes it along, so its image runs the same in any later meshd."""
+    uses_kit = False
+    for path in files_in(source):
+        yield path, path.relative_to(source)
+        uses_kit |= path.suffix == ".py" and KIT_MODULE.encode() in path.read_bytes()
+    if uses_kit and not (source / KIT_FOLDER).exists():
+        for path in files_in(kit := SHIPPED / "kit"):
+            yield path, KIT_FOLDER / path.relative_to(kit)
 
 
 def files_in(root: Path) -> Iterator[Path]:

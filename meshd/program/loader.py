@@ -8,6 +8,7 @@ from types import ModuleType
 
 from meshd.errors import InputError
 from meshd.program.base import Program
+from meshd.program.image import KIT_FOLDER, KIT_MODULE
 
 _libraries: set[str] = set()  # the modules that are known to be no image's
 
@@ -23,6 +24,17 @@ def take_modules(image: str) -> dict[str, ModuleType]:
     return taken
 
 
+def _import_package(name: str, file: Path) -> ModuleType:
+    """As a package, so that `from .sibling import ...` works too."""
+    spec = spec_from_file_location(name, file, submodule_search_locations=[str(file.parent)])
+    if spec is None or spec.loader is None:
+        raise InputError(f"{file} cannot be imported")
+    module = sys.modules[name] = module_from_spec(spec)
+    _libraries.discard(name)
+    spec.loader.exec_module(module)
+    return module
+
+
 def load_class(image: str, source: str) -> type[Program]:
     """The one subclass of `Program` in the image's `program.py`. Errors name `source`.
 
@@ -34,17 +46,13 @@ def load_class(image: str, source: str) -> type[Program]:
 
         return load_compiled(image, source)
     shown = Path(source, "program.py")
-    spec = spec_from_file_location(  # as a package, so that `from .sibling import ...` works too
-        "program", Path(image, "program.py"), submodule_search_locations=[image]
-    )
-    if spec is None or spec.loader is None:
-        raise InputError(f"{shown} cannot be imported")
     if image not in sys.path:
         sys.path.insert(0, image)
     take_modules(image)
-    module = sys.modules["program"] = module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        if (kit := Path(image, KIT_FOLDER, "__init__.py")).exists():
+            _import_package(KIT_MODULE, kit)
+        module = _import_package("program", Path(image, "program.py"))
     except SyntaxError as error:
         file = (error.filename or str(shown)).replace(image, source)
         raise InputError(f"{file}, line {error.lineno}: SyntaxError: {error.msg}") from None

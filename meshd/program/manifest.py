@@ -134,6 +134,10 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
                 )
 
     @property
+    def defaults(self) -> dict[str, Any]:
+        return {"seed": 0} | self.config
+
+    @property
     def windows(self) -> list[tuple[int, int]] | None:
         """The offset and size of the request window, then of the response window."""
         if self.request is None:

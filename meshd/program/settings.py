@@ -26,7 +26,7 @@ def resolve(
     manifest: Manifest, config: str | Table | None, assignments: list[str] | Table, cwd: Path
 ) -> tuple[Table, tuple[str, ...]]:
     """The settings, and the dotted keys that the user set."""
-    settings = {"seed": 0} | copy.deepcopy(manifest.config)
+    settings = copy.deepcopy(manifest.defaults)
     given: list[str] = []
     if isinstance(config, str):
         given += _override(settings, read_document(cwd / config), config)

@@ -12,7 +12,7 @@ from meshd.errors import Code, Error
 from meshd.mailbox.tickets import OP_TASK
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
-from meshd.sim.plan import Fault, Kind
+from meshd.sim.plan import Fault, FaultKind
 from meshd.sim.record import Applied, History
 from meshd.sim.world import World
 
@@ -34,7 +34,7 @@ class Clients:
 
     def _image(self) -> Spec:
         """The daemon only keeps an image, and never reads it. So it gets an empty one."""
-        state, number = self._daemon.roster.state, len(self._world.record.fired)
+        state, number = self._daemon.roster.state_file, len(self._world.record.fired)
         folder = (state.images if state else self._machine.folder) / f"image{number}"
         if state:
             folder.mkdir(exist_ok=True)
@@ -60,7 +60,7 @@ class Clients:
                 if task.op != OP_TASK:
                     await daemon.task(name, task.op, task.arg, task.data)
         await daemon.switch(name, False)
-        await daemon.host(name).reach(Milestone.FRESH)
+        await daemon.driver(name).reach(Milestone.FRESH)
         self._conclude()
 
     async def see_through(self) -> None:
@@ -75,7 +75,7 @@ class Clients:
 
     @property
     def _state(self) -> State:
-        return self._daemon.host(self._name).group.state
+        return self._daemon.driver(self._name).group.state
 
     async def _finish(self) -> None:
         if self._spec.manifest.policy is Policy.ON_DEMAND:
@@ -103,20 +103,20 @@ class Clients:
 
     def _conclude(self) -> None:
         if self._machine.alive:
-            self._world.conclude(self._daemon.host(self._name).group)
+            self._world.conclude(self._daemon.driver(self._name).group)
 
     async def _run_errand(self, fault: Fault) -> None:
         daemon, name = self._daemon, self._name
         with suppress(Error):  # a refusal promises nothing
-            if fault.kind is Kind.TASK:
+            if fault.kind is FaultKind.TASK:
                 task = Applied(0, fault.op, fault.arg)
                 done = await daemon.task(name, task.op, task.arg, task.data)
                 if self._machine.alive and self._world.subject.has_step:
                     answer = done.result if done.response is None else done.response
                     self._world.record.acknowledged.append((task._replace(step=done.step), answer))
-            elif fault.kind is Kind.STOP:
+            elif fault.kind is FaultKind.STOP:
                 await daemon.switch(name, False)
-                await trio.sleep(fault.seconds)
+                await trio.sleep(fault.lasts_s)
                 await daemon.switch(name, True)
             elif not await daemon.roster.upgrade(daemon.roster.seat(name), self._image()):
                 self._machine.failed(name, Error(LOST_VIEW))

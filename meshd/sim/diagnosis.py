@@ -19,7 +19,7 @@ _MAX_NAMED = 12
 Rerun = Callable[[Probe], Record]
 
 
-class Cause(StrEnum):
+class FindingKind(StrEnum):
     HIDDEN_STATE = "hidden_state"
     CONSTRUCTOR = "constructor"
     CLOCK = "clock"
@@ -53,22 +53,22 @@ def shrink(judge: Judge, plan: Plan, record: Record) -> tuple[Plan, Record]:
     return plan, record
 
 
-def diagnose(judge: Judge, plan: Plan, record: Record, symptom: Symptom) -> tuple[Cause, str]:
+def diagnose(judge: Judge, plan: Plan, record: Record, symptom: Symptom) -> tuple[FindingKind, str]:
     if symptom.sign is Sign.BROKEN:
-        return Cause.RUNTIME, f"{symptom.text}\nThat is a bug in meshd, not in the program."
+        return FindingKind.RUNTIME, f"{symptom.text}\nThat is a bug in meshd, not in the program."
     if symptom.sign is Sign.CONSTRUCTOR:
-        return Cause.CONSTRUCTOR, (
+        return FindingKind.CONSTRUCTOR, (
             f"the constructor changes state: __init__ wrote to {symptom.text} when the program was "
             "launched again. It runs after every recovery, so set first values in init()."
         )
     if symptom.sign is Sign.REBOUND:
-        return Cause.HIDDEN_STATE, (
+        return FindingKind.HIDDEN_STATE, (
             f"state is kept outside the view: {symptom.text} was an array from ctx.array, and has "
             f"been replaced by a copy.\nChange it in place, as in `{symptom.text} += ...` or "
             f"`{symptom.text}[:] = ...`."
         )
     if symptom.sign is Sign.STUCK and not record.fired:
-        return Cause.STUCK, f"the group does not finish: {symptom.text}"
+        return FindingKind.STUCK, f"the group does not finish: {symptom.text}"
     script = record.history or max((m.history for m, _ in record.seen), key=len, default=())
     script = max(record.answers, key=len, default=script) if not record.final else script
     inquiry = _Inquiry(judge, plan, script)
@@ -101,33 +101,33 @@ class _Inquiry:
             return other.symptom.text if other.symptom else "the run ends differently"
         return other.changed_answer or self._judge.other_difference(other, calm)
 
-    def blame_ambient(self, record: Record) -> tuple[Cause, str] | None:
+    def blame_ambient(self, record: Record) -> tuple[FindingKind, str] | None:
         """Vary nothing; then only the randomness; then only the clock."""
         if effect := self._contrast(self._calmly()):
-            return Cause.NONDETERMINISM, (
+            return FindingKind.NONDETERMINISM, (
                 f"two runs without faults are not the same: {effect}. The program depends on "
                 "something outside its view and settings: the clock through datetime, a library's "
                 "unseeded randomness or global state, or a file. Use ctx.step and ctx.rng()."
             )
         uses = record.uses | self._calm.uses
         if ENTROPY in uses and (effect := self._contrast(self._calmly(entropy=self._plan.entropy))):
-            return Cause.RANDOMNESS, (
+            return FindingKind.RANDOMNESS, (
                 f"the result depends on unseeded randomness, from {_any_of(uses[ENTROPY])}. "
                 f"With other random numbers, {effect}. Draw from ctx.rng() instead."
             )
         for clock in (self._plan.clock, *range(1, CLOCK_TRIALS)) if CLOCK in uses else ():
             if effect := self._contrast(self._calmly(clock=clock)):
-                return Cause.CLOCK, (
+                return FindingKind.CLOCK, (
                     f"the result depends on the clock, read by {_any_of(uses[CLOCK])}. At "
                     f"another time, {effect}. Count with ctx.step instead."
                 )
         return None
 
-    def blame_calm_run(self) -> tuple[Cause, str] | None:
+    def blame_calm_run(self) -> tuple[FindingKind, str] | None:
         if moment := first_divergence(self._calm):
             captures = dict(self._calmly()(Probe(capture={moment[:2]})).captures)
             ours, theirs = captures[moment], captures[moment._replace(rank=0)]
-            return Cause.DIVERGENCE, (
+            return FindingKind.DIVERGENCE, (
                 f"the members diverge in {moment.cause}: between rank {moment.rank} and rank 0, "
                 f"{_spot(_replicated(ours), _replicated(theirs))}. Change it only by values that "
                 "all ranks share, or declare it with local=True."
@@ -135,12 +135,12 @@ class _Inquiry:
         if not (symptom := self._calm.symptom):
             return None
         if symptom.sign is Sign.STUCK:
-            return Cause.STUCK, f"the group does not finish: {symptom.text}"
+            return FindingKind.STUCK, f"the group does not finish: {symptom.text}"
         if isinstance(self._calm.error, OutOfStep):
-            return Cause.MISMATCH, symptom.text
-        return Cause.FAILURE, f"the group fails: {symptom.text}"
+            return FindingKind.MISMATCH, symptom.text
+        return FindingKind.FAILURE, f"the group fails: {symptom.text}"
 
-    def blame_relaunch(self, symptom: Symptom) -> tuple[Cause, str]:
+    def blame_relaunch(self, symptom: Symptom) -> tuple[FindingKind, str]:
         """Compare each member that was constructed anew with one that ran on."""
 
         def rerun(probe: Probe) -> Record:
@@ -152,15 +152,18 @@ class _Inquiry:
         for moment, capture in fresh:
             had = ran_on[moment].outside if moment in ran_on else {}
             if lost := [name for name in had if had[name] != capture.outside.get(name)]:
-                return Cause.HIDDEN_STATE, (
+                return FindingKind.HIDDEN_STATE, (
                     f"state is kept outside the view, in {_any_of(lost)}.\nIt was "
                     f"lost when the program was launched again at step {moment.step}. Beside a run "
                     f"without faults:\n{effect}\nKeep state in a ctx.array, and draw "
                     "from a new ctx.rng() in each step."
                 )
         if symptom.sign is Sign.STUCK:
-            return Cause.STUCK, f"the group does not finish once the faults stop: {symptom.text}"
-        return Cause.RESULT, (
+            return (
+                FindingKind.STUCK,
+                f"the group does not finish once the faults stop: {symptom.text}",
+            )
+        return FindingKind.RESULT, (
             f"a run with faults is not the same as one without: {effect}\nEither the program keeps "
             "state where the simulator cannot see it, in a library or a file, or meshd has a bug."
         )

@@ -6,9 +6,9 @@ from meshd import native
 from meshd.mailbox import tickets
 from meshd.native import CLOSED, DONE, FILLED, MISMATCH, RELEASED, TIMED_OUT
 from meshd.relay.links import ROUND_BOUND_S
+from meshd.sim.links import SimulatedLinks
 from meshd.sim.plan import Point
 from meshd.sim.record import Sign
-from meshd.sim.wires import Wires
 
 if TYPE_CHECKING:
     from meshd.sim.process import Process
@@ -24,11 +24,11 @@ _OP_NAMES = {
 
 
 class Ring:
-    def __init__(self, node: native.Node, process: "Process", wires: Wires) -> None:
+    def __init__(self, node: native.Node, process: "Process", links: SimulatedLinks) -> None:
         self.closed = node.closed
         self._node = node
         self._process = process
-        self._wires = wires
+        self._links = links
         self._held: int | None = None
 
     def take(self) -> tuple[int, int, int, int] | None:
@@ -36,7 +36,7 @@ class Ring:
         while not self.closed():
             if ticket := self._node.claim():
                 number, op, arg, limit = ticket
-                process.world.checks.taken(self._wires, process.rank, number)
+                process.world.checks.taken(self._links, process.rank, number)
                 self._held = number
                 if trace := process.world.trace:
                     is_task = limit == tickets.NO_LIMIT and op != tickets.OP_INIT
@@ -62,11 +62,13 @@ class Ring:
 
 
 class Exchange:
-    def __init__(self, exchange: native.Exchange, process: "Process", wires: Wires) -> None:
+    def __init__(
+        self, exchange: native.Exchange, process: "Process", links: SimulatedLinks
+    ) -> None:
         self.round, self.stamp = exchange.round, exchange.stamp
         self._native = exchange
         self._process = process
-        self._wires = wires
+        self._links = links
         self._timeline = process.world.timeline
         self._deadline_s: float | None = None  # while it sleeps
         self._timer_set = self._listening = False
@@ -79,19 +81,19 @@ class Exchange:
         return self.resume()
 
     def resume(self) -> int:
-        process, wires, act = self._process, self._wires, self._native.act
+        process, links, act = self._process, self._links, self._native.act
         world, rank, traps = process.world, process.rank, process.traps
         while True:
             outcome = act()
             if outcome == TIMED_OUT:
-                if wires.closed:
+                if links.closed:
                     return CLOSED
                 if not self._sleep():
                     return TIMED_OUT
             elif outcome in _POINTS:
                 if traps:
                     process.reach(_POINTS[outcome])
-                wires.notice(rank)
+                links.notice(rank)
                 if world.hesitant and (pause_s := world.hesitation_s()):
                     process.sleep(pause_s)
             elif outcome == MISMATCH:
@@ -126,7 +128,7 @@ class Exchange:
             self._set_timer(ROUND_BOUND_S)
         if not self._listening:
             self._listening = True
-            self._wires.sleepers[self._native.missing()].append(self._look)
+            self._links.sleepers[self._native.missing()].append(self._look)
         if trace := process.world.trace:
             trace.begin(process, "wait", rank=self._native.missing())
         process.wait()
@@ -137,11 +139,11 @@ class Exchange:
     def _look(self) -> None:
         if self._deadline_s is None:
             self._listening = False
-        elif (missing := self._native.missing()) < 0 or self._wires.closed:
+        elif (missing := self._native.missing()) < 0 or self._links.closed:
             self._listening, self._deadline_s = False, None
             self._process.resume()
         else:
-            self._wires.sleepers[missing].append(self._look)
+            self._links.sleepers[missing].append(self._look)
 
     # Nearly every wait ends in time, so one timer serves them all and is moved on when it rings.
 

@@ -17,10 +17,10 @@ from meshd.daemon.machine import Machine, Result
 from meshd.errors import Error
 from meshd.mailbox.region import Budget
 from meshd.program.spec import Spec
-from meshd.sim.plan import Kind, Point
+from meshd.sim.links import SimulatedLinks
+from meshd.sim.plan import FaultKind, Point
 from meshd.sim.process import Process
 from meshd.sim.record import Sign
-from meshd.sim.wires import Wires
 
 if TYPE_CHECKING:
     from meshd.sim.world import World
@@ -53,8 +53,8 @@ class SimulatedMachine(Machine):
 
     def make_links(
         self, spec: Spec, budget: Budget, last_round: int, ranks: Sequence[int]
-    ) -> Wires:
-        return Wires(self._world, spec, budget, last_round, ranks)
+    ) -> SimulatedLinks:
+        return SimulatedLinks(self._world, spec, budget, last_round, ranks)
 
     def witness(self, group: Group, heard: list[Event], decided: list[Action]) -> None:
         if self.alive:
@@ -82,7 +82,7 @@ class SimulatedMachine(Machine):
         fault = self._world.spring(Point.CHECKPOINT) if path.suffix == ".npz" else None
         with super().replacing(path, partial) as file:
             yield file
-            if fault and fault.kind is Kind.TORN_WRITE and not path.exists():
+            if fault and fault.kind is FaultKind.TORN_WRITE and not path.exists():
                 # Worse than any sound file system: the name lands, and half of the bytes.
                 file.flush()
                 path.write_bytes(partial.read_bytes()[: file.tell() // 2])

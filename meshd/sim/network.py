@@ -9,7 +9,7 @@ import trio
 
 from meshd.cluster.network import CONNECT_S, SILENCE_S, Connection, Unreachable
 from meshd.relay.frames import Carrier
-from meshd.sim.wires import Wires
+from meshd.sim.links import SimulatedLinks
 
 if TYPE_CHECKING:
     from meshd.sim.world import World
@@ -116,7 +116,7 @@ class End:
         self.fail()
 
 
-class Port:
+class SimulatedNetwork:
     """One host's network."""
 
     def __init__(self, switch: Switch, host: str) -> None:
@@ -154,25 +154,25 @@ class Port:
 
 class _Courier:
     def __init__(self, carrier: Carrier) -> None:
-        if not isinstance(wires := carrier.links, Wires):
+        if not isinstance(links := carrier.links, SimulatedLinks):
             raise TypeError("a simulated network needs simulated links")
         self._carrier = carrier
-        self._wires = wires
+        self._links = links
         self._ends: dict[tuple[int, ...], End] = {}
-        wires.on_release = self._send
+        links.on_release = self._send
 
     def _send(self) -> None:
         for frame in self._carrier.collect():
             for end in self._ends.values():
                 end.post(frame)
-        self._wires.ring_all()
+        self._links.ring_all()
 
     def _accept(self, ranks: Collection[int], frame: bytes) -> None:
         self._carrier.accept(frame, ranks)
-        self._wires.ring_all()
+        self._links.ring_all()
 
     async def use(self, connection: Connection, ranks: Collection[int]) -> None:
-        if isinstance(connection, End) and not self._wires.closed:
+        if isinstance(connection, End) and not self._links.closed:
             if old := self._ends.get(key := tuple(ranks)):
                 old.close()
             self._ends[key], connection.on_frame = connection, partial(self._accept, ranks)

@@ -10,7 +10,7 @@ from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.relay.links import ROUND_BOUND_S, Link
 
 
-class Kind(StrEnum):
+class FaultKind(StrEnum):
     KILL = "kill"
     STALL = "stall"
     HANG = "hang"
@@ -46,44 +46,54 @@ class Point(StrEnum):
 
 
 _OF_MEMBERS = tuple(Point)[:8]
-OF_HOSTS = (Kind.HOST_KILL, Kind.PARTITION, Kind.LOST_CONNECTION, Kind.ETCD_AWAY)
-_OF_ONE_HOST = (Kind.HANG, Kind.SLOW_LINK, Kind.DAEMON_KILL, Kind.TORN_WRITE)
+OF_HOSTS = (
+    FaultKind.HOST_KILL,
+    FaultKind.PARTITION,
+    FaultKind.LOST_CONNECTION,
+    FaultKind.ETCD_AWAY,
+)
+_OF_ONE_HOST = (FaultKind.HANG, FaultKind.SLOW_LINK, FaultKind.DAEMON_KILL, FaultKind.TORN_WRITE)
 _OUTAGES_S = (0.3, 2.0, 7.0, 14.0)  # around a lease's time, and the silence that a leader bears
-_DURABLE = {Kind.DAEMON_KILL, Kind.TORN_WRITE, Kind.FAILED_WRITE}
+_DURABLE = {FaultKind.DAEMON_KILL, FaultKind.TORN_WRITE, FaultKind.FAILED_WRITE}
 
 # How many of each a seed has at most, and where. A third hang at one step would rightly fail the
 # group, and so would stalls that add up to a deadline.
-_MIX: dict[Kind, tuple[int, tuple[Point, ...]]] = {
-    Kind.KILL: (2, _OF_MEMBERS),
-    Kind.STALL: (2, _OF_MEMBERS),
-    Kind.HANG: (1, (Point.STEP,)),
-    Kind.SLOW_LINK: (2, (Point.RELEASED,)),
-    Kind.DAEMON_KILL: (2, (*_OF_MEMBERS, Point.BEFORE_WRITE, Point.AFTER_WRITE)),
-    Kind.TORN_WRITE: (1, (Point.CHECKPOINT,)),
-    Kind.FAILED_WRITE: (2, (Point.CHECKPOINT,)),
-    Kind.TASK: (3, _OF_MEMBERS),
-    Kind.STOP: (2, _OF_MEMBERS),
-    Kind.UPGRADE: (1, _OF_MEMBERS),
+_MIX: dict[FaultKind, tuple[int, tuple[Point, ...]]] = {
+    FaultKind.KILL: (2, _OF_MEMBERS),
+    FaultKind.STALL: (2, _OF_MEMBERS),
+    FaultKind.HANG: (1, (Point.STEP,)),
+    FaultKind.SLOW_LINK: (2, (Point.RELEASED,)),
+    FaultKind.DAEMON_KILL: (2, (*_OF_MEMBERS, Point.BEFORE_WRITE, Point.AFTER_WRITE)),
+    FaultKind.TORN_WRITE: (1, (Point.CHECKPOINT,)),
+    FaultKind.FAILED_WRITE: (2, (Point.CHECKPOINT,)),
+    FaultKind.TASK: (3, _OF_MEMBERS),
+    FaultKind.STOP: (2, _OF_MEMBERS),
+    FaultKind.UPGRADE: (1, _OF_MEMBERS),
 }
-_SHARE_OF_SEEDS = {Kind.KILL: 0.4, Kind.STALL: 0.3, Kind.SLOW_LINK: 0.3, Kind.TASK: 0.25}
+_SHARE_OF_SEEDS = {
+    FaultKind.KILL: 0.4,
+    FaultKind.STALL: 0.3,
+    FaultKind.SLOW_LINK: 0.3,
+    FaultKind.TASK: 0.25,
+}
 _USUAL_SHARE = 0.12
 _CLOSE_ON_THE_LAST = 0.4  # bugs live where one fault meets the handling of another
 
 _STORIES = {
-    Kind.KILL: "it is killed",
-    Kind.STALL: "it stalls for {ms} ms",
-    Kind.HANG: "it hangs until its deadline",
-    Kind.SLOW_LINK: "its link takes {ms} ms",
-    Kind.DAEMON_KILL: "the daemon is killed",
-    Kind.TORN_WRITE: "the power fails and tears the file",
-    Kind.FAILED_WRITE: "the disk is full",
-    Kind.TASK: "a client sends {task}",
-    Kind.STOP: "a client stops the group for {ms} ms",
-    Kind.UPGRADE: "a client upgrades the group to the same code",
-    Kind.HOST_KILL: "its host is killed, for {ms} ms",
-    Kind.PARTITION: "its host is cut off for {ms} ms",
-    Kind.LOST_CONNECTION: "its host loses every connection",
-    Kind.ETCD_AWAY: "etcd goes away for {ms} ms",
+    FaultKind.KILL: "it is killed",
+    FaultKind.STALL: "it stalls for {ms} ms",
+    FaultKind.HANG: "it hangs until its deadline",
+    FaultKind.SLOW_LINK: "its link takes {ms} ms",
+    FaultKind.DAEMON_KILL: "the daemon is killed",
+    FaultKind.TORN_WRITE: "the power fails and tears the file",
+    FaultKind.FAILED_WRITE: "the disk is full",
+    FaultKind.TASK: "a client sends {task}",
+    FaultKind.STOP: "a client stops the group for {ms} ms",
+    FaultKind.UPGRADE: "a client upgrades the group to the same code",
+    FaultKind.HOST_KILL: "its host is killed, for {ms} ms",
+    FaultKind.PARTITION: "its host is cut off for {ms} ms",
+    FaultKind.LOST_CONNECTION: "its host loses every connection",
+    FaultKind.ETCD_AWAY: "etcd goes away for {ms} ms",
 }
 
 
@@ -91,11 +101,11 @@ _STORIES = {
 class Fault:
     """Strikes once: when `rank` next comes to `point`, after any member has reached `step`."""
 
-    kind: Kind
+    kind: FaultKind
     step: int
     point: Point
     rank: int | None  # None for the daemon
-    seconds: float
+    lasts_s: float
     op: int
     arg: int
 
@@ -103,7 +113,7 @@ class Fault:
         who = "the daemon" if self.rank is None else f"rank {self.rank}"
         data = {OP_REQUEST: "the request", OP_INPUT: "the input"}.get(self.op)
         task = f"{data} '{self.arg}\\n'" if data else f"op {self.op} with argument {self.arg}"
-        what = _STORIES[self.kind].format(ms=round(self.seconds * 1000), task=task)
+        what = _STORIES[self.kind].format(ms=round(self.lasts_s * 1000), task=task)
         return f"at step {step}, when {who} {self.point}, {what}"
 
 
@@ -134,13 +144,13 @@ class Bounds:
     size: int
     steps: int
     rounds_per_step: float
-    kinds: Collection[Kind]
+    kinds: Collection[FaultKind]
     ops: tuple[int, ...]  # for tasks
     pace: dict[str, float]  # the fields of `Pace` that the user has fixed
 
 
-def kinds_for(hosts: int) -> list[Kind]:
-    return [kind for kind in Kind if kind not in (_OF_ONE_HOST if hosts > 1 else OF_HOSTS)]
+def kinds_for(hosts: int) -> list[FaultKind]:
+    return [kind for kind in FaultKind if kind not in (_OF_ONE_HOST if hosts > 1 else OF_HOSTS)]
 
 
 def draw(seed: int, bounds: Bounds) -> Plan:
@@ -157,7 +167,7 @@ def draw(seed: int, bounds: Bounds) -> Plan:
     random.shuffle(kinds)
     faults: list[Fault] = []
 
-    def add(kind: Kind, step: int, point: Point) -> None:
+    def add(kind: FaultKind, step: int, point: Point) -> None:
         rank = random.randrange(bounds.size) if point in _OF_MEMBERS else None
         seconds, op = ROUND_BOUND_S * random.uniform(1.05, 2.2), random.choice(bounds.ops)
         seconds = random.choice(_OUTAGES_S) if kind in OF_HOSTS else seconds
@@ -167,11 +177,11 @@ def draw(seed: int, bounds: Bounds) -> Plan:
         step = random.randrange(max(1, bounds.steps))
         if faults and random.random() < _CLOSE_ON_THE_LAST:
             step = faults[-1].step + random.choice((0, 0, 1, bounds.steps // 10))
-        add(kind, step // 2 if kind is Kind.TASK else step, random.choice(_MIX[kind][1]))
-    if Kind.TASK in kinds:  # what a task has done is put to the test only by a later recovery
-        add(Kind.KILL, bounds.steps - 1 - random.randrange(1 + bounds.steps // 8), Point.STEP)
+        add(kind, step // 2 if kind is FaultKind.TASK else step, random.choice(_MIX[kind][1]))
+    if FaultKind.TASK in kinds:  # what a task has done is put to the test only by a later recovery
+        add(FaultKind.KILL, bounds.steps - 1 - random.randrange(1 + bounds.steps // 8), Point.STEP)
 
-    for kind in (*OF_HOSTS, Kind.LOST_CONNECTION):
+    for kind in (*OF_HOSTS, FaultKind.LOST_CONNECTION):
         if kind in bounds.kinds and random.random() < 0.4:
             near = random.choice(faults).step if faults and random.random() < 0.5 else None
             step = random.randrange(max(1, bounds.steps)) if near is None else near
@@ -179,7 +189,7 @@ def draw(seed: int, bounds: Bounds) -> Plan:
 
     linkless = direct or bounds.size == 1
     kept = [f for f in faults if f.kind in bounds.kinds]
-    kept = [f for f in kept if not (linkless and f.kind is Kind.SLOW_LINK)]
+    kept = [f for f in kept if not (linkless and f.kind is FaultKind.SLOW_LINK)]
     return Plan(
         seed=seed,
         pace=replace(Pace(), **bounds.pace) if bounds.pace else pace,

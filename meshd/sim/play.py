@@ -18,9 +18,9 @@ from meshd.program.manifest import Policy
 from meshd.program.spec import MAX_STEPS, Spec
 from meshd.relay.links import slot_bytes
 from meshd.sim.clients import Clients
-from meshd.sim.hosts import Hosts
+from meshd.sim.cluster import SimulatedCluster
 from meshd.sim.machine import blaming
-from meshd.sim.plan import Kind, Plan
+from meshd.sim.plan import FaultKind, Plan
 from meshd.sim.record import History, Probe, Record, Sign
 from meshd.sim.world import Audience, Subject, World
 
@@ -46,7 +46,7 @@ def play(
         manifest = replace(spec.manifest, policy=Policy.ON_DEMAND, hz=None)
         spec = replace(spec, manifest=manifest, steps=MAX_STEPS)
     # Ten minutes take long to sample, and the program's own limit may be less than a stall.
-    hangs = any(fault.kind is Kind.HANG for fault in plan.faults)
+    hangs = any(fault.kind is FaultKind.HANG for fault in plan.faults)
     deadline_ms = min(2**31, int(1000 + 10_000 * step_s)) if hangs else 2**31
     spec = replace(spec, manifest=replace(spec.manifest, task_ms=deadline_ms))
     _watch_progress(world, _PATIENCE_S * (1 + 3 * (subject.hosts > 1)) + 1000 * step_s, None)
@@ -73,7 +73,7 @@ def play(
 
 async def _attend(world: World, spec: Spec, script: History | None) -> None:
     if script is None and world.subject.hosts > 1:
-        return await Hosts(world, spec).run()
+        return await SimulatedCluster(world, spec).run()
     while not world.over:
         machine = world.power_on()
         state = machine.folder / "state" if world.plan.durable else None

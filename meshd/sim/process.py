@@ -21,9 +21,9 @@ from meshd.program.loader import take_modules
 from meshd.program.spec import Spec
 from meshd.relay.links import Links
 from meshd.sim.ambient import Ambient
+from meshd.sim.links import SimulatedLinks
 from meshd.sim.plan import Fault, Point
 from meshd.sim.residence import SimulatedResidence
-from meshd.sim.wires import Wires
 from meshd.worker import messages
 from meshd.worker.channel import Channel
 from meshd.worker.loop import Owner, stay
@@ -49,8 +49,10 @@ class Process(Child):
         self.pid = pid
         self.rank = -1
         self.status: int | None = None
-        self.wires: dict[int, Wires] = {}  # by epoch, from its launch until it moves in
-        self.links: Wires | None = None  # those of the epoch that it is in
+        self.pending_links: dict[
+            int, SimulatedLinks
+        ] = {}  # by epoch, from its launch until it moves in
+        self.links: SimulatedLinks | None = None  # those of the epoch that it is in
         self.traps: dict[Point, list[Fault]] = {}
         self.modules: dict[str, ModuleType] = {}  # its own copies of the program's
         self.importing = False
@@ -79,8 +81,8 @@ class Process(Child):
         self, spec: Spec, place: tuple[int, int], mailbox: Mailbox, links: Links, **more: Any
     ) -> None:
         """Whatever the daemon has been told of images and steps, the program gets the user's."""
-        if isinstance(links, Wires):
-            self.wires[more["epoch"]] = links
+        if isinstance(links, SimulatedLinks):
+            self.pending_links[more["epoch"]] = links
         self.rank, self.traps = place[0], self.world.traps[place[0]]
         super().launch(
             replace(self.world.subject.spec, link=spec.link), place, mailbox, links, **more

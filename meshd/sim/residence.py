@@ -13,11 +13,11 @@ from meshd.mailbox.gauges import STEP
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST, Status
 from meshd.mailbox.view import Array
 from meshd.program.base import Program
-from meshd.program.context import State
+from meshd.program.context import MemberState
 from meshd.relay import rounds
 from meshd.sim import hardware
 from meshd.sim.checks import MARK
-from meshd.sim.outside import fingerprints
+from meshd.sim.fingerprints import fingerprints
 from meshd.sim.plan import Point
 from meshd.sim.record import Applied, Capture, Digests, History, Moment, Sign
 from meshd.worker import messages
@@ -37,7 +37,7 @@ class SimulatedResidence(Residence):
     ) -> None:
         self._process = process
         self._world = process.world
-        self._wires = process.links = process.wires.pop(launch.epoch)
+        self._links = process.links = process.pending_links.pop(launch.epoch)
         self._history: History = ()
         self._relaunched = launch.restore is not None
         self._stepped_at_s: float | None = None
@@ -57,10 +57,10 @@ class SimulatedResidence(Residence):
                 trace.end_all(process)
 
     def _attach(self, node: native.Node) -> hardware.Ring:
-        return hardware.Ring(node, self._process, self._wires)
+        return hardware.Ring(node, self._process, self._links)
 
     def _join(self, exchange: native.Exchange) -> hardware.Exchange:
-        return hardware.Exchange(exchange, self._process, self._wires)
+        return hardware.Exchange(exchange, self._process, self._links)
 
     def _confine(self) -> None:
         """Cores, `mem_mb` and `nice` would bind the simulator."""
@@ -75,11 +75,13 @@ class SimulatedResidence(Residence):
 
     # Watching the program.
 
-    def _make_device(self, cls: type[Program], exchange: rounds.Exchange, state: State) -> Device:
+    def _make_device(
+        self, cls: type[Program], exchange: rounds.Exchange, state: MemberState
+    ) -> Device:
         launch, counters = self._launch, state.gauges.counters
         if launch.restore and self._world.subject.has_step:
             restored = _digests(state, launch.restore.arrays)
-            self._history = self._world.checks.restored(self._wires, launch, restored)
+            self._history = self._world.checks.restored(self._links, launch, restored)
         in_use = (launch.restore or counters[INITS]) and launch.spec.manifest.nodes == 1
         before = (state.view[: launch.reserved_bytes], counters.tolist()) if in_use else None
 
@@ -186,7 +188,7 @@ def _arrays_of(program: Program) -> list[tuple[str, NDArray[Any]]]:
     return [(name, it) for name, it in vars(program).items() if isinstance(it, np.ndarray)]
 
 
-def _digests(state: State, arrays: tuple[Array, ...]) -> Digests:
+def _digests(state: MemberState, arrays: tuple[Array, ...]) -> Digests:
     view, digests = memoryview(state.view), (xxhash.xxh3_64(), xxhash.xxh3_64())
     for array in arrays:
         digests[array.local].update(view[array.offset : array.end])

@@ -20,9 +20,9 @@ from meshd.program.image import open_scratch
 from meshd.program.loader import load_class, take_modules
 from meshd.program.spec import Wish, prepare
 from meshd.sim.ambient import virtualised
-from meshd.sim.diagnosis import Cause, diagnose, shrink
+from meshd.sim.diagnosis import FindingKind, diagnose, shrink
 from meshd.sim.judge import Judge
-from meshd.sim.plan import Bounds, Kind, Pace, Plan, draw
+from meshd.sim.plan import Bounds, FaultKind, Pace, Plan, draw
 from meshd.sim.play import muted
 from meshd.sim.record import Record, Sign
 from meshd.sim.world import Audience, Subject
@@ -36,7 +36,7 @@ MAX_MEMBER_STEPS = 2_000_000  # the view's digest is kept for each
 @dataclass
 class Finding:
     seed: int
-    kind: Cause
+    kind: FindingKind
     message: str
     faults: list[str]  # the fewest that show it
     replay: str = ""
@@ -46,12 +46,14 @@ class Finding:
 class Report:
     seeds: int = 0
     failing_seeds: int = 0
-    faults: Counter[Kind] = field(default_factory=Counter)  # those that fired
+    faults: Counter[FaultKind] = field(default_factory=Counter)  # those that fired
     findings: list[Finding] = field(default_factory=list)
 
 
 class Search:
-    def __init__(self, subject: Subject, kinds: Sequence[Kind], pace: dict[str, float]) -> None:
+    def __init__(
+        self, subject: Subject, kinds: Sequence[FaultKind], pace: dict[str, float]
+    ) -> None:
         self.judge = judge = Judge(subject, replace(Pace(), **pace))
         if isinstance(judge.baseline.error, InputError):
             raise judge.baseline.error
@@ -61,7 +63,7 @@ class Search:
             spec.size, judge.steps, judge.rounds_per_step, kinds, tuple(ops), pace
         )
 
-    def try_seed(self, seed: int) -> tuple[list[Kind], Sign | None]:
+    def try_seed(self, seed: int) -> tuple[list[FaultKind], Sign | None]:
         record = self.judge.try_out(draw(seed, self._bounds))
         gc.collect()  # a run's memory hangs on cycles
         return [fault.kind for fault, _ in record.fired], record.symptom and record.symptom.sign
@@ -75,7 +77,7 @@ class Search:
                 report.failing_seeds += 1
                 first[sign] = min(seed, first.get(sign, seed))
             tick()
-        findings: dict[Cause, Finding] = {}
+        findings: dict[FindingKind, Finding] = {}
         for seed in sorted(first.values()):
             if finding := self._look_into(seed)[2]:
                 findings.setdefault(finding.kind, finding)

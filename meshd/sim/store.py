@@ -49,7 +49,7 @@ class ModelEtcd:
         self.changed = trio.Event()
 
 
-class HostsStore:
+class SimulatedStore:
     """etcd, as one host reaches it. A request can take effect and its answer be lost."""
 
     def __init__(self, etcd: ModelEtcd, switch: Switch, host: str) -> None:

@@ -11,7 +11,7 @@ from meshd.core.group import Group
 from meshd.program.spec import Spec
 from meshd.sim.checks import Checks
 from meshd.sim.machine import SimulatedMachine
-from meshd.sim.plan import OF_HOSTS, Fault, Kind, Plan, Point
+from meshd.sim.plan import OF_HOSTS, Fault, FaultKind, Plan, Point
 from meshd.sim.process import Process
 from meshd.sim.record import Probe, Record, Sign, Symptom
 from meshd.sim.timeline import Timeline
@@ -113,21 +113,21 @@ class World:
         if self.trace:
             self.trace.fault(process, fault.kind, fault.told(self.step))
         match fault.kind:
-            case Kind.DAEMON_KILL | Kind.TORN_WRITE:
+            case FaultKind.DAEMON_KILL | FaultKind.TORN_WRITE:
                 self.kill_daemon()
-            case Kind.TASK | Kind.STOP | Kind.UPGRADE:
+            case FaultKind.TASK | FaultKind.STOP | FaultKind.UPGRADE:
                 self.run_errand(fault)
                 self.timeline.interrupt()
             case kind if kind in OF_HOSTS and process:
                 self.upset_host(fault, process.host)
-            case Kind.KILL if process:
+            case FaultKind.KILL if process:
                 process.kill()
-            case Kind.STALL if process:
-                process.sleep(fault.seconds)
-            case Kind.HANG if process:
+            case FaultKind.STALL if process:
+                process.sleep(fault.lasts_s)
+            case FaultKind.HANG if process:
                 process.wait()
-            case Kind.SLOW_LINK if process and process.links:
-                process.links.lag_s[process.rank] = fault.seconds
+            case FaultKind.SLOW_LINK if process and process.links:
+                process.links.lag_s[process.rank] = fault.lasts_s
         if process and process.has_exited():
             process.wait()
 

@@ -17,7 +17,7 @@ from meshd.mailbox.region import write_from
 from meshd.mailbox.tickets import OP_TASK, PROGRAM_OPS, R_BAD_OP, R_NONE, U32_MAX
 from meshd.mailbox.view import ViewCopy
 from meshd.program.base import Program
-from meshd.program.context import Context, State
+from meshd.program.context import Context, MemberState
 from meshd.program.inputs import InputQueue
 from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS
 from meshd.program.spec import Spec
@@ -31,7 +31,7 @@ INITS = RUNTIME_COUNTERS.index("inits")
 
 class Device:
     def __init__(
-        self, cls: type[Program], spec: Spec, rank: int, exchange: Exchange, state: State
+        self, cls: type[Program], spec: Spec, rank: int, exchange: Exchange, state: MemberState
     ) -> None:
         """Construct the program on a view that is fresh or already restored."""
         manifest = spec.manifest
@@ -134,11 +134,11 @@ class Device:
                 await park()
         return self._ctx.step - first
 
-    async def export(self, folder: Path, lead: bool) -> int:
+    async def export(self, folder: Path, is_first: bool) -> int:
         from meshd.worker.export import write_results
 
         await self._call_optional("export", folder)
-        if lead:
+        if is_first:
             write_results(self.state, folder)
         return R_NONE
 

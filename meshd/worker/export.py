@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshd.errors import InputError
-from meshd.program.context import State
+from meshd.program.context import MemberState
 
 
-def write_results(state: State, folder: Path) -> None:
+def write_results(state: MemberState, folder: Path) -> None:
     arrays = ((name, state.bind(array)) for name, array in state.layout.arrays.items())
     partial = folder / ".partial"  # so that a failure leaves an earlier export whole
     try:

@@ -32,7 +32,7 @@ from meshd.mailbox.tickets import (
 )
 from meshd.mailbox.view import Layout, ViewCopy
 from meshd.program.base import Program
-from meshd.program.context import State
+from meshd.program.context import MemberState
 from meshd.program.curves import Curves
 from meshd.program.loader import load_class
 from meshd.relay import rounds
@@ -160,7 +160,9 @@ class Residence:
             except PermissionError:
                 raise InputError("program.toml: this user may not lower `nice` that far") from None
 
-    def _make_device(self, cls: type[Program], exchange: rounds.Exchange, state: State) -> Device:
+    def _make_device(
+        self, cls: type[Program], exchange: rounds.Exchange, state: MemberState
+    ) -> Device:
         return Device(cls, self._launch.spec, self._launch.rank, exchange, state)
 
     def _cpu_s(self) -> float:
@@ -174,7 +176,7 @@ class Residence:
         if launch.relaunch:
             spec.check_inputs()
         cls = load_class(spec.image, spec.source)
-        state = State(
+        state = MemberState(
             view=map_whole(self._view_fd),
             reserve=self._reserve,
             layout=Layout(spec.manifest.view_bytes, spec.manifest.progress),
@@ -210,7 +212,7 @@ class Residence:
             )
         return device
 
-    def _restore(self, state: State, saved: messages.Snapshot) -> None:
+    def _restore(self, state: MemberState, saved: messages.Snapshot) -> None:
         read_into(self._buffer_fd, memoryview(state.view)[: saved.view_bytes])
         state.finished, state.reads_steps = saved.finished, saved.reads_steps
         self._gauges.words[STEP] = saved.step
@@ -269,12 +271,12 @@ class Residence:
             return R_NONE
 
         self._owner.send(messages.Fetch(self._launch.epoch, number))
-        data, lead = self._owner.expect(messages.Attachment)[0].data, self._launch.rank == 0
+        data, is_first = self._owner.expect(messages.Attachment)[0].data, self._launch.rank == 0
         if op == OP_EXPORT:
-            return self._drive(device.export(Path(os.fsdecode(data)), lead))
+            return self._drive(device.export(Path(os.fsdecode(data)), is_first))
         if op == OP_REQUEST:
             response = device.request(data)
-            if lead:
+            if is_first:
                 self._owner.send(messages.Response(self._launch.epoch, number, response))
             return len(response)
         return device.put_input(data) if op == OP_INPUT else device.put_readings(data)

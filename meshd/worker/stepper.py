@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshd.mailbox.gauges import STEP
 from meshd.mailbox.tickets import NO_LIMIT, U32_MAX
-from meshd.program.context import Context, State
+from meshd.program.context import Context, MemberState
 from meshd.program.manifest import RUNTIME_COUNTERS, Manifest
 from meshd.relay.rounds import PARKED
 
@@ -26,7 +26,7 @@ def check_parked(yielded: object) -> None:
 
 class Stepper:
     def __init__(
-        self, step: Callable[[], Work], ctx: Context, state: State, manifest: Manifest
+        self, step: Callable[[], Work], ctx: Context, state: MemberState, manifest: Manifest
     ) -> None:
         self.parked: Work | None = None
         self.new_step = step
@@ -75,7 +75,9 @@ class Stepper:
 class CompiledStepper(Stepper):
     """One call into a compiled program runs a whole batch, or a whole grant."""
 
-    def __init__(self, program: "Compiled", ctx: Context, state: State, manifest: Manifest) -> None:
+    def __init__(
+        self, program: "Compiled", ctx: Context, state: MemberState, manifest: Manifest
+    ) -> None:
         super().__init__(program.step, ctx, state, manifest)  # type: ignore[attr-defined]
         self._program = program
 

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshd import InputError
-from meshd.control import text, wire
+from meshd.control import wire
 from meshd.control.methods import METHODS
+from meshd.control.text_port import wire as text
 from meshd.program.documents import read_document
 from meshd.program.manifest import Manifest
 from support import parsers

@@ -7,8 +7,9 @@ from pathlib import Path
 import msgpack
 
 from meshd import InputError
-from meshd.control import text, wire
+from meshd.control import wire
 from meshd.control.dispatch import parse
+from meshd.control.text_port import wire as text
 from meshd.program.documents import read_document
 from meshd.program.manifest import read_manifest
 

@@ -15,7 +15,7 @@ from meshd.cluster.directory import LEASE_S
 from meshd.cluster.lead import Lead
 from meshd.cluster.network import Unreachable
 from meshd.cluster.peers import Deposed, NotSent
-from meshd.cluster.records import VERSION, GroupRecord, View, place
+from meshd.cluster.records import VERSION, Census, GroupRecord, place
 from meshd.cluster.store import EtcdAway
 from meshd.control import methods
 from meshd.control.dispatch import Desk, parse, upgraded, wish_of
@@ -42,7 +42,7 @@ _REPEATABLE = (
 )  # fmt: skip
 
 
-class Front(Desk):
+class ClusterDesk(Desk):
     def __init__(self, cluster: "Cluster", daemon: Daemon) -> None:
         super().__init__(daemon, cluster.log)
         self._cluster = cluster
@@ -59,37 +59,37 @@ class Front(Desk):
             case methods.Unload(name):
                 return await self._unload(name)
             case methods.Hosts():
-                return {"hosts": self._hosts(await self._view())}
+                return {"hosts": self._hosts(await self._census())}
             case methods.Status(None):
-                return {"groups": await self._statuses(await self._view())}
+                return {"groups": await self._statuses(await self._census())}
             case methods.Reset() | methods.Upgrade() | methods.Rollback():
-                await self._view_for_a_change()
+                await self._census_for_a_change()
         group = getattr(call, "name", None)
         if group is None or (isinstance(call, methods.Logs) and group == "meshd"):
             return await super().carry_out(call, running)
         return await self._route(group, call)
 
-    async def _view(self) -> View:
+    async def _census(self) -> Census:
         with suppress(EtcdAway):
             await self._directory.refresh()
-        return self._directory.view
+        return self._directory.census
 
-    async def _view_for_a_change(self) -> View:
+    async def _census_for_a_change(self) -> Census:
         directory = self._directory
         with trio.move_on_after(_JOINING_S):
             while directory.trouble:  # it may just have started, or etcd just have come back
                 await trio.sleep(_RETRY_S)
         try:
-            if not (view := await directory.refresh()).has(directory.me.holder):
+            if not (census := await directory.refresh()).has(directory.me.holder):
                 raise EtcdAway(directory.trouble or "this host's lease has run out")
         except EtcdAway as error:
             raise Error(f"nothing can be changed just now: {error}") from None
-        return view
+        return census
 
     # What concerns the whole cluster.
 
-    def _hosts(self, view: View) -> list[Result]:
-        busy, own = view.members_by_host(), self._directory.me.build
+    def _hosts(self, census: Census) -> list[Result]:
+        busy, own = census.members_by_host(), self._directory.me.build
         return [
             {
                 "name": name,
@@ -98,10 +98,10 @@ class Front(Desk):
                 "numpy": host.build.numpy,
                 "differs": host.build.differences(own),
             }
-            for name, host in sorted(view.hosts.items())
+            for name, host in sorted(census.hosts.items())
         ]
 
-    async def _statuses(self, view: View) -> list[Result]:
+    async def _statuses(self, census: Census) -> list[Result]:
         found: dict[str, Result] = {}
 
         async def ask(record: GroupRecord) -> None:
@@ -114,7 +114,7 @@ class Front(Desk):
                         del found[record.name]
 
         async with trio.open_nursery() as nursery:
-            for record in view.groups.values():
+            for record in census.groups.values():
                 nursery.start_soon(ask, record)
         return [found[name] for name in sorted(found)]
 
@@ -125,23 +125,23 @@ class Front(Desk):
         manifest = read_manifest(source)
         name = wish.name or manifest.name
         async with cluster.founding:
-            view = await self._view_for_a_change()
-            if len(view.groups) >= MAX_GROUPS:
+            census = await self._census_for_a_change()
+            if len(census.groups) >= MAX_GROUPS:
                 raise Error(f"the cluster holds {MAX_GROUPS} groups; unload one", Code.BUSY)
-            others = [host for host in view.fit_for(me.build) if host != cluster.name]
+            others = [host for host in census.fit_for(me.build) if host != cluster.name]
             record = GroupRecord(
                 name=name, id=cluster.new_id(), term=1, leader=me.holder,
-                deputy=view.hosts[others[0]].holder if others else None,
+                deputy=census.hosts[others[0]].holder if others else None,
                 placement=place([None] * wish.size, cluster.name, others), build=me.build,
                 version=VERSION,
             )  # fmt: skip
-            if name in view.groups or not await self._directory.change(view, name, record):
+            if name in census.groups or not await self._directory.change(census, name, record):
                 raise name_taken(name)
             lead = await cluster.start_lead(record, loading=True)
         warnings = [
             f"host {host['name']} gets no rank, since its bits could differ: "
             + "; ".join(host["differs"])
-            for host in self._hosts(view)
+            for host in self._hosts(census)
             if host["differs"]
         ]
         try:
@@ -162,9 +162,9 @@ class Front(Desk):
 
     async def _unload(self, name: str) -> Result:
         while True:
-            view = await self._view_for_a_change()
-            lead = self._cluster.leads.get(_record(view, name).id)
-            if await self._directory.change(view, name, None):
+            census = await self._census_for_a_change()
+            lead = self._cluster.leads.get(_record(census, name).id)
+            if await self._directory.change(census, name, None):
                 break
         if lead:
             await lead.ended.wait()
@@ -174,17 +174,17 @@ class Front(Desk):
 
     async def _route(self, name: str, call: methods.Params) -> Result:
         directory, waiting_since_s = self._directory, math.inf
-        await directory.doubt()
+        await directory.refresh_if_in_doubt()
         while True:
-            view = directory.view if name in directory.view.groups else await self._view()
-            record, asked_s = _record(view, name), trio.current_time()
+            census = directory.census if name in directory.census.groups else await self._census()
+            record, asked_s = _record(census, name), trio.current_time()
             try:
                 if record.leader.name == self._cluster.name:
                     return await self._perform_here(name, call)
                 return await self._forward(record, call)
             except (Deposed, Unreachable) as error:
                 if not isinstance(error, (Deposed, NotSent)) and not isinstance(call, _REPEATABLE):
-                    _record(await self._view(), name)
+                    _record(await self._census(), name)
                     raise Error(f"{error}, so the call may or may not have taken effect") from None
                 now_s = trio.current_time()
                 waiting_since_s = (
@@ -216,7 +216,7 @@ class Front(Desk):
 
     async def answer(self, ask: messages.Ask) -> Result:
         """A call that another host has forwarded."""
-        await self._directory.doubt()
+        await self._directory.refresh_if_in_doubt()
         call, machine = parse(ask.method, [ask.params]), self._cluster.machine
         if isinstance(call, methods.Export):
             with tempfile.TemporaryDirectory() as folder:
@@ -258,10 +258,10 @@ def _with_record(status: Result, record: GroupRecord) -> Result:
     }
 
 
-def _record(view: View, name: str) -> GroupRecord:
-    if name not in view.groups:
-        raise no_such_group(name, view.groups)
-    return view.groups[name]
+def _record(census: Census, name: str) -> GroupRecord:
+    if name not in census.groups:
+        raise no_such_group(name, census.groups)
+    return census.groups[name]
 
 
 def _leaderless(record: GroupRecord, trouble: str | None = None) -> str:

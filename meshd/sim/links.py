@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from meshd.sim.world import World
 
 
-class Wires(Links):
+class SimulatedLinks(Links):
     def __init__(
         self, world: "World", spec: Spec, budget: Budget, last_round: int, here: Sequence[int]
     ) -> None:

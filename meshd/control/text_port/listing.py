@@ -9,7 +9,7 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from meshd.core.status import State
-from meshd.daemon.host import Host
+from meshd.daemon.driver import Driver
 from meshd.daemon.roster import Seat
 
 _RATE_WINDOW_S = 0.5
@@ -28,45 +28,48 @@ class Listing:
     """Rates are averages since the last listing, or since the load."""
 
     def __init__(self) -> None:
-        self._readings: WeakKeyDictionary[Host, _Reading] = WeakKeyDictionary()
+        self._readings: WeakKeyDictionary[Driver, _Reading] = WeakKeyDictionary()
 
     def lines(self, seats: Iterable[Seat]) -> list[str]:
-        return [line for seat in sorted(seats, key=lambda s: s.slot) for line in self._three(seat)]
+        return [
+            line for seat in sorted(seats, key=lambda s: s.number) for line in self._three(seat)
+        ]
 
     def _three(self, seat: Seat) -> list[str]:
-        host, crew = seat.host, seat.host.crew
-        status, spec, manifest = host.status(), host.group.spec, host.group.spec.manifest
+        driver, crew = seat.driver, seat.driver.crew
+        status, spec, manifest = driver.status(), driver.group.spec, driver.group.spec.manifest
         pid, crashes = status.members[0].pid or 0, sum(member.restarts for member in status.members)
         cpu_s, rss_mb = _usage(pid)
-        if host.group.has_step:
+        if driver.group.has_step:
             tasks = status.step / manifest.steps_per_task
         else:
             mailbox = crew.mailboxes.get(0)
             tasks = sum(edges // 2 for edges in mailbox.task_edges()) if mailbox else 0
-        rates = self._measure(host, tasks, cpu_s)
+        rates = self._measure(driver, tasks, cpu_s)
         state = {State.FAILED: "failed", State.STOPPED: "loaded", State.DONE: "loaded"}.get(
-            status.state, "running" if host.group.running else "stopping"
+            status.state, "running" if driver.group.running else "stopping"
         )
         fields = (f"{field.name}:{field.kind}:{field.offset:#x}" for field in manifest.field_list)
         counters = (name or "-" for name in (*manifest.counters, "", "", "", "")[:4])
         return [
-            f"{seat.slot} {spec.name} {state} {manifest.nodes} {manifest.warps} "
-            f"{host.group.policy or 'on_demand'} {rates.tasks_per_s:.1f} {spec.image_digest[:16]} "
-            f"0 0x0+{crew.view_bytes.get(0, manifest.view_bytes):#x} kind native pid {pid} "
+            f"{seat.number} {spec.name} {state} {manifest.nodes} {manifest.warps} "
+            f"{driver.group.policy or 'on_demand'} {rates.tasks_per_s:.1f} "
+            f"{spec.image_digest[:16]} 0 0x0+{crew.view_bytes.get(0, manifest.view_bytes):#x} "
+            f"kind native pid {pid} "
             f"cpu {rates.cores:.2f} rss_mb {rss_mb:.1f} spawns {1 + crashes} crashes {crashes} "
             f"exit {max(crew.last_exit, 0)}/{max(-crew.last_exit, 0)} limits 0x0",
             " ".join(["fields", spec.name, *fields]),
             " ".join(["counters", spec.name, *counters]),
         ]
 
-    def _measure(self, host: Host, tasks: float, cpu_s: float) -> _Reading:
-        now_s, last = time.monotonic(), self._readings.get(host)
+    def _measure(self, driver: Driver, tasks: float, cpu_s: float) -> _Reading:
+        now_s, last = time.monotonic(), self._readings.get(driver)
         if last is None or now_s - last.at_s >= _RATE_WINDOW_S:
-            last = last or _Reading(host.opened_s)
+            last = last or _Reading(driver.opened_s)
             span_s = now_s - last.at_s
             rates = max(0, tasks - last.tasks) / span_s, max(0, cpu_s - last.cpu_s) / span_s
-            self._readings[host] = _Reading(now_s, tasks, cpu_s, *rates)
-        return self._readings[host]
+            self._readings[driver] = _Reading(now_s, tasks, cpu_s, *rates)
+        return self._readings[driver]
 
 
 def _usage(pid: int) -> tuple[float, float]:

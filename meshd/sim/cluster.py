@@ -7,7 +7,7 @@ from typing import Any, cast
 import trio
 
 from meshd.cluster.cluster import Cluster, Site, open_cluster
-from meshd.cluster.records import VERSION, Build, Holder, HostRecord
+from meshd.cluster.records import VERSION, Build, HostId, HostRecord
 from meshd.control import methods
 from meshd.core.group import Group
 from meshd.core.status import State
@@ -19,16 +19,16 @@ from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
 from meshd.sim.clients import LOST_VIEW
 from meshd.sim.machine import blaming
-from meshd.sim.network import Port, Switch
-from meshd.sim.plan import Fault, Kind
+from meshd.sim.network import SimulatedNetwork, Switch
+from meshd.sim.plan import Fault, FaultKind
 from meshd.sim.record import Applied, Sign
-from meshd.sim.store import HostsStore, ModelEtcd
+from meshd.sim.store import ModelEtcd, SimulatedStore
 from meshd.sim.world import World
 
 _LOOK_S = 0.1
 
 
-class Hosts:
+class SimulatedCluster:
     def __init__(self, world: World, spec: Spec) -> None:
         self._world = world
         self._spec = spec
@@ -54,10 +54,13 @@ class Hosts:
 
     async def _live(self, name: str) -> None:
         """A host that is killed comes back after a while, with its disk."""
-        world, me = self._world, HostRecord(Holder(name, name), name, Build("", ()), VERSION)
+        world, me = self._world, HostRecord(HostId(name, name), name, Build("", ()), VERSION)
         for life in itertools.count():
             machine = world.power_on(name)
-            store, port = HostsStore(self._etcd, self._switch, name), Port(self._switch, name)
+            store, port = (
+                SimulatedStore(self._etcd, self._switch, name),
+                SimulatedNetwork(self._switch, name),
+            )
             site = Site(me, f"{name}.{life}", machine.folder, store, port, machine)
             machine.folder.mkdir(exist_ok=True)
             with blaming(world, machine), machine.power:
@@ -71,17 +74,17 @@ class Hosts:
             await trio.sleep(self._down_for_s.get(name, _LOOK_S))
 
     def _upset(self, fault: Fault, host: str) -> None:
-        if fault.kind is Kind.HOST_KILL:
-            self._down_for_s[host] = fault.seconds
+        if fault.kind is FaultKind.HOST_KILL:
+            self._down_for_s[host] = fault.lasts_s
             self._up.pop(host, None)
             self._switch.reset(host)
             self._world.kill_daemon(host)
-        elif fault.kind is Kind.PARTITION:
-            self._switch.cut_off(host, fault.seconds)
-        elif fault.kind is Kind.LOST_CONNECTION:
+        elif fault.kind is FaultKind.PARTITION:
+            self._switch.cut_off(host, fault.lasts_s)
+        elif fault.kind is FaultKind.LOST_CONNECTION:
             self._switch.reset(host)
         else:
-            self._etcd.away_until_s = self._world.timeline.now_s + fault.seconds
+            self._etcd.away_until_s = self._world.timeline.now_s + fault.lasts_s
 
     # Clients.
 
@@ -108,9 +111,9 @@ class Hosts:
     def _group(self) -> Group | None:
         """As its rightful leader has it."""
         for cluster in self._up.values():
-            current = cluster.directory.view.revision == self._etcd.revision
+            current = cluster.directory.census.revision == self._etcd.revision
             if current and (lead := cluster.lead_of(self._spec.name)) and lead.desk:
-                return next((seat.host.group for seat in lead.desk.seats()), None)
+                return next((seat.driver.group for seat in lead.desk.seats()), None)
         return None
 
     async def _see_through(self) -> None:
@@ -133,10 +136,10 @@ class Hosts:
     async def _run_errand(self, fault: Fault) -> None:
         name, task = self._spec.name, Applied(0, fault.op, fault.arg)
         self._errands += 1
-        if fault.kind is Kind.STOP:
+        if fault.kind is FaultKind.STOP:
             await self._call(methods.Stop(name))
-            await trio.sleep(fault.seconds)
-        elif fault.kind is Kind.UPGRADE:
+            await trio.sleep(fault.lasts_s)
+        elif fault.kind is FaultKind.UPGRADE:
             done = await self._call(methods.Upgrade(name, self._spec.image))
             if done and done["view"] != "kept":
                 self._world.end(Sign.FAILED, LOST_VIEW)

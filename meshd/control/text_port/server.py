@@ -7,10 +7,10 @@ from typing import Any
 
 import trio
 
-from meshd.control import text
 from meshd.control.dispatch import Desk, parse
-from meshd.control.listing import Listing
 from meshd.control.tcp import peer_uid
+from meshd.control.text_port import wire
+from meshd.control.text_port.listing import Listing
 from meshd.errors import Code, Error, InputError, NoSuchGroup
 from meshd.program.catalog import catalog
 from meshd.program.manifest import read_manifest
@@ -38,9 +38,9 @@ class TextPort:
             sock = stream.socket
             uid = peer_uid(sock.family, sock.getsockname(), sock.getpeername())
             if not self._open_to_all and uid not in (os.getuid(), 0):
-                await stream.send_all(text.error("", "this port serves only the daemon's own user"))
+                await stream.send_all(wire.error("", "this port serves only the daemon's own user"))
             elif self._connections > MAX_CONNECTIONS:
-                await stream.send_all(text.error("", f"over {MAX_CONNECTIONS} connections"))
+                await stream.send_all(wire.error("", f"over {MAX_CONNECTIONS} connections"))
             else:
                 await self._answer_all(stream)
             # Closing with bytes unread would reset the connection, and could lose the last reply.
@@ -54,19 +54,19 @@ class TextPort:
             self._connections -= 1
 
     async def _answer_all(self, stream: trio.SocketStream) -> None:
-        parser, data = text.Parser(), b"more"
+        parser, data = wire.Parser(), b"more"
         while data:
             for item in parser.feed(data := await stream.receive_some()):
-                if isinstance(item, text.Request):
+                if isinstance(item, wire.Request):
                     await stream.send_all(await self._answer(item))
                     continue
                 await stream.send_all(item.reply)
                 if item.final:
                     return
 
-    async def _answer(self, request: text.Request) -> bytes:
+    async def _answer(self, request: wire.Request) -> bytes:
         if request.verb == "train-reset":
-            request = text.Request("reset", ("train",))
+            request = wire.Request("reset", ("train",))
         try:
             return await self._carry_out(request)
         except Error as error:
@@ -75,7 +75,7 @@ class TextPort:
                 message = f'no program "{request.words[0]}"'
             elif request.verb == "load" and error.code is Code.WRONG_STATE:
                 message = f"name exists: {message}"
-            return text.error(request.verb, message)
+            return wire.error(request.verb, message)
 
     async def _call(self, method: str, *, running: bool = True, **params: Any) -> dict[str, Any]:
         return await self._desk.perform(parse(method, [params]), running=running)
@@ -85,7 +85,7 @@ class TextPort:
             raise InputError(f'no program "{program}" in the catalog')
         return program
 
-    async def _carry_out(self, request: text.Request) -> bytes:
+    async def _carry_out(self, request: wire.Request) -> bytes:
         daemon, began_ns = self._desk.daemon, time.monotonic_ns()
 
         def took_us() -> int:
@@ -95,38 +95,38 @@ class TextPort:
             case ("load", str(program)):
                 manifest = read_manifest(catalog(daemon.programs)[self._in_catalog(program)])
                 status = await self._call("load", running=manifest.autostart, program=program)
-                slots = {seat.host.group.spec.name: seat.slot for seat in self._desk.seats()}
-                return text.line(f"ok slot {slots.get(status['name'], 0)} blink {took_us()}")
+                slots = {seat.driver.group.spec.name: seat.number for seat in self._desk.seats()}
+                return wire.line(f"ok slot {slots.get(status['name'], 0)} blink {took_us()}")
             case ("upgrade" | "rollback" as verb, name, *program):
                 params: dict[str, Any] = {}
                 if program:
                     params["program"] = self._in_catalog(str(program[0]))
                 view = (await self._call(verb, name=name, **params))["view"]
-                return text.line(f"ok blink {took_us()} view {view}")
+                return wire.line(f"ok blink {took_us()} view {view}")
             case ("unload" | "reset" as verb, name, *now):
                 await self._call(verb, name=name)
-                return text.line(f"ok blink {took_us()}" if now or verb == "reset" else "ok")
+                return wire.line(f"ok blink {took_us()}" if now or verb == "reset" else "ok")
             case ("start" | "stop" as verb, name):
                 await self._call(verb, name=name)
-                return text.line(f"ok {took_us()} us")
+                return wire.line(f"ok {took_us()} us")
             case ("task", name, op, arg):
-                return text.line(
+                return wire.line(
                     f"ok {(await self._call('task', name=name, op=op, arg=arg))['result']}"
                 )
             case ("input", name, words):
-                return text.line(
+                return wire.line(
                     f"ok {(await self._call('input', name=name, text=words))['bytes']} bytes"
                 )
             case ("req", name):
-                return text.frame(
+                return wire.frame(
                     (await self._call("req", name=name, body=request.body))["response"]
                 )
             case ("peek", name, offset, length):
                 result = await self._call("peek", name=name, offset=offset, length=length)
-                return text.frame(result["data"])
+                return wire.frame(result["data"])
             case ("groups",):
                 if not (await self._call("hosts"))["hosts"]:
-                    return text.line("err not in a fleet (this daemon runs on one host)")
+                    return wire.line("err not in a fleet (this daemon runs on one host)")
                 lines = [
                     f"{group['name']} {group['state']} step {group['step']} hosts "
                     + ",".join(member["host"] for member in group["members"])
@@ -139,4 +139,4 @@ class TextPort:
                 lines = [log_line(**line) for line in result["lines"]]
             case _:
                 lines = self._listing.lines(self._desk.seats())
-        return text.frame("".join(f"{line}\n" for line in lines).encode(errors="replace"))
+        return wire.frame("".join(f"{line}\n" for line in lines).encode(errors="replace"))

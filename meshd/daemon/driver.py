@@ -1,4 +1,4 @@
-"""One group, hosted: the loop between its core and its crew."""
+"""One group, driven: the loop between its core and its crew."""
 
 import itertools
 import time
@@ -62,7 +62,7 @@ def _anew(error: Error) -> Error:
     return type(error)(error, error.code)
 
 
-class Host:
+class Driver:
     def __init__(
         self, group: Group, buffers: Buffers, checkpoints: Checkpoints | None, shared: Facilities
     ) -> None:

@@ -1,6 +1,6 @@
 """Frames over TLS over a socket, without ever blocking.
 
-trio's own TLS streams belong to its loop. A wire can be handed on to a courier's thread.
+trio's own TLS streams belong to its loop. A tls can be handed on to a courier's thread.
 """
 
 import socket
@@ -16,7 +16,7 @@ _READ_BYTES = 256 << 10
 _BITE_BYTES = 96 << 10  # encrypted and sent while it is still in the cache
 
 
-class Wire:
+class TlsSocket:
     """Its methods raise OSError once it is broken."""
 
     def __init__(self, sock: socket.socket, context: ssl.SSLContext, *, server_side: bool) -> None:

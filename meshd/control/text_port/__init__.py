@@ -1,0 +1,1 @@
+"""The text port, for the clients of the original meshd."""
