@@ -1,3 +1,4 @@
+import importlib
 import inspect
 import os
 import signal
@@ -21,6 +22,34 @@ def test_the_public_surface_is_exactly_this():
     assert all(getattr(meshd, name) is not None for name in dir(meshd))
 
 
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("testing", "Member Report launch simulate"),
+        ("programs.fit", "Info Session"),
+        ("programs.spike", "Chips Network"),
+    ],
+)
+def test_and_that_of_the_packages_this(module, names):
+    assert importlib.import_module(f"meshd.{module}").__all__ == names.split()
+
+
+@pytest.mark.parametrize(
+    ("cls", "names"),
+    [
+        (
+            meshd.Context,
+            "allgather allreduce array barrier broadcast config count default_steps finish folder "
+            "given metric param rank read rng size step steps take_input",
+        ),
+        (meshd.testing.Member, "call counters metrics pid publish rank view wait"),
+    ],
+)
+def test_and_that_of_the_classes_this(cls, names):
+    offered = {*dir(cls), *inspect.get_annotations(cls)}
+    assert sorted(name for name in offered if not name.startswith("_")) == names.split()
+
+
 @pytest.mark.parametrize("client", [meshd.Client, meshd.AsyncClient])
 def test_the_clients_follow_the_table_of_methods(client):
     for name, params in METHODS.items():
@@ -28,7 +57,7 @@ def test_the_clients_follow_the_table_of_methods(client):
         assert keywords == list(params.__struct_fields__)
 
 
-@pytest.mark.parametrize(("module", "heavy"), [("worker.loop", "trio"), ("cli", "numpy")])
+@pytest.mark.parametrize(("module", "heavy"), [("worker.loop", "trio"), ("cli.run", "numpy")])
 def test_imports_stay_light(module, heavy):
     code = f"import sys, meshd.{module}; sys.exit({heavy!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -64,7 +64,7 @@ async def open_site(flags: Flags, state: Path | None) -> AsyncIterator[Site]:
             disk_id = _claim(folder, boot, stack)
         else:
             folder, disk_id = stack.enter_context(open_scratch()), boot
-        me = HostRecord(HostId(flags.host, disk_id), address, _build(), VERSION)
+        me = HostRecord(HostId(flags.host, disk_id), address, this_build(), VERSION)
         network = TcpNetwork(listener, server, client)
         yield Site(me, boot, folder, store, network, Machine() if state else _Transient())
 
@@ -110,7 +110,7 @@ def _etcd(flags: Flags) -> Etcd:
     return Etcd(urls, tls, (flags.etcd_user, password or "") if flags.etcd_user else None)
 
 
-def _build() -> Build:
+def this_build() -> Build:
     import numpy as np
 
     config = np.show_config(mode="dicts")

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import socket
 import ssl
@@ -70,6 +71,24 @@ def test_every_command_works_through_any_daemon(cluster, write_program, tmp_path
 
     b.client.shutdown()
     assert digests(a.client.wait("train")) == digests(status)
+
+
+@needs_etcd
+def test_an_export_brings_every_ranks_files_to_the_client(cluster, write_program, tmp_path):
+    body = """
+        async def step(self): pass
+        async def export(self, folder): (folder / f"rank{self.ctx.rank}").write_text(str(folder))
+    """
+    a, _, c = cluster.form()
+    a.client.load(write_program(body), n=5, steps=1)
+    for daemon, out in ((a, tmp_path / "direct"), (c, tmp_path / "forwarded")):
+        daemon.client.export("it", out)
+        written = {(out / f"rank{rank}").read_text() for rank in range(5)}
+        assert len(written) == 3  # each host has a folder of its own, as on real hosts
+        assert not any(os.path.exists(folder) for folder in written - {str(out)})
+    c.client.stop("it")
+    assert c.client.upgrade("it", write_program(body))["leader"] == "a"
+    assert "stop: done at step 1" in [line["text"] for line in c.client.logs("it")["lines"]]
 
 
 @needs_etcd
@@ -253,6 +272,7 @@ def test_etcd_over_mutual_tls(cluster, tmp_path):
     cluster.start_etcd(
         "--cert-file", cert, "--key-file", key, "--trusted-ca-file", cert, "--client-cert-auth"
     )
+    cluster.url = cluster.url.replace("https", "HTTPS")  # which is the same scheme
     cluster.start("a", "--etcd-ca", cert, "--etcd-cert", cert, "--etcd-key", key)
     cluster.await_hosts("a")
 

@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from meshd.core import journal
 from meshd.core.beats import Beats
 from meshd.core.events import Sample
 from meshd.core.faults import MAX_LOSSES_WITHOUT_PROGRESS, BackOff, Fault, Strikes
@@ -56,3 +57,15 @@ def test_only_the_ranks_that_others_wait_for_are_late_and_on_the_clock():
 
 def test_time_that_the_daemon_was_away_counts_against_nobody():
     assert watched([5, 4], [0, 0.125, 500]).busy_s()[1, 0] == 0.125
+
+
+def test_the_journal_counts_only_the_bytes_that_it_holds(monkeypatch):
+    monkeypatch.setattr(journal, "MAX_DATA_BYTES", 10)
+    kept = journal.Journal(journal.Progress(entries=(journal.Entry(1, 0, 2, 0, bytes(6)),)), None)
+    failed = kept.add(0, 2, 0, bytes(6))
+    assert kept.full
+    kept.drop(failed.serial)
+    assert not kept.full
+    kept.trim(1)
+    kept.add(0, 2, 0, bytes(9))
+    assert not kept.full

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from meshd.daemon.checkpoints import KEPT
+from meshd.program.catalog import SHIPPED
 from support.daemons import CHAIN, MESHD, cli, digests, run_json, until
 from support.scalar_chain import chain
 
@@ -161,3 +163,18 @@ def test_a_full_disk_costs_neither_the_run_nor_an_older_checkpoint(folder):
     assert (status["state"], status["step"]) == ("done", 200)
     assert "No space left" in done.stderr and "No space left" in status["checkpoint_error"]
     check_file(*saved(folder.parent))
+
+
+def test_a_program_without_steps_is_refused(folder):
+    done = cli("run", "hello", "--checkpoints", folder)
+    assert done.returncode == 2 and "--checkpoints needs a step program" in done.stderr
+
+
+def test_a_shipped_program_resumes_what_its_earlier_code_saved(folder, tmp_path):
+    earlier = shutil.copytree(SHIPPED / "train", tmp_path / "train")
+    with (earlier / "program.py").open("a") as file:
+        file.write("# as it once was\n")
+    run_json(earlier, "--steps", 50, "--checkpoints", folder)
+    done = cli("run", "train", "--steps", 80, "--checkpoints", folder, "--json")
+    assert "another meshd's train wrote" in done.stderr and "of step 50" in done.stderr
+    assert digests(json.loads(done.stdout)) == digests(run_json("train", "--steps", 80))

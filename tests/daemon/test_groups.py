@@ -1,3 +1,4 @@
+import os
 import signal
 import time
 
@@ -204,3 +205,16 @@ def test_a_member_waiting_for_a_late_one_sleeps_once_for_each_bound(daemon, clie
     (before,) = wake_ups([psutil.Process(waiter)])
     until(lambda: wake_ups([psutil.Process(waiter)])[0] >= before + 8)
     assert timeouts(client.status("train")) - first >= 4
+
+
+def test_only_direct_members_that_fill_the_cores_evenly_are_bound_to_them(serve):
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    client = serve(prefix=["taskset", "-c", ",".join(map(str, cores))]).client
+
+    def allowed(n, link):
+        members = pids(client.load("train", n=n, link=link, steps=0, name=f"{link}{n}"))
+        return [sorted(os.sched_getaffinity(pid)) for pid in members]
+
+    assert allowed(4, "direct") == [[cores[rank % len(cores)]] for rank in range(4)]
+    assert allowed(3, "direct") == [cores] * 3
+    assert allowed(2, "relay") == [cores] * 2

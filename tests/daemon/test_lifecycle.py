@@ -202,3 +202,32 @@ def test_reset_overtakes_an_upgrade_that_waits_for_a_hung_group(serve, write_pro
         assert client.reset("it")["state"] == "running"
         with pytest.raises(meshd.Error, match="was reset"):
             upgrading.result()
+
+
+def test_a_reader_that_cannot_be_supplied_says_so_and_can_be_stopped(daemon, client, write_program):
+    reader = write_program("async def step(self): time.sleep(0.001)", "reads = ['large']")
+    client.load(reader)
+    client.load(write_program("pass", "view_bytes = 0x2000000"), name="large")
+    until(lambda: "going on with old readings: large's view is over" in daemon.log)
+    assert client.stop("it")["state"] == "stopped"
+    with pytest.raises(meshd.InputError, match="large's view is over"):
+        client.load(reader, name="second")
+    assert [group["name"] for group in client.status()["groups"]] == ["it", "large"]
+
+
+def test_a_client_whose_group_is_reset_hears_that(daemon, client, write_program):
+    client.load(write_program(counting(0), f"policy = 'on_demand'\n{BY}"))
+    with ThreadPoolExecutor() as pool, meshd.Client(daemon.socket) as other:
+        advancing = pool.submit(other.advance, "it", 10**12)
+        daemon.status_when("it", lambda status: status["step"])
+        client.reset("it")
+        with pytest.raises(meshd.InputError, match="it was reset or upgraded"):
+            advancing.result()
+
+
+def test_an_upgrade_gives_back_the_memory_that_carried_the_view(serve, write_program):
+    client, size = serve("--memory-mb", 32).client, "view_bytes = 0x900000"
+    client.load(write_program("pass", size))
+    assert client.upgrade("it")["view"] == "kept"
+    for name in ("second", "third"):
+        assert client.load(write_program("pass", size), name=name)["state"] == "running"

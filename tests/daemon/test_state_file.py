@@ -106,3 +106,17 @@ def test_files_of_format_version_1_still_open(serve, tmp_path):
     assert daemon.client.get("tally", "own", 1)["values"][0] == 15
     assert daemon.client.status("tally")["members"][0]["counters"]["adds"] == 2
     until(lambda: "resuming from the checkpoint of step 10" in daemon.log)
+
+
+def test_a_group_comes_back_with_the_kit_that_it_was_loaded_with(serve, write_program, tmp_path):
+    body = """
+        def task(self, op, arg):
+            from meshd.programs.kit import weights
+            return getattr(weights, "AGE", 0)
+    """
+    first = serve("--state", "state")
+    assert first.client.load(write_program(body)) and first.client.task("it", 0)["result"] == 0
+    first.close()
+    (copy,) = tmp_path.glob("state.d/images/*/meshd-kit/weights.py")
+    copy.write_text("AGE = 7")  # as if an earlier meshd had made the image
+    assert serve("--state", "state").client.task("it", 0)["result"] == 7

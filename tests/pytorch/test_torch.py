@@ -132,3 +132,9 @@ def test_a_buffer_can_take_over_anothers_value():
 def test_nothing_else_imports_torch():
     code = "import sys, meshd.cli, meshd.testing, meshd.sim.search; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_schedulers_table_keeps_its_integer_keys():
+    from meshd.torch._state import _overlay
+
+    assert _overlay({"table": {100: 0.1}}, {"table": {"100": 0.5}}) == {"table": {100: 0.5}}

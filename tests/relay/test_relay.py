@@ -192,6 +192,8 @@ def test_different_calls_in_one_round_are_both_shown(call, shown):
         (lambda m: m.allreduce("text"), "take numbers"),
         (lambda m: m.allreduce(1, op="mean"), "not 'mean'"),
         (lambda m: m.allreduce([1.0], out=np.zeros(2)), "`out` must be"),
+        (lambda m: m.allreduce(np.zeros(2, "e"), out=np.zeros((1, 2), "e")), "`out` must be"),
+        (lambda m: m.allreduce(np.zeros(1), out=np.frombuffer(bytes(8))), "read-only"),
         (lambda m: m.broadcast(1, root=1), "root must be"),
     ],
 )
@@ -200,3 +202,21 @@ def test_a_bad_call_sends_nothing(call, message):
         with pytest.raises((TypeError, ValueError), match=message):
             poke(call(bench.members[0]))
         assert bench.relay.released(0) == 0
+
+
+def test_a_parked_round_folds_what_was_sent_even_if_x_has_changed_since():
+    with closing(Bench(2, Link.DIRECT)) as bench:
+        x = np.ones(3)
+        first = bench.members[0].allreduce(x, out=np.empty(3))
+        assert poke(first) is PENDING
+        x[:] = 100
+        assert np.array_equal(
+            bench.run([first, bench.members[1].allreduce([2.0] * 3)]), [[3] * 3] * 2
+        )
+
+
+@pytest.mark.parametrize("out", [None, np.zeros(1000)])
+def test_an_unaligned_array_is_summed(out):
+    x = np.frombuffer(b"." + np.arange(1000.0).tobytes(), offset=1)
+    with closing(Bench(1)) as bench:
+        np.testing.assert_array_equal(bench.run([bench.members[0].allreduce(x, out=out)])[0], x)

@@ -52,19 +52,7 @@ class Cluster(ExitStack):
             if space == hub:
                 ip("-n", hub, "link", "add", "net", "type", "bridge")
             else:
-                ip(
-                    "-n",
-                    hub,
-                    "link",
-                    "add",
-                    f"to-{name}",
-                    "type",
-                    "veth",
-                    "peer",
-                    "net",
-                    "netns",
-                    space,
-                )
+                ip(*f"-n {hub} link add to-{name} type veth peer net netns {space}".split())
                 ip("-n", hub, "link", "set", f"to-{name}", "master", "net", "up")
             ip("-n", space, "address", "add", f"{self._address(name)}/24", "dev", "net")
             ip("-n", space, "link", "set", "net", "up")
