@@ -83,7 +83,7 @@ class Learner:
 
     @np.errstate(all="ignore")
     def update(self, summed_gradient: Array, rows: int) -> bool:
-        """False, with nothing changed, if the gradient is not finite."""
+        """False, with nothing changed, if the gradient is not finite or is too large."""
         gradient = summed_gradient / self.divisor(rows)
         return self._optimiser.update(gradient, self._info.learning_rate)
 

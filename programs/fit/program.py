@@ -71,8 +71,8 @@ class Fit(meshd.Program):
             ctx.count("skipped")
             if learner.updates == ctx.step:
                 self.warn(
-                    f"the gradient of step {ctx.step} is not finite, and such updates are skipped: "
-                    "lower `learning_rate`, or scale the table's values down"
+                    f"the gradient of step {ctx.step} is not finite or is too large, and such "
+                    "updates are skipped: lower `learning_rate`, or scale the table's values down"
                 )
         loss, right = total[-2:].tolist()
         self.epoch_tally += loss if math.isfinite(loss) else math.inf, right  # NaNs' bits vary

@@ -56,7 +56,7 @@ class Session:
 
     def train(self, inputs: ArrayLike, expected: ArrayLike, *, update: bool = True) -> bool:
         """Run a batch of up to `batch_size` rows. Says whether an update was made: none is, if the
-        gradient is not finite."""
+        gradient is not finite or is too large."""
         if not (learner := self._learner):
             raise self._out_of_order("train")
         x = self._batch("inputs", inputs, learner.inputs)

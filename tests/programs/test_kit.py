@@ -114,3 +114,13 @@ def test_a_wrong_setting_or_a_missing_extra_is_named():
         checked({"inner": MappingProxyType({"rate": np.inf})}, Settings)
     with pytest.raises(meshd.InputError, match=r"needs absent, .*`pip install '\.\[fit\]'`"):
         need("fit", "numpy", "absent")
+
+
+@pytest.mark.parametrize("huge", [1e21, 5e20])  # the second overflows only when it is repeated
+def test_a_gradient_that_would_overflow_adam_freezes_no_weight(huge):
+    adam = Adam(in_memory, weights := np.zeros(1, np.float32))
+    adam.update(np.float32([huge]), 0.1)
+    before = weights.item(), adam.updates.item()
+    assert not adam.update(np.float32([huge]), 0.1)
+    assert (weights.item(), adam.updates.item()) == before
+    assert adam.update(np.float32([1]), 0.1) and weights.item() < before[0]
