@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import meshd
 from meshd.programs.kit.weights import Array
+from meshd.programs.kit.wording import listed, there_are
 
 MAX_CELLS = 2**27
 MAX_COLUMNS = 2**16
@@ -26,11 +27,6 @@ def key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def listed(items: Sequence[object], most: int = 12) -> str:
-    shown = [repr(item)[:60] for item in items]
-    return ", ".join(shown if len(shown) <= most else [*shown[: most - 3], "...", *shown[-3:]])
-
-
 def choose(
     names: Sequence[str], target: Sequence[str], ignore: Sequence[str]
 ) -> tuple[list[int], list[int]]:
@@ -40,7 +36,7 @@ def choose(
     keys = [key(name) for name in names]
     for name in (*target, *ignore):
         if not key(name) or key(name) not in keys:
-            raise meshd.InputError(f"no column is named {name!r}; there are {listed(names)}")
+            raise meshd.InputError(f"no column is named {name!r}; {there_are(names)}")
     for name, count in Counter(keys).items():
         if name and count > 1 and name not in map(key, ignore):
             raise meshd.InputError(f"{count} columns are named {name!r}: rename all but one")

@@ -10,9 +10,10 @@ import numpy as np
 
 import meshd
 from meshd.programs.kit.weights import Array
+from meshd.programs.kit.wording import listed
 
 from .archive import read_npz
-from .columns import Columns, key, listed
+from .columns import Columns, key
 from .model import Model
 from .settings import Settings
 from .table import read_csv

@@ -8,8 +8,9 @@ import numpy as np
 
 import meshd
 from meshd.programs.kit.weights import Array
+from meshd.programs.kit.wording import listed
 
-from .columns import key, listed
+from .columns import key
 from .dataset import Dataset
 from .learner import Learner
 

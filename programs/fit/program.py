@@ -14,6 +14,7 @@ import numpy as np
 import meshd
 from meshd.programs.kit.shards import Shards
 from meshd.programs.kit.weights import Array
+from meshd.programs.kit.wording import warn
 
 from .batches import Batches
 from .dataset import Dataset, read_columns
@@ -54,7 +55,7 @@ class Fit(meshd.Program):
         self.learner.init()
         self.first_checksum[0] = self.checksum
         for warning in self.data.warnings() + self.learner.warnings():
-            self.warn(warning)
+            warn(self.ctx, warning)
 
     async def step(self) -> None:
         ctx, learner, shards = self.ctx, self.learner, self.shards
@@ -70,9 +71,10 @@ class Fit(meshd.Program):
         if not learner.update(total[:-2], len(rows)):
             ctx.count("skipped")
             if learner.updates == ctx.step:
-                self.warn(
+                warn(
+                    ctx,
                     f"the gradient of step {ctx.step} is not finite or is too large, and such "
-                    "updates are skipped: lower `learning_rate`, or scale the table's values down"
+                    "updates are skipped: lower `learning_rate`, or scale the table's values down",
                 )
         loss, right = total[-2:].tolist()
         self.epoch_tally += loss if math.isfinite(loss) else math.inf, right  # NaNs' bits vary
@@ -125,7 +127,3 @@ class Fit(meshd.Program):
             raise meshd.InputError(
                 "the model's weights have changed since this run began: restore them, or start anew"
             )
-
-    def warn(self, text: str) -> None:
-        if self.ctx.rank == 0:
-            print(f"warning: {text}")

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import meshd
+from meshd.programs.kit.wording import there_are
 
 from .messages import MAX_ERROR, WORD, Spike, pack
 from .network import ERROR_SCALE, Network
@@ -147,7 +148,7 @@ class Chips:
 
     def _address(self, name: str, indices: Iterable[int]) -> list[Spike]:
         if not (input := self._wiring.inputs.get(name)):
-            raise meshd.InputError(f"no input {name!r}; there is {', '.join(self._wiring.inputs)}")
+            raise meshd.InputError(f"no input {name!r}; {there_are(self._wiring.inputs)}")
         chosen = np.array(list(indices))
         if chosen.size and not (
             chosen.dtype.kind in "iu" and 0 <= chosen.min() <= chosen.max() < input.size
@@ -167,7 +168,7 @@ class Chips:
     def read(self, probe: str) -> Array:
         """A probe's output, `[steps, size]`, for the steps since it was last read."""
         if probe not in self._readouts:
-            raise meshd.InputError(f"no probe {probe!r}; there is {', '.join(self._readouts)}")
+            raise meshd.InputError(f"no probe {probe!r}; {there_are(self._readouts)}")
         self.wait()
         rows, self._unread[probe] = self._unread[probe], []
         return self._readouts[probe].read(np.concatenate([np.empty((0, self._width), WORD), *rows]))

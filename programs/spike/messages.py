@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshd import InputError
+import meshd
 
 WORD = np.dtype("<i4")
 MAX_ERROR = 127
@@ -24,7 +24,7 @@ class Spike(NamedTuple):
     def checked(self) -> "Spike":
         for name, value, end in zip(self._fields, self, (1024, 4096, 33, 1024), strict=True):
             if not 0 <= value < end:
-                raise InputError(f"a spike's {name} must be from 0 to {end - 1}, not {value}")
+                raise meshd.InputError(f"a spike's {name} must be from 0 to {end - 1}, not {value}")
         return self
 
 
@@ -40,10 +40,14 @@ def pack(spikes: Iterable[Spike], errors: Mapping[int, Sequence[int]]) -> bytes:
 
 def unpack(message: bytes) -> tuple[list[Spike], dict[int, list[int]]]:
     if not message or len(message) % WORD.itemsize:
-        raise InputError(f"a message is made of int32 words, and this has {len(message)} bytes")
+        raise meshd.InputError(
+            f"a message is made of int32 words, and this has {len(message)} bytes"
+        )
     count, *words = np.frombuffer(message, WORD).tolist()
     if not 0 <= 2 * count <= len(words):
-        raise InputError(f"the message counts {count} spikes, and has room for {len(words) // 2}")
+        raise meshd.InputError(
+            f"the message counts {count} spikes, and has room for {len(words) // 2}"
+        )
     pairs = zip(words[: 2 * count : 2], words[1 : 2 * count : 2], strict=True)
     spikes = [Spike(*divmod(to, 1 << 16), *divmod(of, 1 << 16)).checked() for to, of in pairs]
 
@@ -52,7 +56,7 @@ def unpack(message: bytes) -> tuple[list[Spike], dict[int, list[int]]]:
         core, length = words[at], words[at + 1] if at + 1 < len(words) else -1
         errors[core] = words[at + 2 : (at := at + 2 + length)]
         if length < 0 or at > len(words):
-            raise InputError(f"the message ends in the middle of core {core}'s errors")
+            raise meshd.InputError(f"the message ends in the middle of core {core}'s errors")
         if any(abs(error) > MAX_ERROR for error in errors[core]):
-            raise InputError(f"core {core}'s errors must be within ±{MAX_ERROR}")
+            raise meshd.InputError(f"core {core}'s errors must be within ±{MAX_ERROR}")
     return spikes, errors

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 import meshd
 from meshd.programs.kit.settings import Positive, checked
+from meshd.programs.kit.wording import joined, say, warn
 
 from . import raster
 from .chip import Chip
@@ -73,8 +74,8 @@ class Spike(meshd.Program):
             learner.weights[:] = learner.bundle.weights
         if self.quantised:
             self.ctx.metric("quantisation_error", max(self.quantised.values()))
-            errors = (f"{error:.2%} in {what}" for what, error in self.quantised.items())
-            self._say(f"the largest quantisation errors are {' and '.join(errors)}")
+            errors = [f"{error:.2%} in {what}" for what, error in self.quantised.items()]
+            say(self.ctx, f"the largest quantisation errors are {joined(errors)}")
 
     async def step(self) -> None:
         ctx, chip, report = self.ctx, self.chip, self.chip.report
@@ -94,7 +95,7 @@ class Spike(meshd.Program):
         ctx.metric("spikes", spikes)
         if overflows := int(report.overflows[0]):
             ctx.count("overflows", overflows)
-            self._warn(
+            self._warn_once(
                 0, f"a current overflowed in step {ctx.step + 1}; see the counter `overflows`"
             )
 
@@ -112,7 +113,7 @@ class Spike(meshd.Program):
         if body and (dropped := self.inbox.put(body)):
             self.ctx.count("dropped_spikes", dropped)
             limit = self.settings.max_spikes_per_step
-            self._warn(
+            self._warn_once(
                 1,
                 f"the host's spikes past {limit} in a step are dropped; raise max_spikes_per_step",
             )
@@ -139,11 +140,7 @@ class Spike(meshd.Program):
         step = self.ctx.step
         return ring[np.arange(max(0, step - len(ring)), step) % len(ring)]
 
-    def _warn(self, which: int, text: str) -> None:
+    def _warn_once(self, which: int, text: str) -> None:
         if not self.warned[which]:
             self.warned[which] = True
-            self._say(f"warning: {text}")
-
-    def _say(self, text: str) -> None:
-        if self.ctx.rank == 0:
-            print(text)
+            warn(self.ctx, text)

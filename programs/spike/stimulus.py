@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from meshd import InputError
+import meshd
 
 from . import form
 from .network import MAX_FILE_BYTES
@@ -42,12 +42,14 @@ def add_spikes(network: form.Form, path: Path) -> int:
         is_npy = path.suffix.lower() == ".npy"
         table = np.load(path).astype(float) if is_npy else _read_text(path.read_bytes(), width)
     except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"cannot read the input spikes {path}: {error}") from None
+        raise meshd.InputError(f"cannot read the input spikes {path}: {error}") from None
     table = table[:, None] if table.ndim == 1 else table
     if table.ndim != 2 or table.shape[1] < width:
-        raise InputError(f"{path} has the shape {table.shape}, and the inputs need {width} columns")
+        raise meshd.InputError(
+            f"{path} has the shape {table.shape}, and the inputs need {width} columns"
+        )
     for row, column in np.argwhere(~np.isin(table[:, :width], (0, 1)))[:1]:
-        raise InputError(
+        raise meshd.InputError(
             f"{path}: step {row + 1}, column {column + 1} is {table[row, column]:g}, not 0 or 1"
         )
     for input in network.inputs:

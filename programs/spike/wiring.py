@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshd import InputError
+import meshd
+from meshd.programs.kit.wording import there_are
 
 from . import form
 
@@ -51,7 +52,7 @@ class Wiring:
     def __init__(self, network: form.Form) -> None:
         self.network = network
         if not network.blocks:
-            raise InputError("the network has no blocks")
+            raise meshd.InputError("the network has no blocks")
         _check_names("input or block", [part.name for part in network.inputs + network.blocks])
         _check_names("probe", [probe.name for probe in network.probes])
         self.cores = {block.name: core for core, block in enumerate(network.blocks)}
@@ -72,18 +73,16 @@ class Wiring:
 
     def block(self, name: str, whose: str) -> range:
         if name not in self.cores:
-            raise InputError(
-                f"{whose}: no block {name[:80]!r}; there is {', '.join(list(self.cores)[:20])}"
-            )
+            raise meshd.InputError(f"{whose}: no block {name[:80]!r}; {there_are(self.cores)}")
         return self.neurons[self.cores[name]]
 
     def allocate(self, chips: int, allocator: str) -> list[int]:
         """Each core's chip."""
         cores = range(len(self.neurons))
         if allocator not in ("round_robin", "fill"):
-            raise InputError(f"allocator must be 'round_robin' or 'fill', not {allocator!r}")
+            raise meshd.InputError(f"allocator must be 'round_robin' or 'fill', not {allocator!r}")
         if len(cores) > (room := chips * CHIP_CORES):
-            raise InputError(
+            raise meshd.InputError(
                 f"block {self.network.blocks[room].name!r} finds no core: a chip has {CHIP_CORES} "
                 f"cores, so {len(cores)} blocks need -n {math.ceil(len(cores) / CHIP_CORES)}"
             )
@@ -92,7 +91,7 @@ class Wiring:
     def _add_block(self, block: form.Block) -> dict[str, Integers]:
         what = f"block {block.name!r}"
         if not 1 <= block.size <= CORE_NEURONS:
-            raise InputError(
+            raise meshd.InputError(
                 f"{what} has {block.size} neurons, and a core holds 1 to {CORE_NEURONS}"
             )
         start = self.neurons[-1].stop if self.neurons else 0
@@ -103,7 +102,7 @@ class Wiring:
             values = value if isinstance(value, list) else [value] * block.size
             parameters[key] = _integers(values, (block.size,), bounds, f"{what}: {key}")
         if (parameters["vmin"] > parameters["vmax"]).any():
-            raise InputError(f"{what}: vmin is above vmax")
+            raise meshd.InputError(f"{what}: vmin is above vmax")
         return parameters
 
     def _add_connection(self, connection: form.Connection) -> Bundle:
@@ -141,42 +140,46 @@ class Wiring:
 
         if learning := connection.learning:
             if pairs is not None or len(targets) % 2 or core >= HOST_CORES:
-                raise InputError(
+                raise meshd.InputError(
                     f"{what} learns, so it must be dense, and end in one of the first {HOST_CORES} "
                     "blocks, with an on and an off neuron for each dimension"
                 )
             if not (0 <= learning.rate < _WORD and 1 <= learning.decay <= 4096):
-                raise InputError(f"{what}: learning needs a rate from 0, and a decay of 1 to 4096")
+                raise meshd.InputError(
+                    f"{what}: learning needs a rate from 0, and a decay of 1 to 4096"
+                )
         return Bundle(source, core, lines, weights, pairs, learning, first_axon)
 
     def _check_probe(self, probe: form.Probe) -> None:
         what = f"probe {probe.name!r}"
         size = len(self.block(probe.block, what))
         if probe.key not in ("current", "voltage", "spiked"):
-            raise InputError(f"{what} reads current, voltage or spiked, not {probe.key!r}")
+            raise meshd.InputError(f"{what} reads current, voltage or spiked, not {probe.key!r}")
         rows = probe.weights
         if rows is not None and (len(rows) != size or len(_shape(rows)) != 2 or not rows[0]):
-            raise InputError(f"{what}: weights need equal rows, one for each of {size} neurons")
+            raise meshd.InputError(
+                f"{what}: weights need equal rows, one for each of {size} neurons"
+            )
         if not 0 <= probe.filter < math.inf:
-            raise InputError(f"{what}: the filter's time constant cannot be {probe.filter}")
+            raise meshd.InputError(f"{what}: the filter's time constant cannot be {probe.filter}")
 
 
 def _check_names(kind: str, names: list[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1 or not 0 < len(name) <= 200 or not name.isprintable():
-            raise InputError(
+            raise meshd.InputError(
                 f"each {kind} needs a name of its own, of 1 to 200 characters: {name[:80]!r}"
             )
 
 
 def _check_input(input: form.Input) -> None:
     if not 1 <= input.size <= CORE_AXONS:
-        raise InputError(
+        raise meshd.InputError(
             f"input {input.name!r} has size {input.size}, and a core has {CORE_AXONS} axons"
         )
     for spike in input.spikes:
         if len(spike) != 2 or not (1 <= spike[0] < 2**62 and 0 <= spike[1] < input.size):
-            raise InputError(
+            raise meshd.InputError(
                 f"input {input.name!r} has the spike {list(spike)}; a spike is a step from 1, and "
                 f"an index from 0 to {input.size - 1}"
             )
@@ -185,7 +188,7 @@ def _check_input(input: form.Input) -> None:
 def _use_axons(used: Counter[str], block: str, count: int, way: str) -> None:
     used[block] += count
     if used[block] > CORE_AXONS:
-        raise InputError(
+        raise meshd.InputError(
             f"block {block!r} needs {used[block]} {way} axons, and a core has {CORE_AXONS}"
         )
 
@@ -202,9 +205,9 @@ def _integers(values: Any, shape: tuple[int, ...], bounds: tuple[int, int], what
     try:
         array = np.array(values)
     except ValueError:
-        raise InputError(f"{what} must have the shape {shape}, and has uneven rows") from None
+        raise meshd.InputError(f"{what} must have the shape {shape}, and has uneven rows") from None
     if array.shape != shape:
-        raise InputError(f"{what} must have the shape {shape}, not {array.shape}")
+        raise meshd.InputError(f"{what} must have the shape {shape}, not {array.shape}")
     if (outside := array[(array < bounds[0]) | (array > bounds[1])]).size:
-        raise InputError(f"{what} must be from {bounds[0]} to {bounds[1]}, not {outside[0]}")
+        raise meshd.InputError(f"{what} must be from {bounds[0]} to {bounds[1]}, not {outside[0]}")
     return array.astype(np.int64)

@@ -124,3 +124,8 @@ def test_a_gradient_that_would_overflow_adam_freezes_no_weight(huge):
     assert not adam.update(np.float32([huge]), 0.1)
     assert (weights.item(), adam.updates.item()) == before
     assert adam.update(np.float32([1]), 0.1) and weights.item() < before[0]
+
+
+def test_several_missing_modules_are_listed_as_in_a_sentence():
+    with pytest.raises(meshd.InputError, match="needs no_a, no_b and no_c, from"):
+        need("fit", "no_a", "no_b", "no_c")

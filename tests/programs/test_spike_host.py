@@ -84,3 +84,14 @@ def test_connecting_is_retried_until_a_daemon_is_there(serve, tmp_path):
         chips.run(3)
     starter.join()
     assert len(chips.read("v")) == 3
+
+
+@pytest.mark.parametrize(
+    ("count", "words"), [(0, "there are none"), (1, "there is 'p0'"), (99, "'p8', ..., 'p96'")]
+)
+def test_an_unknown_name_is_answered_with_a_few_known_ones(count, words):
+    (network := Network()).add_block("a", 1)
+    for number in range(count):
+        network.probe(f"p{number}", "a")
+    with pytest.raises(meshd.InputError, match=re.escape(words)):
+        Chips(network).read("absent")
