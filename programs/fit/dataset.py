@@ -40,6 +40,7 @@ class Dataset:
         metadata = model.metadata if model else {}
         outputs = model.graph.width(model.graph.output) if model else None
         self._known_inputs = _noted(metadata, "input_columns")
+        self._known_classes = _noted(metadata, "classes")
         self.input_names, self.inputs = _in_order(
             columns.input_names, columns.inputs, self._known_inputs
         )
@@ -50,7 +51,7 @@ class Dataset:
         self.classes: list[Label] = []
         one_of_many = loss == "cross_entropy" or outputs not in (None, 1)
         if targets.dtype.kind == "U" or (targets.shape[1] == 1 and one_of_many):
-            self.classes, self.labels = _classify(targets[:, 0], _noted(metadata, "classes"))
+            self.classes, self.labels = _classify(targets[:, 0], self._known_classes)
         else:
             self._targets = targets.astype(np.float32)
         self.outputs: int = len(self.classes) or targets.shape[1]
@@ -76,6 +77,11 @@ class Dataset:
             found.append(
                 f"the model was trained on the columns {listed(self._known_inputs)}; the table's "
                 "have other names, and are taken in the table's order"
+            )
+        if self._known_classes and self.classes and self._known_classes != self.classes:
+            found.append(
+                f"the model was trained on the classes {listed(self._known_classes)}; the table "
+                f"has others, and the outputs now stand for {listed(self.classes)}"
             )
         spellings = Counter(key(str(label)) for label in self.classes)
         if alike := [label for label in self.classes if spellings[key(str(label))] > 1]:

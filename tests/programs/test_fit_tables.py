@@ -129,3 +129,11 @@ def test_what_may_be_a_slip_is_warned_of(read):
     columns, classes = read(CLEAN.replace("cost", "price") + "1,1,Bar\n", model=model).warnings()
     assert "'size', 'cost'" in columns and "'Bar', 'bar'" in classes
     assert not read(CLEAN).warnings()
+
+
+def test_other_classes_than_the_models_are_warned_of(read):
+    model = Model.new([2, 2], np.random.default_rng(0))
+    model.metadata = read(CLEAN).metadata()
+    (warning,) = read(CLEAN.replace("bar", "pub"), model=model).warnings()
+    assert "'bar', 'café'" in warning and "'café', 'pub'" in warning
+    assert not read(CLEAN.replace("bar", "café"), model=model).warnings()
