@@ -13,6 +13,7 @@ import meshd
 
 WORD = np.dtype("<i4")
 MAX_ERROR = 127
+MAX_REPLY_NEURONS = 2**20 // WORD.itemsize - 1  # a response holds 1 MiB, and the step takes a word
 
 
 class Spike(NamedTuple):

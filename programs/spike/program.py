@@ -14,7 +14,7 @@ from meshd.programs.kit.wording import joined, say, warn
 from . import raster
 from .chip import Chip
 from .inbox import Inbox
-from .messages import WORD
+from .messages import MAX_REPLY_NEURONS, WORD
 from .network import built_in, read_form
 from .neurons import Array
 from .probes import readouts
@@ -110,6 +110,11 @@ class Spike(meshd.Program):
 
     def request(self, body: bytes) -> bytes:
         """Takes the host's message for the coming step, if any, and gives the last step's."""
+        if (neurons := self.probed.shape[1]) > MAX_REPLY_NEURONS:
+            raise meshd.InputError(
+                f"a reply holds at most {MAX_REPLY_NEURONS:,} probed neurons, and the network has "
+                f"{neurons:,}: probe less, or run on input that is known beforehand"
+            )
         if body and (dropped := self.inbox.put(body)):
             self.ctx.count("dropped_spikes", dropped)
             limit = self.settings.max_spikes_per_step

@@ -95,3 +95,17 @@ def test_an_unknown_name_is_answered_with_a_few_known_ones(count, words):
         network.probe(f"p{number}", "a")
     with pytest.raises(meshd.InputError, match=re.escape(words)):
         Chips(network).read("absent")
+
+
+def test_a_step_whose_reply_cannot_fit_is_refused_and_changes_nothing(daemon):
+    network = Network()
+    network.add_input("in", 1)
+    network.add_block("a", 1024)
+    network.connect("in", "a", np.full((1, 1024), 0.01))
+    for number in range(256):
+        network.probe(f"p{number}", "a", "current")
+    with Chips(network, socket=daemon.socket) as chips:
+        with pytest.raises(meshd.InputError, match=r"262,143 probed neurons, .* has 262,144"):
+            chips.step({"in": [0]})
+        chips.run(3)
+    assert chips.steps == 3 and not chips.read("p0").any()
