@@ -47,7 +47,7 @@ class Fit(meshd.Program):
         ctx.default_steps(settings.epochs * self.batches.per_epoch)
 
         weights = self.learner.weights
-        self.shards = Shards(ctx, count_shards(settings, ctx.given, info, weights.size))
+        self.shards = Shards(ctx, count_shards(settings, info, weights.size))
         self.parts = self.shards.buffer(weights.size + 2)  # each a gradient, then a tally
         self.gradients = [weights.split(part) for part in self.parts]
 

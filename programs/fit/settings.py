@@ -8,11 +8,11 @@ from msgspec import Meta, Struct
 
 import meshd
 from meshd.programs.kit.settings import Count, checked
+from meshd.programs.kit.shards import ShardCount
 
 from .info import Info, read_info
 
 MAX_LAYERS = 256
-MAX_SHARDS = 64
 MAX_GRADIENT_VALUES = 2**27  # in all shards together, which every member gathers
 
 _CHOICES = {
@@ -32,7 +32,7 @@ class Settings(Struct, frozen=True):
     epochs: Count
     validation_split: Annotated[float, Meta(ge=0, lt=1)]
     shuffle: bool
-    shards: Annotated[int, Meta(ge=1, le=MAX_SHARDS)]
+    shards: ShardCount
 
 
 def read_settings(config: Mapping[str, Any], given: Collection[str]) -> Settings:
@@ -84,11 +84,7 @@ def choose_info(
         raise meshd.InputError(f"in the model's metadata, {error}; --set overrides it") from None
 
 
-def count_shards(settings: Settings, given: Collection[str], info: Info, weights: int) -> int:
-    if settings.shards > info.batch_size and "shards" in given:
-        raise meshd.InputError(
-            f"`shards` is {settings.shards}, and can be at most `batch_size`, {info.batch_size}"
-        )
+def count_shards(settings: Settings, info: Info, weights: int) -> int:
     count = min(settings.shards, info.batch_size)
     if count * weights > MAX_GRADIENT_VALUES:
         raise meshd.InputError(

@@ -5,11 +5,16 @@ into a fixed number of shards, members take them in turn, and results meet in sh
 order and random streams by shard, never by rank.
 """
 
+from typing import Annotated
+
 import numpy as np
+from msgspec import Meta
 from numpy.typing import DTypeLike
 
 import meshd
 from meshd.programs.kit.weights import Array
+
+ShardCount = Annotated[int, Meta(ge=1, le=64)]  # as a setting; a smaller batch lowers it
 
 
 class Shards:

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 import meshd
-from meshd.programs.kit.settings import checked
 from meshd.programs.kit.shards import Shards
 from meshd.programs.kit.weights import Array, in_memory
 
@@ -21,7 +20,7 @@ from .episodes import Episodes
 from .learner import Learner
 from .moments import Moments, clipped
 from .rollout import Rollout, assess, collect
-from .settings import Settings, check_size
+from .settings import check_size, read_settings
 
 FIRST_EVALUATION_SEED = 10_000
 PICTURED_EPISODES = 8
@@ -30,7 +29,7 @@ PICTURED_EPISODES = 8
 class Ppo(meshd.Program):
     def __init__(self, ctx: meshd.Context) -> None:
         self.ctx = ctx
-        self.settings = settings = checked(ctx.config, Settings)
+        self.settings = settings = read_settings(ctx.config)
         self.env = env = Environment(settings.env, settings.max_episode_steps)  # for evaluation
         env.check_determinism()
         widest = max(env.observation_size, env.action_size, sum(settings.layers))

@@ -1,11 +1,14 @@
 """The settings and their limits. Their defaults are in program.toml."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 import meshd
-from meshd.programs.kit.settings import Count, Positive, Share
+from meshd.programs.kit.settings import Count, Positive, Share, checked
+from meshd.programs.kit.shards import ShardCount
 
 FINAL_RATE_SHARE = 0.1
 MAX_EPISODE_STEPS = 100_000
@@ -21,7 +24,7 @@ class Settings(Struct, frozen=True):
     max_episode_steps: Annotated[int, Meta(ge=0, le=MAX_EPISODE_STEPS)]
     envs: Annotated[int, Meta(ge=1, le=1024)]
     horizon: Annotated[int, Meta(ge=1, le=65_536)]
-    shards: Annotated[int, Meta(ge=1, le=64)]
+    shards: ShardCount
     layers: Annotated[tuple[Width, ...], Meta(max_length=8)]
     epochs: Annotated[int, Meta(ge=1, le=1000)]
     batch_size: Count
@@ -36,13 +39,6 @@ class Settings(Struct, frozen=True):
     eval_every: Count
     eval_episodes: Annotated[int, Meta(ge=0, le=1000)]
 
-    def __post_init__(self) -> None:
-        if self.envs % self.shards or self.shards > self.batch_size:
-            raise meshd.InputError(
-                f"the setting 'shards' cannot be {self.shards}: choose one that divides 'envs' "
-                f"({self.envs}) and is at most 'batch_size' ({self.batch_size})"
-            )
-
     @property
     def rollout_steps(self) -> int:
         return self.envs * self.horizon
@@ -54,6 +50,17 @@ class Settings(Struct, frozen=True):
     def rate_at(self, step: int) -> float:
         """It falls, or a policy that has nothing left to learn would wander off on noise."""
         return self.learning_rate * max(1 - step / self.rollouts, FINAL_RATE_SHARE)
+
+
+def read_settings(config: Mapping[str, Any]) -> Settings:
+    settings = checked(config, Settings)
+    if settings.envs % settings.shards:
+        raise meshd.InputError(
+            f"the setting 'shards' cannot be {settings.shards}: choose one that divides 'envs' "
+            f"({settings.envs})"
+        )
+    counts = range(1, min(settings.shards, settings.batch_size) + 1)
+    return replace(settings, shards=max(n for n in counts if settings.envs % n == 0))
 
 
 def check_size(what: str, values: int, remedy: str) -> None:

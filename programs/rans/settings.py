@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 import meshd
 from meshd.programs.kit.settings import Count, Positive, Share, checked
+from meshd.programs.kit.shards import ShardCount
 
 MAX_ACTIVATIONS = 2**25  # batch_size * layers * neurons
 MAY_BE_AUTO = {
@@ -55,7 +56,7 @@ class Summary(Struct, frozen=True):
 
 
 class Settings(Struct, frozen=True):
-    shards: Annotated[int, Meta(ge=1, le=64)]
+    shards: ShardCount
     model: Model
     data: Data
     physics: Physics

@@ -135,6 +135,11 @@ def test_widths_can_be_typed_in_several_ways(layers):
     assert read_settings(DEFAULTS | {"data": "t.csv", "layers": layers}, ()).layers == [8, 4]
 
 
+def test_shards_are_lowered_to_fit_a_small_batch():
+    settings = read_settings(DEFAULTS | {"data": "t.csv", "shards": 8}, ["shards"])
+    assert count_shards(settings, Info(batch_size=3), 1) == 3
+
+
 def test_the_manifest_shows_the_infos_defaults():
     assert asdict(Info()).items() <= (DEFAULTS | {"steps": 0}).items()
 
@@ -151,13 +156,13 @@ def test_the_manifest_shows_the_infos_defaults():
         ({"layers": "wide"}, "'layers' cannot be"),
         ({"layers": 8, "model": "m.onnx"}, "set only one"),
         ({"validation_split": 1}, "'validation_split' cannot be 1"),
-        ({"shards": 33}, "at most `batch_size`"),
+        ({"shards": 65}, "'shards' cannot be 65"),
     ],
 )
 def test_a_wrong_setting_is_named(given, message):
     config = DEFAULTS | {"data": "t.csv"} | given
     with pytest.raises(meshd.InputError, match=message):
-        count_shards(read_settings(config, given), given, choose_info(config, given, {}), 1)
+        count_shards(read_settings(config, given), choose_info(config, given, {}), 1)
 
 
 @pytest.mark.learn

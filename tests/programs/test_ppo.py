@@ -268,3 +268,10 @@ def test_unbounded_actions_are_refused(toy):
     toy(action_space=spaces.Box(0, np.inf))
     with pytest.raises(meshd.InputError, match="unbounded actions"):
         started()
+
+
+@pytest.mark.parametrize(("shards", "batch_size", "count"), [(2, 1, 1), (4, 3, 2), (4, 4, 4)])
+def test_shards_are_lowered_to_fit_a_small_batch(shards, batch_size, count):
+    program = started(envs=4, shards=shards, batch_size=batch_size)
+    trio.run(program.step)
+    assert program.shards.count == count and program.ctx.metrics["env_steps"] == 48
