@@ -1,13 +1,12 @@
 """The settings, as a user may type them."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 import meshd
-from meshd.programs.kit.settings import Count, checked
+from meshd.programs.kit.settings import Count, as_list, as_widths, checked
 from meshd.programs.kit.shards import ShardCount
 
 from .info import Info, read_info
@@ -37,12 +36,9 @@ class Settings(Struct, frozen=True):
 
 def read_settings(config: Mapping[str, Any], given: Collection[str]) -> Settings:
     lists = {
-        "target": [str(name) for name in _items(config["target"])],
-        "ignore": [str(name) for name in _items(config["ignore"])],
-        "layers": [
-            int(width) if re.fullmatch(r"\d{1,18}", str(width)) else width
-            for width in _items(config["layers"])
-        ],
+        "target": [str(name) for name in as_list(config["target"])],
+        "ignore": [str(name) for name in as_list(config["ignore"])],
+        "layers": as_widths(config["layers"]),
     }
     settings = checked({**config, **lists}, Settings)
     if not settings.data:
@@ -52,17 +48,6 @@ def read_settings(config: Mapping[str, Any], given: Collection[str]) -> Settings
     if settings.model and settings.layers and "layers" in given:
         raise meshd.InputError("`layers` makes a new model, and `model` loads one: set only one")
     return settings
-
-
-def _items(value: object) -> list[Any]:
-    """A list, one item, or text such as `a,b` and `[a, b]`, whose quotes a shell has eaten."""
-    if isinstance(value, list | tuple):
-        return list(value)
-    if not isinstance(value, str):
-        return [value]
-    if value.startswith("[") and value.endswith("]"):
-        value = value[1:-1]
-    return [item.strip() for item in value.split(",") if item.strip()]
 
 
 def choose_info(

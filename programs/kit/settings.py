@@ -31,5 +31,21 @@ def checked(config: Mapping[str, Any], kind: type[Settings]) -> Settings:
         raise meshd.InputError(f"{subject}: {reason}") from None
 
 
+def as_list(value: object) -> list[Any]:
+    """A list, one item, or text such as `a,b` and `[a, b]`, whose quotes a shell has eaten."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not isinstance(value, str):
+        return [value]
+    if value.startswith("[") and value.endswith("]"):
+        value = value[1:-1]
+    return [item.strip() for item in value.split(",") if item.strip()]
+
+
+def as_widths(value: object) -> list[Any]:
+    """As `as_list`, with whole numbers read. Anything else is left for `checked` to refuse."""
+    return [int(item) if re.fullmatch(r"\d{1,18}", str(item)) else item for item in as_list(value)]
+
+
 def _plain(value: Any) -> Any:
     return {k: _plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 import meshd
-from meshd.programs.kit.settings import Count, Positive, Share, checked
+from meshd.programs.kit.settings import Count, Positive, Share, as_widths, checked
 from meshd.programs.kit.shards import ShardCount
 
 FINAL_RATE_SHARE = 0.1
@@ -53,7 +53,7 @@ class Settings(Struct, frozen=True):
 
 
 def read_settings(config: Mapping[str, Any]) -> Settings:
-    settings = checked(config, Settings)
+    settings = checked({**config, "layers": as_widths(config["layers"])}, Settings)
     if settings.envs % settings.shards:
         raise meshd.InputError(
             f"the setting 'shards' cannot be {settings.shards}: choose one that divides 'envs' "

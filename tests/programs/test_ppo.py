@@ -275,3 +275,8 @@ def test_shards_are_lowered_to_fit_a_small_batch(shards, batch_size, count):
     program = started(envs=4, shards=shards, batch_size=batch_size)
     trio.run(program.step)
     assert program.shards.count == count and program.ctx.metrics["env_steps"] == 48
+
+
+@pytest.mark.parametrize(("layers", "widths"), [(8, (8,)), ("8,4", (8, 4)), ("[8, 4]", (8, 4))])
+def test_widths_can_be_typed_in_several_ways(layers, widths):
+    assert started(layers=layers).settings.layers == widths
