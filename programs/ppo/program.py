@@ -67,11 +67,12 @@ class Ppo(meshd.Program):
     async def export(self, folder: Path) -> None:
         if self.ctx.rank != 0:
             return
-        from .onnx_policy import save_policy
+        from .onnx_file import save_policy
         from .picture import draw
 
         save_policy(folder / "policy.onnx", self.agent, self.env)
-        title = f"{self.env.name} after {self.ctx.step * self.settings.rollout_steps:,} steps"
+        env_steps = self.ctx.step * self.settings.rollout_steps
+        title = f"{self.env.name} after {env_steps:,} environment steps"
         draw(folder / "policy.png", title, [self._play(i) for i in range(PICTURED_EPISODES)])
 
     def _collect(self, shard: int) -> Rollout:

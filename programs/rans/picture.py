@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from meshd.programs.kit.weights import Array
 
-from .errors import relative_errors, squared_sums
+from .accuracy import relative_errors, squared_sums
 from .flows import Flow
 from .grids import FIELDS
 

@@ -14,8 +14,8 @@ from meshd.programs.kit.optimisers import Adam
 from meshd.programs.kit.shards import Shards
 from meshd.programs.kit.weights import Array
 
+from .accuracy import SUMS_SHAPE, relative_errors, squared_sums
 from .equations import Equations
-from .errors import SUMS_SHAPE, relative_errors, squared_sums
 from .flows import open_flow
 from .model import FlowModel
 from .objective import Objective

@@ -11,7 +11,7 @@ import meshd
 from meshd.programs.kit.settings import Positive, checked
 from meshd.programs.kit.wording import joined, say, warn
 
-from . import raster
+from . import picture
 from .chip import Chip
 from .inbox import Inbox
 from .messages import MAX_REPLY_NEURONS, WORD
@@ -66,7 +66,7 @@ class Spike(meshd.Program):
             )
         self.probed = self.ctx.array("probed", (max(1, steps), words), WORD)
         self.drawn = slice(None, None, -(-self.wiring.neuron_count // RASTER_NEURONS))
-        shape = max(1, min(steps, raster.MAX_STEPS)), len(self.spiked[self.drawn])
+        shape = max(1, min(steps, picture.MAX_STEPS)), len(self.spiked[self.drawn])
         self.raster = self.ctx.array("raster", shape, np.bool_)
 
     def init(self) -> None:
@@ -139,7 +139,7 @@ class Spike(meshd.Program):
         blocks, spiked = self.wiring.network.blocks, self._in_order(self.raster)
         cores = np.repeat(range(len(blocks)), [block.size for block in blocks])[self.drawn]
         first_step = self.ctx.step - len(spiked) + 1
-        raster.draw(folder / "raster.png", spiked, first_step, cores, [b.name for b in blocks])
+        picture.draw(folder / "raster.png", spiked, first_step, cores, [b.name for b in blocks])
 
     def _in_order(self, ring: Array) -> Array:
         step = self.ctx.step

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import meshd
-from meshd.programs.spike import Network, form, raster
+from meshd.programs.spike import Network, form, picture
 from meshd.programs.spike.chip import Chip
 from meshd.programs.spike.messages import Spike, pack, unpack
 from meshd.programs.spike.network import read_form
@@ -121,8 +121,8 @@ def test_the_built_in_network_runs_and_survives_the_simulator(tmp_path):
 def test_a_raster_needs_no_extra(tmp_path, monkeypatch):
     from matplotlib.image import imread
 
-    monkeypatch.setattr(raster, "find_spec", lambda name: None)
-    raster.draw(tmp_path / "r.png", np.array([[True, False], [False, False]]), 1, [0, 0], ["a"])
+    monkeypatch.setattr(picture, "find_spec", lambda name: None)
+    picture.draw(tmp_path / "r.png", np.array([[True, False], [False, False]]), 1, [0, 0], ["a"])
     assert np.argwhere(imread(tmp_path / "r.png") == 0).tolist() == [[2, 1]]
 
 
