@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 import meshd
 from meshd.programs.kit.network import dense
+from meshd.programs.kit.onnx_file import batch_of, build_onnx, onnx_nodes, save_onnx
 from meshd.programs.kit.operators import Relu
 from meshd.programs.kit.weights import Array, glorot
 
@@ -55,18 +56,8 @@ class Model:
             name: glorot(rng, shape) if len(shape) == 2 else np.zeros(shape)
             for name, shape in shapes.items()
         }
-        graph = helper.make_graph(
-            [helper.make_node(type(op).__name__, inputs, [output]) for op, inputs, output in nodes],
-            "fit",
-            [_batch_of("input", widths[:1])],
-            [_batch_of("output", widths[-1:])],
-            [numpy_helper.from_array(w.astype(np.float32), name) for name, w in weights.items()],
-        )
-        # Old versions, so that every runtime loads the file.
-        opsets = [helper.make_opsetid("", 13)]
-        return cls(
-            helper.make_model(graph, ir_version=7, opset_imports=opsets, producer_name="meshd")
-        )
+        source, output = batch_of("input", widths[:1]), batch_of("output", widths[-1:])
+        return cls(build_onnx("fit", onnx_nodes(nodes), source, output, weights))
 
     def save(self, path: Path, trained: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
         proto = onnx.ModelProto()
@@ -76,23 +67,14 @@ class Model:
                 tensor.CopyFrom(numpy_helper.from_array(trained[tensor.name], tensor.name))
         self._free_the_batch(proto.graph)
         proto.ir_version = max(proto.ir_version, 4)  # before which weights had to be inputs too
-        helper.set_model_props(proto, {**self.metadata, **metadata})
-
-        partial = path.with_name(f".{path.name}.partial")  # a failure leaves an earlier file whole
-        try:
-            partial.write_bytes(proto.SerializeToString())
-            partial.replace(path)
-        except OSError as error:
-            if partial.exists():
-                partial.unlink()
-            raise meshd.InputError(f"cannot write {path}: {error.strerror}") from None
+        save_onnx(path, proto, {**self.metadata, **metadata})
 
     def _free_the_batch(self, proto: onnx.GraphProto) -> None:
         shapes = self.graph.row_shapes
         for field in (proto.input, proto.output, proto.value_info):
             del field[:]
-        proto.input.append(_batch_of(self.graph.source, shapes[self.graph.source]))
-        proto.output.append(_batch_of(self.graph.output, shapes[self.graph.output]))
+        proto.input.append(batch_of(self.graph.source, shapes[self.graph.source]))
+        proto.output.append(batch_of(self.graph.output, shapes[self.graph.output]))
 
         stale = set()
         for node in proto.node:
@@ -131,7 +113,3 @@ def _check_weights(count: int) -> None:
         raise meshd.InputError(
             f"the model has {count:,} weights, and the limit is {MAX_WEIGHTS:,}: use smaller layers"
         )
-
-
-def _batch_of(name: str, row_shape: Sequence[int]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *row_shape])

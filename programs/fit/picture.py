@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-import meshd
+from meshd.programs.kit.files import writing
 from meshd.programs.kit.weights import Array
 
 from .dataset import Label
@@ -28,11 +28,9 @@ def draw(
     else:
         result = _scatter(axes, expected, outputs, names)
     axes.set(title=f"{len(expected):,} {kind} rows: {result}", xlabel="true", ylabel="predicted")
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
-            figure.savefig(path, dpi=100)
-    except OSError as error:
-        raise meshd.InputError(f"cannot write {path}: {error.strerror}") from None
+    # The warnings are of letters that the font lacks.
+    with writing(path) as file, warnings.catch_warnings(action="ignore"):
+        figure.savefig(file, format="png", dpi=100)
 
 
 def _confusion(axes: Axes, true: Array, predicted: Array, classes: list[Label]) -> str:

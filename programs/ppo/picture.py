@@ -4,6 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from meshd.programs.kit.files import writing
+
 from .environment import Episode
 
 MAX_CURVES = 8  # in one panel
@@ -27,4 +29,5 @@ def draw(path: Path, title: str, episodes: list[Episode]) -> None:
             axes.plot(curve, label=f"[{index}]", linewidth=1)
         axes.set(title=f"{name} in the worst", xlabel="step")
         axes.legend(ncols=2)
-    figure.savefig(path, dpi=90)
+    with writing(path) as file:
+        figure.savefig(file, format="png", dpi=90)

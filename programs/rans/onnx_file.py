@@ -1,24 +1,22 @@
-"""The model as ONNX, in the data's own units: `points[n, 2]` to `fields[n, 6]`."""
+"""The model as ONNX, in the data's own units: `points[batch, 2]` to `fields[batch, 6]`."""
 
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from pathlib import Path
 
+from meshd.programs.kit.onnx_file import OnnxNode, batch_of, build_onnx, save_onnx
 from meshd.programs.kit.weights import Array
 
 from .grids import FIELDS
 from .model import FlowModel
 
-OPSET, IR_VERSION = 13, 7  # old enough for any runtime in use
 
-
-def as_onnx(model: FlowModel) -> ModelProto:
-    nodes: list[NodeProto] = []
-    tensors: list[TensorProto] = []
+def save_model(path: Path, model: FlowModel) -> None:
+    nodes: list[OnnxNode] = []
+    tensors: dict[str, Array] = {}
 
     def then(operator: str, output: str, **constants: Array) -> None:
-        source = nodes[-1].output[0] if nodes else "points"
-        own = [numpy_helper.from_array(v, f"{output}.{name}") for name, v in constants.items()]
-        tensors.extend(own)
-        nodes.append(helper.make_node(operator, [source, *(t.name for t in own)], [output]))
+        own = {f"{output}.{name}": value for name, value in constants.items()}
+        tensors.update(own)
+        nodes.append((operator, [nodes[-1][-1] if nodes else "points", *own], output))
 
     then("Sub", "centred", centre=model.scaling.centre)
     then("Mul", "inputs", stretch=model.scaling.stretch)
@@ -29,13 +27,6 @@ def as_onnx(model: FlowModel) -> ModelProto:
     then("Mul", "scaled", deviation=model.scaling.deviation)
     then("Add", "fields", mean=model.scaling.mean)
 
-    points = helper.make_tensor_value_info("points", TensorProto.FLOAT, ["n", 2], "x, y")
-    fields = helper.make_tensor_value_info(
-        "fields", TensorProto.FLOAT, ["n", len(FIELDS)], ", ".join(FIELDS)
-    )
-    return helper.make_model(
-        helper.make_graph(nodes, "rans", [points], [fields], tensors),
-        producer_name="meshd",
-        ir_version=IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
-    )
+    points = batch_of("points", [2], "x, y")
+    fields = batch_of("fields", [len(FIELDS)], ", ".join(FIELDS))
+    save_onnx(path, build_onnx("rans", nodes, points, fields, tensors), {})

@@ -1,10 +1,13 @@
 """Truth, prediction and error, with a row for each field."""
 
+from pathlib import Path
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
+from meshd.programs.kit.files import writing
 from meshd.programs.kit.weights import Array
 
 from .accuracy import relative_errors, squared_sums
@@ -15,7 +18,7 @@ MAX_LINES = 300  # of the grid each way; a panel has no more pixels than that
 PANEL_INCHES = 2.7
 
 
-def draw(flow: Flow, prediction: Array) -> Figure:
+def draw(path: Path, flow: Flow, prediction: Array) -> None:
     held_out = flow.unlabelled
     errors = relative_errors(squared_sums(prediction[held_out], flow.truth[held_out]))
     names = FIELDS[:3] if flow.laminar else FIELDS
@@ -31,7 +34,8 @@ def draw(flow: Flow, prediction: Array) -> Figure:
         _panel(left, flow, f"{name}: truth", truth, shared, "viridis")
         _panel(middle, flow, f"{name}: prediction", predicted, shared, "viridis")
         _panel(right, flow, f"{name}: error{relative}", error, _range(error), "magma")
-    return figure
+    with writing(path) as file:
+        figure.savefig(file, format="png")
 
 
 def _range(values: Array) -> Normalize:

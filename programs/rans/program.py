@@ -82,11 +82,12 @@ class Rans(meshd.Program):
             self.ctx.metric(f"error_{name}", error)
 
     async def export(self, folder: Path) -> None:
-        if self.ctx.rank == 0:
-            # Both libraries are slow to import.
-            from .onnx_file import as_onnx
-            from .picture import draw
+        if self.ctx.rank != 0:
+            return
+        # Both libraries are slow to import.
+        from .onnx_file import save_model
+        from .picture import draw
 
-            (folder / "model.onnx").write_bytes(as_onnx(self.model).SerializeToString())
-            with np.errstate(all="ignore"):
-                draw(self.flow, self.model(self.flow.points)).savefig(folder / "fields.png")
+        save_model(folder / "model.onnx", self.model)
+        with np.errstate(all="ignore"):
+            draw(folder / "fields.png", self.flow, self.model(self.flow.points))

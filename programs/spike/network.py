@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import meshd
+from meshd.programs.kit.files import writing
 
 from . import form
 
@@ -73,7 +74,8 @@ class Network:
         return network
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_bytes(msgspec.json.encode(self._form))
+        with writing(Path(path)) as file:
+            file.write(msgspec.json.encode(self._form))
 
     def add_input(self, name: str, size: int, spikes: ArrayLike = ()) -> None:
         """`spikes` are those known beforehand, as pairs of a step and an index."""

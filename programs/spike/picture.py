@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from meshd.programs.kit.files import writing
+
 from .neurons import Array
 
 MAX_STEPS = 5000
@@ -15,7 +17,8 @@ MAX_STEPS = 5000
 def draw(path: Path, spiked: Array, first_step: int, cores: Array, names: list[str]) -> None:
     """`spiked` is `[steps, neurons]`, and `cores` has each of those neurons' core."""
     if not find_spec("matplotlib"):
-        path.write_bytes(_bitmap(spiked.T[::-1]))
+        with writing(path) as file:
+            file.write(_bitmap(spiked.T[::-1]))
         return
     from matplotlib.figure import Figure
 
@@ -29,7 +32,8 @@ def draw(path: Path, spiked: Array, first_step: int, cores: Array, names: list[s
     axes.set_yticks([np.flatnonzero(cores == core).mean() for core in shown])
     axes.set_yticklabels([names[core] for core in shown], parse_math=False)
     axes.set(xlabel="step", xlim=(first_step - 1, first_step + len(spiked)), ylim=(-1, len(cores)))
-    figure.savefig(path, dpi=110)
+    with writing(path) as file:
+        figure.savefig(file, format="png", dpi=110)
 
 
 def _bitmap(dots: Array) -> bytes:

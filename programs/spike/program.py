@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 import meshd
+from meshd.programs.kit.files import writing
 from meshd.programs.kit.settings import Positive, checked
 from meshd.programs.kit.wording import joined, say, warn
 
@@ -129,10 +130,11 @@ class Spike(meshd.Program):
         )
 
     async def export(self, folder: Path) -> None:
-        if self.ctx.rank:
+        if self.ctx.rank != 0:
             return
         rows = self._in_order(self.probed)
-        with zipfile.ZipFile(folder / "probes.npz", "w") as archive:  # np.savez refuses some names
+        # Not np.savez, which refuses some names.
+        with writing(folder / "probes.npz") as file, zipfile.ZipFile(file, "w") as archive:
             for name, readout in readouts(self.wiring).items():
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
                     np.lib.format.write_array(entry, readout.read(rows))

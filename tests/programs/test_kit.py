@@ -1,3 +1,4 @@
+import errno
 from types import MappingProxyType
 
 import autograd
@@ -10,6 +11,7 @@ import meshd
 from meshd.programs.kit import losses
 from meshd.programs.kit import operators as ops
 from meshd.programs.kit.extras import need
+from meshd.programs.kit.files import writing
 from meshd.programs.kit.network import Network, Node
 from meshd.programs.kit.optimisers import Adam, Sgd
 from meshd.programs.kit.settings import Positive, checked
@@ -129,3 +131,11 @@ def test_a_gradient_that_would_overflow_adam_freezes_no_weight(huge):
 def test_several_missing_modules_are_listed_as_in_a_sentence():
     with pytest.raises(meshd.InputError, match="needs no_a, no_b and no_c, from"):
         need("fit", "no_a", "no_b", "no_c")
+
+
+def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path):
+    (path := tmp_path / "result").write_bytes(b"earlier")
+    with pytest.raises(meshd.InputError, match="result: No space"), writing(path) as file:
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"earlier"

@@ -7,6 +7,7 @@ import autograd
 import autograd.numpy as anp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import meshd
 from meshd.programs import rans
@@ -101,14 +102,17 @@ def test_mindflows_grid_may_be_flat(tmp_path):
     assert read_grid(path).shape == (300, 700, 8)
 
 
-def test_named_columns_come_in_any_order_and_a_field_may_be_absent(tmp_path):
+def test_named_columns_come_in_any_order_and_a_field_may_be_absent(tmp_path, monkeypatch):
     columns = ["V", " y", "x", "u", "temperature"]
     np.savez(path := tmp_path / "flow.npz", grid=GRID[..., [3, 1, 0, 2, 7]], columns=columns)
     np.testing.assert_array_equal(read_grid(path), np.where(np.arange(8) < 4, GRID, np.nan))
     flow = flow_of(path)
     assert len(flow.unlabelled) == 12 * 20 - round(0.02 * 12 * 20)
     assert (Scaling.of(flow).deviation > 0).all()
-    titles = [axes.get_title() for axes in draw(flow, GRID[..., 2:].reshape(-1, 6)).axes]
+    saved = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: saved.append(figure))
+    draw(tmp_path / "fields.png", flow, GRID[..., 2:].reshape(-1, 6))
+    titles = [axes.get_title() for axes in saved[0].axes]
     assert {"u: error (L2 0.00%)", "p: prediction", "p: error"} <= set(titles)
 
 
