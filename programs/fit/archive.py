@@ -1,13 +1,12 @@
 """`.npz` files. Each array is a column, or many, with the samples along its first axis."""
 
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import meshd
+from meshd.programs.kit.files import Npz, open_npz
 from meshd.programs.kit.weights import Array
 
 from .cells import MAX_FLOAT32
@@ -17,16 +16,10 @@ MAX_UNPACKED_BYTES = 8 * MAX_CELLS
 
 
 def read_npz(path: Path, target: Sequence[str], ignore: Sequence[str]) -> Columns:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
-            if sum(entry.file_size for entry in entries) > MAX_UNPACKED_BYTES:
-                raise meshd.InputError(f"unpacked, it is over {MAX_UNPACKED_BYTES >> 20} MiB")
-            names = [entry.filename.removesuffix(".npy") for entry in entries]
-            inputs, targets = choose(names, target, ignore)
-            arrays = {names[at]: _read(archive, entries[at]) for at in inputs + targets}
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise meshd.InputError(f"it is no sound .npz file ({error}): use numpy.savez") from None
+    with open_npz(path, MAX_UNPACKED_BYTES, "use fewer rows") as archive:
+        names = archive.names
+        inputs, targets = choose(names, target, ignore)
+        arrays = {names[at]: _read(archive, names[at]) for at in inputs + targets}
 
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) > 1:
@@ -38,15 +31,8 @@ def read_npz(path: Path, target: Sequence[str], ignore: Sequence[str]) -> Column
     return Columns(_names(x), _numbers(x, np.float32), _names(y), _targets(y))
 
 
-def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Array:
-    name = entry.filename.removesuffix(".npy")
-    try:
-        with archive.open(entry) as file:
-            array: Array = np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, MemoryError) as error:
-        raise meshd.InputError(
-            f"{name!r} cannot be read ({error}): save it as float or str, or name it in `ignore`"
-        ) from None
+def _read(archive: Npz, name: str) -> Array:
+    array = archive.read(name, "save it as float or str, or name it in `ignore`")
     if not array.ndim or not array.size:
         raise meshd.InputError(f"{name!r} has no rows: name it in `ignore`")
     return array.reshape(len(array), -1)

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 import meshd
+from meshd.programs.kit.files import reading
 from meshd.programs.kit.weights import Array
 from meshd.programs.kit.wording import listed
 
@@ -25,14 +26,10 @@ Label = int | float | str
 
 def read_columns(settings: Settings) -> Columns:
     path = Path(settings.data)
-    try:
+    with reading(path):
         if path.suffix.lower() == ".npz":
             return read_npz(path, settings.target, settings.ignore)
         return read_csv(path, settings.target, settings.ignore, settings.decimal)
-    except OSError as error:
-        raise meshd.InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except meshd.InputError as error:
-        raise meshd.InputError(f"{path}: {error}") from None
 
 
 class Dataset:

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
 import meshd
+from meshd.programs.kit.files import check_file_size, reading
 from meshd.programs.kit.network import dense
 from meshd.programs.kit.onnx_file import batch_of, build_onnx, onnx_nodes, save_onnx
 from meshd.programs.kit.operators import Relu
@@ -39,11 +40,8 @@ class Model:
     @classmethod
     def load(cls, path: Path) -> "Model":
         try:
-            return cls(_read(path))
-        except OSError as error:
-            raise meshd.InputError(f"cannot read {path}: {error.strerror or error}") from None
-        except meshd.InputError as error:
-            raise meshd.InputError(f"{path}: {error}") from None
+            with reading(path):
+                return cls(_read(path))
         except _INVALID as error:
             raise meshd.InputError(f"{path} is no valid ONNX model: {error}".strip()) from None
 
@@ -94,8 +92,7 @@ class Model:
 
 
 def _read(path: Path) -> onnx.ModelProto:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise meshd.InputError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    check_file_size(path, MAX_FILE_BYTES, "use a smaller model")
     proto = onnx.load(path, format="protobuf", load_external_data=False)
     refuse_other_operators(proto.graph)
     if len(proto.graph.node) > MAX_NODES:

@@ -1,7 +1,6 @@
 """CSV files as people save them. Rows are numbered as a spreadsheet shows them."""
 
 import csv
-import json
 import re
 from array import array
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import meshd
+from meshd.programs.kit.files import check_file_size, decoded
 from meshd.programs.kit.weights import Array
 
 from .cells import decimal_mark, number, plain_numbers
@@ -45,13 +45,8 @@ def read_csv(path: Path, target: Sequence[str], ignore: Sequence[str], decimal: 
 
 
 def _text(path: Path) -> str:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise meshd.InputError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB: use .npz")
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")  # Excel's plain "CSV"
+    check_file_size(path, MAX_FILE_BYTES, "use .npz")
+    text = decoded(path.read_bytes())
     if "\0" in text:
         raise meshd.InputError("it is not text: save it as CSV, or as .npz")
     return text.rstrip("\x1a")

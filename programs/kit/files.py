@@ -1,11 +1,18 @@
 """Reading and writing files, so that whatever goes wrong is a `meshd.InputError` with the path."""
 
+import codecs
+import json
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
+
 import meshd
+from meshd.programs.kit.weights import Array
 
 
 @contextmanager
@@ -21,3 +28,58 @@ def writing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def reading(path: Path, setting: str = "") -> Iterator[None]:
+    """Puts the path before a refusal from within. `setting` is the one that gave the path."""
+    try:
+        yield
+    except OSError as error:
+        remedy = f": check {setting}" if setting else ""
+        raise meshd.InputError(f"cannot read {path}: {error.strerror or error}{remedy}") from None
+    except meshd.InputError as error:
+        raise meshd.InputError(f"{path}: {error}") from None
+
+
+def check_file_size(path: Path, max_bytes: int, remedy: str) -> None:
+    if path.stat().st_size > max_bytes:
+        raise meshd.InputError(f"it is over the limit of {max_bytes >> 20} MiB: {remedy}")
+
+
+def decoded(data: bytes) -> str:
+    """By its byte-order mark or its zero bytes, else as UTF-8, else as Excel's plain "CSV"."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+
+
+class Npz:
+    """Arrays are unpacked only when they are asked for, and never unpickled."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self.names = [n.removesuffix(".npy") for n in archive.namelist() if n.endswith(".npy")]
+
+    def read(self, name: str, remedy: str) -> Array:
+        try:
+            with self._archive.open(f"{name}.npy") as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, MemoryError) as error:
+            raise meshd.InputError(f"{name!r} cannot be read ({error}): {remedy}") from None
+
+
+@contextmanager
+def open_npz(path: Path, max_bytes: int, remedy: str) -> Iterator[Npz]:
+    """`max_bytes` bounds its arrays once unpacked, and `remedy` is for a file that is over it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
+            if sum(entry.file_size for entry in entries) > max_bytes:
+                raise meshd.InputError(
+                    f"unpacked, it is over the limit of {max_bytes >> 20} MiB: {remedy}"
+                )
+            yield Npz(archive)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
+        raise meshd.InputError(f"it is no sound .npz file ({error}): use numpy.savez") from None

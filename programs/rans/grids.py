@@ -2,13 +2,14 @@
 
 import math
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
 
 import meshd
+from meshd.programs.kit.files import open_npz, reading
 from meshd.programs.kit.weights import Array
+from meshd.programs.kit.wording import listed, there_are
 
 FIELDS = ("u", "v", "p", "uu", "uv", "vv")
 COLUMNS = ("x", "y", *FIELDS)
@@ -19,31 +20,24 @@ MAX_MAGNITUDE = 1e15  # so that a square fits a float32
 
 
 def read_grid(path: Path) -> Array:
-    try:
+    with reading(path, "data.data_path"):
         return _arranged(*_load(path))
-    except meshd.InputError as error:
-        raise meshd.InputError(f"{path}: {error}") from None
 
 
 def _load(path: Path) -> tuple[Array, list[str] | None]:
+    remedy = "give a file from numpy.save or numpy.savez, with no objects"
     try:
         if not zipfile.is_zipfile(path):
             return np.lib.format.open_memmap(path, "r"), None
-        with np.load(path) as arrays:
-            if sum(entry.file_size for entry in arrays.zip.infolist()) > MAX_BYTES:
-                raise meshd.InputError(f"it unpacks to over {MAX_BYTES:,} bytes: thin the grid")
-            if not {"grid", "columns"} <= set(arrays):
+        with open_npz(path, MAX_BYTES, "thin the grid") as archive:
+            if not {"grid", "columns"} <= set(archive.names):
                 raise meshd.InputError(
-                    f"an .npz needs the arrays 'grid' and 'columns', and this has {arrays.files}"
+                    f"an .npz needs the arrays 'grid' and 'columns'; {there_are(archive.names)}"
                 )
-            names = np.ravel(arrays["columns"]).astype(str)
-            return np.asarray(arrays["grid"]), [name.strip().lower() for name in names]
-    except OSError as error:
-        raise meshd.InputError(f"{error.strerror or error}: check data.data_path") from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise meshd.InputError(
-            f"cannot read it ({error}): give a file from numpy.save or numpy.savez, with no objects"
-        ) from None
+            grid, names = archive.read("grid", remedy), archive.read("columns", remedy)
+        return grid, [name.strip().lower() for name in names.ravel().astype(str)]
+    except (ValueError, EOFError, MemoryError) as error:
+        raise meshd.InputError(f"cannot read it ({error}): {remedy}") from None
 
 
 def _arranged(stored: Array, names: list[str] | None) -> Array:
@@ -86,7 +80,7 @@ def _places(names: list[str] | None, depth: int) -> dict[str, int]:
         raise meshd.InputError(f"'columns' has {repeated[0]!r} twice: rename one")
     if not {"x", "y"} < set(places):
         raise meshd.InputError(
-            f"'columns' must name x, y and some of {', '.join(FIELDS)}, and has {names[:20]}"
+            f"'columns' must name x, y and some of {', '.join(FIELDS)}, and has {listed(names)}"
         )
     return places
 

@@ -33,7 +33,7 @@ def read_nir(path: Path, dt: float) -> tuple[form.Form, dict[str, float]]:
         graph = nir.read(path, type_check=False)
         nodes, edges = dict(graph.nodes), list(graph.edges)
     except Exception as error:  # h5py and nir raise a dozen kinds for a file that is no graph
-        raise meshd.InputError(f"cannot read {path} as a NIR graph: {error!r}") from None
+        raise meshd.InputError(f"cannot read it as a NIR graph: {error!r}") from None
     converter = _Converter(nodes, edges, dt)
     return converter.convert(), converter.errors
 

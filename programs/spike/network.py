@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import meshd
-from meshd.programs.kit.files import writing
+from meshd.programs.kit.files import check_file_size, decoded, reading, writing
 
 from . import form
 
@@ -142,23 +142,19 @@ class Network:
 
 def read_form(path: Path, dt: float) -> tuple[form.Form, dict[str, float]]:
     """Also returns the errors of quantising, if there was any of that."""
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise meshd.InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
+    with reading(path):
+        check_file_size(path, MAX_FILE_BYTES, "make its connections sparse")
         data = path.read_bytes()
-    except OSError as error:
-        raise meshd.InputError(f"cannot read the network {path}: {error.strerror}") from None
-    if data.startswith(b"\x89HDF"):
-        from .from_nir import read_nir
+        if data.startswith(b"\x89HDF"):
+            from .from_nir import read_nir
 
-        return read_nir(path, dt)
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        network = msgspec.json.decode(text, type=form.Form, strict=False)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        raise meshd.InputError(f"{path} is no network in JSON or NIR: {error}") from None
-    if network.version != form.VERSION:
-        raise meshd.InputError(f"{path} has version {network.version}, not {form.VERSION}")
+            return read_nir(path, dt)
+        try:
+            network = msgspec.json.decode(decoded(data), type=form.Form, strict=False)
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise meshd.InputError(f"it is no network in JSON or NIR: {error}") from None
+        if network.version != form.VERSION:
+            raise meshd.InputError(f"it has version {network.version}, not {form.VERSION}")
     return network, {}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import meshd
+from meshd.programs.kit.files import check_file_size, decoded, reading
 
 from . import form
 from .network import MAX_FILE_BYTES
@@ -36,22 +37,8 @@ def add_spikes(network: form.Form, path: Path) -> int:
     """From a table with a row for each step, whose first columns are those of the inputs, in order.
     Returns the number of rows."""
     width = sum(input.size for input in network.inputs)
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        is_npy = path.suffix.lower() == ".npy"
-        table = np.load(path).astype(float) if is_npy else _read_text(path.read_bytes(), width)
-    except (OSError, ValueError, EOFError) as error:
-        raise meshd.InputError(f"cannot read the input spikes {path}: {error}") from None
-    table = table[:, None] if table.ndim == 1 else table
-    if table.ndim != 2 or table.shape[1] < width:
-        raise meshd.InputError(
-            f"{path} has the shape {table.shape}, and the inputs need {width} columns"
-        )
-    for row, column in np.argwhere(~np.isin(table[:, :width], (0, 1)))[:1]:
-        raise meshd.InputError(
-            f"{path}: step {row + 1}, column {column + 1} is {table[row, column]:g}, not 0 or 1"
-        )
+    with reading(path, "`input`"):
+        table = _read_table(path, width)
     for input in network.inputs:
         input.spikes += [
             (row + 1, index) for row, index in np.argwhere(table[:, : input.size]).tolist()
@@ -60,10 +47,28 @@ def add_spikes(network: form.Form, path: Path) -> int:
     return len(table)
 
 
-def _read_text(data: bytes, width: int) -> Array:
-    text = data.decode(
-        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-    )
+def _read_table(path: Path, width: int) -> Array:
+    check_file_size(path, MAX_FILE_BYTES, "give fewer steps")
+    try:
+        if path.suffix.lower() == ".npy":
+            table = np.load(path).astype(float)
+        else:
+            table = _read_text(decoded(path.read_bytes()), width)
+    except (ValueError, EOFError) as error:
+        raise meshd.InputError(f"it is no table of input spikes: {error}") from None
+    table = table[:, None] if table.ndim == 1 else table
+    if table.ndim != 2 or table.shape[1] < width:
+        raise meshd.InputError(
+            f"it has the shape {table.shape}, and the inputs need {width} columns"
+        )
+    for row, column in np.argwhere(~np.isin(table[:, :width], (0, 1)))[:1]:
+        raise meshd.InputError(
+            f"step {row + 1}, column {column + 1} is {table[row, column]:g}, not 0 or 1"
+        )
+    return table
+
+
+def _read_text(text: str, width: int) -> Array:
     separator = next((mark for mark in ";\t," if mark in text), r"\s+")
     rows: list[list[float]] = []
     for number, line in enumerate(text.splitlines(), 1):

@@ -136,7 +136,7 @@ def changed(where, value):
         (changed((2, 3, 1), np.nan), r"y is nan at \[2, 3\]"),
         (changed((2, 3, 4), np.inf), r"p is inf at \[2, 3\]"),
         (changed(np.s_[..., 0], 1), "x is the same everywhere"),
-        ({"grid": GRID}, r"needs the arrays .* has \['grid'\]"),
+        ({"grid": GRID}, "needs the arrays .* there is 'grid'"),
         ({"grid": GRID, "columns": COLUMNS[:7]}, "7 names for the grid's 8"),
         ({"grid": GRID, "columns": list("xyuuabcd")}, "'u' twice"),
         ({"grid": GRID, "columns": list("xzuvabcd")}, "must name x, y"),
@@ -184,3 +184,12 @@ def test_the_rate_decays_over_the_programs_own_length_and_then_stays():
     schedule = Schedule(settings(), flow_of(""))
     assert schedule.steps == 10_000
     assert [schedule.rate(s) for s in (0, 10_000, 10**6)] == pytest.approx([5e-3, 5e-5, 5e-5])
+
+
+def test_an_encrypted_archive_is_refused(tmp_path):
+    np.savez(path := tmp_path / "flow.npz", grid=GRID, columns=COLUMNS)
+    data = bytearray(path.read_bytes())
+    data[data.rindex(b"PK\1\2") + 8] |= 1  # the last entry's flag for encryption
+    path.write_bytes(data)
+    with pytest.raises(meshd.InputError, match=r"flow\.npz: .* is encrypted"):
+        flow_of(path)
