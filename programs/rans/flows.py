@@ -47,8 +47,8 @@ class Flow:
 
 def open_flow(data: Data, rng: np.random.Generator) -> Flow:
     if data.data_path:
-        path = Path(data.data_path)
-        grid, case = read_grid(path), NAMED_COLUMNS if path.suffix.lower() == ".npz" else MINDFLOW
+        grid, named = read_grid(Path(data.data_path))
+        case = NAMED_COLUMNS if named else MINDFLOW
     else:
         grid, case = kovasznay(), KOVASZNAY
 

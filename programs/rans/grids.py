@@ -19,9 +19,11 @@ MAX_BYTES = 2**30  # once unpacked
 MAX_MAGNITUDE = 1e15  # so that a square fits a float32
 
 
-def read_grid(path: Path) -> Array:
+def read_grid(path: Path) -> tuple[Array, bool]:
+    """Also says whether the file names its columns, which goes by its content alone."""
     with reading(path, "data.data_path"):
-        return _arranged(*_load(path))
+        stored, names = _load(path)
+        return _arranged(stored, names), names is not None
 
 
 def _load(path: Path) -> tuple[Array, list[str] | None]:

@@ -99,13 +99,13 @@ def test_mindflows_layout_is_labelled_on_its_outer_five_lines(tmp_path):
 
 def test_mindflows_grid_may_be_flat(tmp_path):
     np.save(path := tmp_path / "flow.npy", np.arange(2_100_000, dtype=np.int32).reshape(-1, 10))
-    assert read_grid(path).shape == (300, 700, 8)
+    assert read_grid(path)[0].shape == (300, 700, 8)
 
 
 def test_named_columns_come_in_any_order_and_a_field_may_be_absent(tmp_path, monkeypatch):
     columns = ["V", " y", "x", "u", "temperature"]
     np.savez(path := tmp_path / "flow.npz", grid=GRID[..., [3, 1, 0, 2, 7]], columns=columns)
-    np.testing.assert_array_equal(read_grid(path), np.where(np.arange(8) < 4, GRID, np.nan))
+    np.testing.assert_array_equal(read_grid(path)[0], np.where(np.arange(8) < 4, GRID, np.nan))
     flow = flow_of(path)
     assert len(flow.unlabelled) == 12 * 20 - round(0.02 * 12 * 20)
     assert (Scaling.of(flow).deviation > 0).all()
@@ -193,3 +193,11 @@ def test_an_encrypted_archive_is_refused(tmp_path):
     path.write_bytes(data)
     with pytest.raises(meshd.InputError, match=r"flow\.npz: .* is encrypted"):
         flow_of(path)
+
+
+def test_a_files_content_decides_its_labelling_and_not_its_name(tmp_path):
+    with (tmp_path / "hill.dat").open("wb") as archive, (tmp_path / "flow.npz").open("wb") as plain:
+        np.savez(archive, grid=GRID, columns=COLUMNS)
+        np.save(plain, GRID)
+    assert flow_of(tmp_path / "hill.dat").case.labelled_rim == 1
+    assert flow_of(tmp_path / "flow.npz").case.labelled_rim == 5
