@@ -9,11 +9,11 @@ from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-Allocate = Callable[[str, int, DTypeLike], Array]  # `ctx.array`, or `in_memory`
+Allocate = Callable[[str, int | Shape, DTypeLike], Array]  # `ctx.array`, or `in_memory`
 
 
-def in_memory(name: str, length: int, dtype: DTypeLike) -> Array:
-    return np.zeros(length, dtype)
+def in_memory(name: str, shape: int | Shape, dtype: DTypeLike) -> Array:
+    return np.zeros(shape, dtype)
 
 
 class Weights:

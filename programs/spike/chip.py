@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from .neurons import Allocate, Array, Neurons
-from .probes import readouts
+from meshd.programs.kit.weights import Allocate, Array
+
+from .neurons import Neurons
+from .probes import probed_words, readouts
 from .synapses import Synapses
 from .wiring import Wiring
 
@@ -13,7 +15,7 @@ class Report:
     so the sum over chips is the whole."""
 
     def __init__(self, wiring: Wiring) -> None:
-        probed = max((readout.words.stop for readout in readouts(wiring).values()), default=0)
+        probed = probed_words(wiring)
         self.words = np.zeros(1 + probed + -(-wiring.neuron_count // 4), np.int32)
         self.overflows, self.probed = self.words[:1], self.words[1 : 1 + probed]
         self.spiked = self.words[1 + probed :].view(np.bool_)[: wiring.neuron_count]

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 VERSION = 1
 VOLTAGE_BOUND = 2**23 - 1
+MAX_SUM = 2**21 - 1  # of the weights that reach a neuron in one step
 
 PerNeuron = int | list[int]
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import meshd
 from meshd.programs.kit.extras import need
+from meshd.programs.kit.weights import Array
 
 from . import form
-from .network import MAX_SUM, THRESHOLD, decay, decays, whole
+from .quantising import THRESHOLD, decay, decays, whole
+from .wiring import CORE_AXONS
 
 _NEURONS, _LINEAR = ("LIF", "CubaLIF"), ("Affine", "Linear")
 _SUPPORTED = ("Input", "Output", *_LINEAR, *_NEURONS)
@@ -21,8 +22,8 @@ _SUPPORTED = ("Input", "Output", *_LINEAR, *_NEURONS)
 class _Signal(NamedTuple):
     """What reaches a node: each source's spikes times a matrix `[from][to]`, and a constant."""
 
-    weights: dict[str, NDArray[Any]]
-    bias: NDArray[Any]
+    weights: dict[str, Array]
+    bias: Array
 
 
 def read_nir(path: Path, dt: float) -> tuple[form.Form, dict[str, float]]:
@@ -94,8 +95,10 @@ class _Converter:
 
     def _out_of(self, name: str, path: tuple[str, ...]) -> _Signal:
         if self._kinds[name] not in _LINEAR:
-            if (size := self._size(name)) > 4096:
-                raise meshd.InputError(f"node {name!r} has {size} values, past a core's 4096 axons")
+            if (size := self._size(name)) > CORE_AXONS:
+                raise meshd.InputError(
+                    f"node {name!r} has {size} values, past a core's {CORE_AXONS} axons"
+                )
             return _Signal({name: np.eye(size)}, np.zeros(size))
         (weights, bias), node = self._into(name, path), self._nodes[name]
         matrix = np.asarray(node.weight, float).T
@@ -113,7 +116,7 @@ class _Converter:
         """The block, and then its connections. Voltages are counted from `v_reset`."""
         node, size, signal = self._nodes[name], self._size(name), self._into(name)
 
-        def each(attribute: str, default: float = 0.0) -> NDArray[Any]:
+        def each(attribute: str, default: float = 0.0) -> Array:
             value = getattr(node, attribute, None)
             return np.broadcast_to(np.ravel(default if value is None else value), size).astype(
                 float
@@ -130,7 +133,7 @@ class _Converter:
         weights = {source: matrix * gain * lost_u for source, matrix in signal.weights.items()}
         bias = gain * signal.bias + lost_v * (each("v_leak") - each("v_reset"))
         largest = sum((np.abs(it).sum(0) for it in weights.values()), np.abs(bias))  # if all spike
-        scale = 1 / np.maximum(threshold / THRESHOLD, largest / (MAX_SUM - 4096))
+        scale = 1 / np.maximum(threshold / THRESHOLD, largest / (form.MAX_SUM - CORE_AXONS))
 
         chosen = decays(lost_u, lost_v)
         self._note("time constants", (np.add(chosen["decay_u"], 1) / 4096 - lost_u) / lost_u)
@@ -144,7 +147,7 @@ class _Converter:
             self._note("weights", (rounded - exact) / (np.abs(exact).max() or 1))
             yield form.Connection(source, name, rounded)
 
-    def _note(self, what: str, relative: NDArray[Any]) -> None:
+    def _note(self, what: str, relative: Array) -> None:
         self.errors[what] = max(self.errors[what], float(np.abs(relative).max()))
 
     def _probe(self, name: str) -> form.Probe:

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import meshd
+from meshd.programs.kit.weights import Array
 from meshd.programs.kit.wording import there_are
 
-from .messages import MAX_ERROR, WORD, Spike, pack
+from .messages import MAX_ERROR, WORD, Address, pack
 from .network import ERROR_SCALE, Network
-from .neurons import Array
-from .probes import readouts
+from .probes import probed_words, readouts
 from .wiring import Wiring
 
 _HISTORY_WORDS = 1 << 15  # few enough that the commit after each closed-loop step is quick
@@ -40,7 +40,7 @@ class Chips:
         self._wiring = wiring = Wiring(network._form)
         wiring.allocate(max(1, chips), allocator)
         self._readouts = readouts(wiring)
-        self._width = max((readout.words.stop for readout in self._readouts.values()), default=0)
+        self._width = probed_words(wiring)
         self._unread: dict[str, list[Array]] = {name: [] for name in self._readouts}
         self._settings: dict[str, Any] = {
             "allocator": allocator,
@@ -146,7 +146,7 @@ class Chips:
         self._advance(1)
         self._keep(np.frombuffer(self._client.req(self.name)["response"], WORD)[None, 1:])
 
-    def _address(self, name: str, indices: Iterable[int]) -> list[Spike]:
+    def _address(self, name: str, indices: Iterable[int]) -> list[Address]:
         if not (input := self._wiring.inputs.get(name)):
             raise meshd.InputError(f"no input {name!r}; {there_are(self._wiring.inputs)}")
         chosen = np.array(list(indices))
@@ -155,7 +155,7 @@ class Chips:
         ):
             raise meshd.InputError(f"input {name!r} takes indices from 0 to {input.size - 1}")
         bundles = [bundle for bundle in self._wiring.bundles if bundle.source == name]
-        return [Spike(b.core, (b.first_axon or 0) + i) for i in chosen.tolist() for b in bundles]
+        return [Address(b.core, (b.first_axon or 0) + i) for i in chosen.tolist() for b in bundles]
 
     def _scale(self, name: str, error: ArrayLike) -> tuple[int, list[int]]:
         self._wiring.block(name, "errors")

@@ -3,9 +3,9 @@
 import numpy as np
 
 import meshd
+from meshd.programs.kit.weights import Array
 
-from .messages import Spike, unpack
-from .neurons import Array
+from .messages import Address, unpack
 from .wiring import Wiring
 
 
@@ -36,7 +36,7 @@ class Inbox:
         self._counts[0] += len(kept)
         return len(lines) - len(kept)
 
-    def _line(self, spike: Spike) -> int:
+    def _line(self, spike: Address) -> int:
         lines = self._wiring.host_lines.get(spike.core, [])
         if spike.axon >= len(lines) or spike.atom:
             raise meshd.InputError(

@@ -11,27 +11,30 @@ import numpy as np
 
 import meshd
 
+from .wiring import CORE_AXONS, HOST_CORES
+
 WORD = np.dtype("<i4")
 MAX_ERROR = 127
 MAX_REPLY_NEURONS = 2**20 // WORD.itemsize - 1  # a response holds 1 MiB, and the step takes a word
 
 
-class Spike(NamedTuple):
+class Address(NamedTuple):
     core: int
     axon: int
     type: int = 0
     atom: int = 0
 
-    def checked(self) -> "Spike":
-        for name, value, end in zip(self._fields, self, (1024, 4096, 33, 1024), strict=True):
+    def checked(self) -> "Address":
+        ends = HOST_CORES, CORE_AXONS, 33, 1024
+        for name, value, end in zip(self._fields, self, ends, strict=True):
             if not 0 <= value < end:
                 raise meshd.InputError(f"a spike's {name} must be from 0 to {end - 1}, not {value}")
         return self
 
 
-def pack(spikes: Iterable[Spike], errors: Mapping[int, Sequence[int]]) -> bytes:
+def pack(spikes: Iterable[Address], errors: Mapping[int, Sequence[int]]) -> bytes:
     words = [0]
-    for core, axon, type, atom in map(Spike.checked, spikes):
+    for core, axon, type, atom in map(Address.checked, spikes):
         words += core << 16 | axon, type << 16 | atom
         words[0] += 1
     for core, values in errors.items():
@@ -39,7 +42,7 @@ def pack(spikes: Iterable[Spike], errors: Mapping[int, Sequence[int]]) -> bytes:
     return np.array(words, WORD).tobytes()
 
 
-def unpack(message: bytes) -> tuple[list[Spike], dict[int, list[int]]]:
+def unpack(message: bytes) -> tuple[list[Address], dict[int, list[int]]]:
     if not message or len(message) % WORD.itemsize:
         raise meshd.InputError(
             f"a message is made of int32 words, and this has {len(message)} bytes"
@@ -50,7 +53,7 @@ def unpack(message: bytes) -> tuple[list[Spike], dict[int, list[int]]]:
             f"the message counts {count} spikes, and has room for {len(words) // 2}"
         )
     pairs = zip(words[: 2 * count : 2], words[1 : 2 * count : 2], strict=True)
-    spikes = [Spike(*divmod(to, 1 << 16), *divmod(of, 1 << 16)).checked() for to, of in pairs]
+    spikes = [Address(*divmod(to, 1 << 16), *divmod(of, 1 << 16)).checked() for to, of in pairs]
 
     errors, at = {}, 2 * count
     while at < len(words):

@@ -1,32 +1,26 @@
-"""Building a network from time constants, and keeping it in a file."""
+"""Building a network from time constants."""
 
 import math
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 import meshd
-from meshd.programs.kit.files import check_file_size, decoded, reading, writing
+from meshd.programs.kit.files import writing
+from meshd.programs.kit.weights import Array
 
 from . import form
+from .network_file import read_form
+from .quantising import THRESHOLD, decay, decays, whole
 
-MAX_FILE_BYTES = 512 << 20
-THRESHOLD = 2**17  # leaves a weight room to be 16 thresholds, and a voltage 64
 ERROR_SCALE = 100
-MAX_SUM = 2**21 - 1  # of the weights that reach a neuron in one step
 
 
-def decay(dt: float, tau_s: ArrayLike) -> NDArray[Any]:
-    """The share of a quantity that is lost in one step."""
-    with np.errstate(divide="ignore"):
-        return -np.expm1(-dt / np.asarray(tau_s, float))
-
-
-def _floats(values: ArrayLike, what: str, *ndims: int) -> NDArray[Any]:
+def _floats(values: ArrayLike, what: str, *ndims: int) -> Array:
     try:
         numbers = np.asarray(values, float)
     except (TypeError, ValueError):
@@ -34,22 +28,6 @@ def _floats(values: ArrayLike, what: str, *ndims: int) -> NDArray[Any]:
     if numbers.ndim not in ndims:
         raise meshd.InputError(f"{what} cannot have the shape {numbers.shape}")
     return numbers
-
-
-def whole(values: ArrayLike, what: str) -> Any:
-    numbers = np.asarray(values, float)
-    if not (np.abs(numbers) < 2**62).all():
-        raise meshd.InputError(f"{what} must be finite, and of a size that a chip can hold")
-    return np.rint(numbers).astype(np.int64).tolist()
-
-
-def decays(lost_u: ArrayLike, lost_v: ArrayLike) -> dict[str, Any]:
-    """A chip takes one 4096th more off the current than it is told to."""
-    decay_u = np.maximum(4096 * np.asarray(lost_u) - 1, 0)
-    return {
-        "decay_u": whole(decay_u, "a time constant"),
-        "decay_v": whole(4096 * np.asarray(lost_v), "a time constant"),
-    }
 
 
 class Network:
@@ -119,9 +97,9 @@ class Network:
         gain, lost = self._gains[target], float(decay(self._dt, tau_trace_s))
         what = f"the weights from {source!r} to {target!r}"
         matrix = gain * _floats(weights, what, 2)
-        if (np.abs(matrix) > MAX_SUM).any():
+        if (np.abs(matrix) > form.MAX_SUM).any():
             raise meshd.InputError(
-                f"{what} would overflow: the largest that fits is {MAX_SUM / gain:.3g}"
+                f"{what} would overflow: the largest that fits is {form.MAX_SUM / gain:.3g}"
             )
         connection = form.Connection(source, target, whole(matrix, what))
         if learning_rate is not None:
@@ -138,24 +116,6 @@ class Network:
             None if weights is None else _floats(weights, f"probe {name!r}: weights", 2).tolist()
         )
         self._form.probes.append(form.Probe(name, block, key, matrix, float(tau_s) / self._dt))
-
-
-def read_form(path: Path, dt: float) -> tuple[form.Form, dict[str, float]]:
-    """Also returns the errors of quantising, if there was any of that."""
-    with reading(path):
-        check_file_size(path, MAX_FILE_BYTES, "make its connections sparse")
-        data = path.read_bytes()
-        if data.startswith(b"\x89HDF"):
-            from .from_nir import read_nir
-
-            return read_nir(path, dt)
-        try:
-            network = msgspec.json.decode(decoded(data), type=form.Form, strict=False)
-        except (msgspec.MsgspecError, RecursionError) as error:
-            raise meshd.InputError(f"it is no network in JSON or NIR: {error}") from None
-        if network.version != form.VERSION:
-            raise meshd.InputError(f"it has version {network.version}, not {form.VERSION}")
-    return network, {}
 
 
 def built_in() -> form.Form:

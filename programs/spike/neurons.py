@@ -1,13 +1,10 @@
 """The integer neuron model, for all the neurons of one chip at once."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
-Array = NDArray[Any]
-Allocate = Callable[[str, tuple[int, ...], DTypeLike], Array]
+from meshd.programs.kit.weights import Allocate, Array
 
 
 def decay_in_place(x: Array, kept: Array | float) -> None:

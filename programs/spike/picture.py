@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from meshd.programs.kit.files import writing
-
-from .neurons import Array
+from meshd.programs.kit.weights import Array
 
 MAX_STEPS = 5000
 

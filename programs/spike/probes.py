@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from meshd.programs.kit.weights import Array
+
 from . import form
-from .neurons import Array
 from .wiring import Wiring
 
 
@@ -36,3 +37,7 @@ def readouts(wiring: Wiring) -> dict[str, Readout]:
         size = len(wiring.neurons[wiring.cores[probe.block]])
         made[probe.name] = Readout(probe, slice(start, start := start + size))
     return made
+
+
+def probed_words(wiring: Wiring) -> int:
+    return max((readout.words.stop for readout in readouts(wiring).values()), default=0)

@@ -2,37 +2,29 @@
 
 import zipfile
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
-from msgspec import Meta, Struct
 
 import meshd
 from meshd.programs.kit.files import writing
-from meshd.programs.kit.settings import Positive, checked
+from meshd.programs.kit.settings import checked
+from meshd.programs.kit.weights import Array
 from meshd.programs.kit.wording import joined, say, warn
 
 from . import picture
 from .chip import Chip
 from .inbox import Inbox
 from .messages import MAX_REPLY_NEURONS, WORD
-from .network import built_in, read_form
-from .neurons import Array
+from .network import built_in
+from .network_file import read_form
 from .probes import readouts
-from .stimulus import Schedule, add_spikes
+from .settings import Settings
+from .stimulus import Stimulus
+from .stimulus_file import add_spikes
 from .wiring import Wiring
 
 MAX_HISTORY_BYTES = 1 << 30
 RASTER_NEURONS = 512
-
-
-class Settings(Struct):
-    network: str
-    input: str
-    dt: Positive
-    allocator: str
-    max_spikes_per_step: Annotated[int, Meta(ge=0, le=100_000)]
-    history: Annotated[int, Meta(ge=0)]
 
 
 class Spike(meshd.Program):
@@ -44,14 +36,14 @@ class Spike(meshd.Program):
         )
         rows = add_spikes(network, Path(settings.input)) if settings.input else 0
         self.wiring = wiring = Wiring(network)
-        self.schedule = Schedule(wiring)
+        self.stimulus = Stimulus(wiring)
         chips = wiring.allocate(ctx.size, settings.allocator)
         cores = [core for core, chip in enumerate(chips) if chip == ctx.rank]
         self.spiked = ctx.array("spiked", wiring.neuron_count, np.bool_)
         self.chip = Chip(wiring, cores, lambda *array: ctx.array(*array, local=True))
         self.inbox = Inbox(ctx, wiring, settings.max_spikes_per_step)
 
-        length = rows or max(100, -(-self.schedule.last_step // 100) * 100)
+        length = rows or max(100, -(-self.stimulus.last_step // 100) * 100)
         if not settings.history:
             ctx.default_steps(length)
         self._make_history(settings.history or (length if ctx.steps is None else ctx.steps))
@@ -82,7 +74,7 @@ class Spike(meshd.Program):
         ctx, chip, report = self.ctx, self.chip, self.chip.report
         lines = self.spiked.nonzero()[0]
         if self.wiring.inputs:
-            lines = np.concatenate([lines, self.schedule.lines_of(ctx.step), self.inbox.turn()])
+            lines = np.concatenate([lines, self.stimulus.lines_of(ctx.step), self.inbox.turn()])
             lines.sort()
         chip.step(ctx.step, lines)
         if self.inbox.errors:

@@ -5,15 +5,15 @@ The work grows with the spikes and their synapses, and never with the size of a 
 
 import numpy as np
 
-from .neurons import Allocate, Array, decay_in_place
+from meshd.programs.kit.weights import Allocate, Array
+
+from .form import MAX_SUM
+from .neurons import decay_in_place
 from .wiring import Bundle
 
-_DENSE_FROM = (
-    1 / 8
-)  # the share of a matrix that is not zero, from which adding whole rows is faster
+_DENSE_FROM = 1 / 8  # the share of a matrix that is not zero, from which whole rows add faster
 _DENSE_WIDTH = 128  # narrower rows are not worth the calls
 _FRESH_TRACE = 4096
-_MAX_LEARNED = 2**21 - 1
 
 
 class Learner:
@@ -33,7 +33,7 @@ class Learner:
     def learn(self, errors: Array, rng: np.random.Generator) -> None:
         change = np.outer(self._rate * self._trace, np.concatenate([-errors, errors]))
         moved = self.weights + np.floor(change + rng.random(change.shape))
-        self.weights[:] = moved.clip(-_MAX_LEARNED, _MAX_LEARNED)
+        self.weights[:] = moved.clip(-MAX_SUM, MAX_SUM)
 
 
 class _Sparse:

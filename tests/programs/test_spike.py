@@ -10,10 +10,11 @@ import pytest
 import meshd
 from meshd.programs.spike import Network, form, picture
 from meshd.programs.spike.chip import Chip
-from meshd.programs.spike.messages import Spike, pack, unpack
-from meshd.programs.spike.network import read_form
+from meshd.programs.spike.messages import Address, pack, unpack
+from meshd.programs.spike.network_file import read_form
 from meshd.programs.spike.probes import readouts
-from meshd.programs.spike.stimulus import Schedule, add_spikes
+from meshd.programs.spike.stimulus import Stimulus
+from meshd.programs.spike.stimulus_file import add_spikes
 from meshd.programs.spike.wiring import Wiring
 from meshd.testing import simulate
 from support.daemons import cli, run_json
@@ -30,10 +31,10 @@ def run_in_process(network, steps, chips=1):
         Chip(wiring, [c for c, at in enumerate(placed) if at == rank], lambda _, *a: np.zeros(*a))
         for rank in range(chips)
     ]
-    schedule, spiked, rows, overflows = Schedule(wiring), [], [], 0
+    stimulus, spiked, rows, overflows = Stimulus(wiring), [], [], 0
     for step in range(steps):
         for chip in group:
-            chip.step(step, np.sort([*spiked, *schedule.lines_of(step)]).astype(int))
+            chip.step(step, np.sort([*spiked, *stimulus.lines_of(step)]).astype(int))
         spiked = np.flatnonzero(sum(chip.report.spiked for chip in group))
         rows.append(sum(chip.report.probed for chip in group))
         overflows += sum(chip.report.overflows[0] for chip in group)
@@ -225,9 +226,9 @@ def test_the_allocators():
 
 
 def test_messages_are_packed_as_the_chip_wants_them():
-    message = pack([Spike(3, 17, 32, 5)], {4: [-127, 9]})
+    message = pack([Address(3, 17, 32, 5)], {4: [-127, 9]})
     assert np.frombuffer(message, "<i4").tolist() == [1, 196625, 2097157, 4, 2, -127, 9]
-    assert unpack(message) == ([Spike(3, 17, 32, 5)], {4: [-127, 9]})
+    assert unpack(message) == ([Address(3, 17, 32, 5)], {4: [-127, 9]})
     for words in (
         [2, 0, 0],
         [-1],
