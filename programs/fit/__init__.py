@@ -2,8 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from .info import Info
+
+__all__ = ["Info", "Session"]
+
 if TYPE_CHECKING:
-    from .session import Session as Session
+    from .session import Session
 else:
 
     def __getattr__(name):

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, fields
 
 from meshd.programs.kit.settings import Count, Positive
 
@@ -21,6 +21,11 @@ class Info(Struct, frozen=True):
 
     def metadata(self) -> dict[str, str]:
         return {key: str(value) for key, value in asdict(self).items()}
+
+
+CHOICES = {
+    field.name: get_args(field.type) for field in fields(Info) if get_origin(field.type) is Literal
+}
 
 
 def read_info(metadata: Mapping[str, str]) -> dict[str, Any]:

@@ -17,8 +17,6 @@ from .graph import Graph
 from .info import Info
 from .model import Model
 
-LOSSES = {"mse": squared_error, "cross_entropy": cross_entropy}
-OPTIMISERS = {"sgd": Sgd, "adam": Adam}
 PREDICTION_ROWS = 1024  # at a time, to bound memory
 
 
@@ -37,8 +35,9 @@ class Learner:
         self._unreachable = [name for name in trainable if name not in reaching]
         shapes = {name: graph.weights[name].shape for name in trainable if name in reaching}
         self.weights = Weights(allocate, shapes)
-        self._optimiser = OPTIMISERS[info.optimizer](allocate, self.weights.vector)
-        self._loss = LOSSES[info.loss]
+        optimiser = Adam if info.optimizer == "adam" else Sgd
+        self._optimiser = optimiser(allocate, self.weights.vector)
+        self._loss = cross_entropy if info.loss == "cross_entropy" else squared_error
 
         tensors = graph.constants | graph.weights | self.weights.tensors
         self._scoring = Network(graph.nodes, graph.source, scored, tensors, shapes)

@@ -9,16 +9,10 @@ import meshd
 from meshd.programs.kit.settings import Count, as_list, as_widths, checked
 from meshd.programs.kit.shards import ShardCount
 
-from .info import Info, read_info
+from .info import CHOICES, Info, read_info
 
 MAX_LAYERS = 256
 MAX_GRADIENT_VALUES = 2**27  # in all shards together, which every member gathers
-
-_CHOICES = {
-    "loss": ("mse", "cross_entropy"),
-    "reduction": ("sum_over_batch_size", "sum"),
-    "optimizer": ("sgd", "adam"),
-}
 
 
 class Settings(Struct, frozen=True):
@@ -55,7 +49,7 @@ def choose_info(
 ) -> Info:
     """What the user set, else what the model has, else the defaults."""
     ours = {key: config[key] for key in Info.__struct_fields__ if key in given}
-    for key, choices in _CHOICES.items():
+    for key, choices in CHOICES.items():
         if key in ours:
             ours[key] = str(ours[key]).lower()
             if ours[key] not in choices:

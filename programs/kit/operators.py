@@ -1,6 +1,5 @@
 """The operators of a dense network, named as in ONNX, each with its reverse pass."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -125,14 +124,12 @@ class Softmax(Operator):
 
 @dataclass(frozen=True)
 class Reshape(Operator):
-    """Gives each row of a batch this shape. With none it is Identity, and with (-1,) Flatten."""
+    """Gives each row of a batch this shape. With none it is Identity."""
 
     row_shape: Shape | None = None
 
     def forward(self, inputs: list[Array]) -> Array:
         x = inputs[0]
-        if self.row_shape == (-1,):  # numpy cannot tell the length for an empty batch
-            return x.reshape(len(x), math.prod(x.shape[1:]))
         return x if self.row_shape is None else x.reshape(len(x), *self.row_shape)
 
     def backward(self, index: int, dy: Array, y: Array, inputs: list[Array]) -> Array:

@@ -7,8 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import meshd
-from meshd.programs.fit import Session
-from meshd.programs.fit.info import Info
+from meshd.programs.fit import Info, Session
 from meshd.programs.fit.learner import Learner
 from meshd.programs.fit.model import Model
 from meshd.programs.fit.settings import choose_info

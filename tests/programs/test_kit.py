@@ -33,7 +33,7 @@ CASES = [
     (ops.Tanh(), [(5, 3)], anp.tanh),
     (ops.Sigmoid(), [(5, 3)], lambda x: 1 / (1 + anp.exp(-x))),
     (ops.Softmax(1), [(5, 3, 2)], lambda x: softmax(x, 1)),
-    (ops.Reshape((-1,)), [(5, 3, 2)], lambda x: x.reshape(5, 6)),
+    (ops.Reshape((6,)), [(5, 3, 2)], lambda x: x.reshape(5, 6)),
 ]
 
 
