@@ -126,7 +126,8 @@ def test_a_model_keeps_its_columns_and_classes(read):
 def test_what_may_be_a_slip_is_warned_of(read):
     model = Model.new([2, 3], np.random.default_rng(0))
     model.metadata = read(CLEAN).metadata()
-    columns, classes = read(CLEAN.replace("cost", "price") + "1,1,Bar\n", model=model).warnings()
+    data = read(CLEAN.replace("cost", "price") + "1,1,Bar\n", model=model)
+    columns, _, classes = data.warnings()
     assert "'size', 'cost'" in columns and "'Bar', 'bar'" in classes
     assert not read(CLEAN).warnings()
 

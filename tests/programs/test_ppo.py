@@ -72,6 +72,9 @@ class Lone:
     def array(self, name, shape, dtype):
         return self.arrays.setdefault(name, np.zeros(shape, dtype))
 
+    async def allreduce(self, values):
+        return values.copy()
+
     def default_steps(self, steps):
         self.length = steps
 
