@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
 
-.PHONY: run test test-slow lint sanitize install-check soak learn fuzz bench clean
+.PHONY: run test test-slow lint sanitize arm install-check soak learn fuzz bench clean
 
 run: .venv/installed  ## Train a group of two
 	@$(BIN)/meshd run train -n 2 --steps 20000
@@ -22,6 +22,9 @@ lint: .venv/installed-dev
 
 sanitize:  ## The C code under ThreadSanitizer and AddressSanitizer
 	CC="$(CC)" bash tests/native/sanitize.sh
+
+arm:  ## The C code, cross-compiled and run under qemu
+	bash tests/native/arm.sh
 
 install-check: .venv/installed-dev  ## A wheel and a git URL, each run outside the checkout
 	bash tests/install_check.sh

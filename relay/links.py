@@ -11,6 +11,7 @@ from meshd.mailbox.region import Budget, Region
 ROUND_BOUND_S = 0.1
 
 _MAX_SLOT_BYTES = 128 << 10  # both ends of a copy this large still fit a core's own cache
+_DIRECT_ROUND_BYTES = 1 << 20  # with no relay to copy them, a few members gain from larger slots
 _MAX_SENT_SLOT_BYTES = 256 << 10  # between hosts, each round also costs four wake-ups
 _MIN_SLOT_BYTES = 4 << 10
 _GROUP_SLOTS_BYTES = 32 << 20
@@ -21,11 +22,13 @@ class Link(StrEnum):
     DIRECT = "direct"
 
 
-def slot_bytes(size: int, *, spans_hosts: bool = False) -> int:
+def slot_bytes(size: int, link: Link = Link.RELAY, *, spans_hosts: bool = False) -> int:
     """A group has 2 * size² slots, so they shrink as it grows."""
     fair = _GROUP_SLOTS_BYTES // (2 * size * size)
     most = _MAX_SENT_SLOT_BYTES if spans_hosts else _MAX_SLOT_BYTES
-    return max(_MIN_SLOT_BYTES, min(most, fair - fair % _MIN_SLOT_BYTES))
+    if link is Link.DIRECT and size > 1:
+        most = max(most, _DIRECT_ROUND_BYTES // size)
+    return max(1, min(most, fair) // _MIN_SLOT_BYTES) * _MIN_SLOT_BYTES
 
 
 class Links:
@@ -39,7 +42,7 @@ class Links:
         self.relayed = link is Link.RELAY and size > 1
         self.ranks = range(size) if ranks is None else ranks
         self._spans_hosts = len(self.ranks) < size
-        self.slot_bytes = slot_bytes(size, spans_hosts=self._spans_hosts)
+        self.slot_bytes = slot_bytes(size, link, spans_hosts=self._spans_hosts)
         self._pages: dict[int, Region] = {}
         self._read_only_fds: list[int] = []
         with ExitStack() as stack:

@@ -48,7 +48,8 @@ def join(
         pages, relay_fd = [map_whole(fds[0])] * size, fds[1]
     else:
         pages, relay_fd = [map_whole(fd) for fd in fds], -1
-    return native.Exchange(pages, slot or slot_bytes(size), rank, epoch, relay_fd, bound_s, spin)
+    slot = slot or slot_bytes(size, link)
+    return native.Exchange(pages, slot, rank, epoch, relay_fd, bound_s, spin)
 
 
 class Rounds:

@@ -46,6 +46,11 @@ def warm(times):
     return times[len(times) // 10 :]
 
 
+def in_tens(times):
+    """Members that share a core alternate quick rounds and slow ones, which a median would hide."""
+    return np.reshape(times[: len(times) // 10 * 10], (-1, 10)).mean(1)
+
+
 def until(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):

@@ -18,7 +18,7 @@ from fit import fit
 from hosts import hosts
 from ppo import ppo
 from rans import rans
-from rounds import allreduce, train
+from rounds import allreduce, growth, train
 from simulator import sim
 from spike import spike
 from start import start
@@ -215,6 +215,7 @@ def scale():
 
 MEASURES = (
     allreduce,
+    growth,
     call,
     train,
     start,

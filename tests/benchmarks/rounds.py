@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from bench import PROGRAMS, Row, daemon, in_turns, mpirun, open_mpi, warm
+from bench import HERE, PROGRAMS, Row, daemon, in_tens, in_turns, mpirun, open_mpi, warm
 
 # Payload, floats, calls, members, link and target.
 SUMS = [
@@ -17,29 +17,70 @@ SUMS = [
         for size, floats, calls in (
             ("4 KiB", 2**10, 5000),
             ("256 KiB", 2**16, 500),
-            ("4 MiB", 2**20, 50),
+            ("4 MiB", 2**20, 100),
         )
         for n in (2, 4)
     ),
     ("20 B", 5, 30_000, 2, "relay", 0.6),
 ]
+SIZES = 2, 4, 8, 16, 32, 64
+
+
+def _sums(measure, floats, calls, members, link, target, turns):
+    """Also gives both sides' median microseconds."""
+
+    def ours():
+        client.advance("sum", 1)
+        times[0].append(in_tens(warm(client.get("sum", "times")["values"])))
+        return times[0][-1]
+
+    def peer():
+        times[1].append(in_tens(open_mpi("sum", calls, transport, floats, members)))
+        return times[1][-1]
+
+    times, transport = ([], []), "TCP" if link == "relay" else "shared memory"
+    with daemon() as (client, _):
+        client.load(PROGRAMS / "sum", n=members, link=link, set={"calls": calls, "floats": floats})
+        time.sleep(0.7)  # until the next spare is warm
+        measure += f", {members} members, {link}; Open MPI over {transport}"
+        row = in_turns(measure, ours, peer, target, turns=turns)
+    return row, [np.median(np.concatenate(side)) / 1e3 for side in times]
 
 
 def allreduce():
-    def ours():
-        client.advance("sum", 1)
-        return warm(client.get("sum", "times")["values"])
+    for size, *case in SUMS:
+        yield _sums(f"allreduce, {size}", *case, turns=7)[0]
 
-    for size, floats, calls, members, link, target in SUMS:
-        transport = "TCP" if link == "relay" else "shared memory"
-        measure = f"allreduce, {size}, {members} members, {link}; Open MPI over {transport}"
-        with daemon() as (client, _):
-            client.load(
-                PROGRAMS / "sum", n=members, link=link, set={"calls": calls, "floats": floats}
-            )
-            time.sleep(0.7)  # until the next spare is warm
-            peer = partial(open_mpi, "sum", calls, transport, floats, members)
-            yield in_turns(measure, ours, peer, target, turns=3)
+
+def growth():
+    """Also draws docs/rounds.png."""
+    curves = {}
+    for link in ("direct", "relay"):
+        rows = (_sums("a round of 20 B", 5, 16_000 // n, n, link, np.inf, 3) for n in SIZES)
+        curves[link] = []
+        for row, medians in rows:
+            curves[link].append(medians)
+            yield row
+    _draw(curves)
+
+
+def _draw(curves):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for link, transport, colour in (("relay", "TCP", "C1"), ("direct", "shared memory", "C0")):
+        ours, theirs = np.transpose(curves[link])
+        axes.loglog(SIZES, theirs, "s--", color=colour, alpha=0.6, label=f"Open MPI, {transport}")
+        axes.loglog(SIZES, ours, "o-", color=colour, label=f"meshd, {link}")
+    axes.set_xticks(SIZES, SIZES)
+    axes.set_xticks([], minor=True)
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.set(xlabel="members", ylabel="µs a round")
+    axes.set_title(f"A sum of 20 bytes, on {len(os.sched_getaffinity(0))} cores", loc="left")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(HERE.parents[1] / "docs/rounds.png", dpi=110)
 
 
 def _steps_per_s(client, name, seconds):

@@ -105,7 +105,7 @@ def test_a_direct_member_can_only_read_the_others_pages():
     size=st.integers(1, 4),
     link=st.sampled_from(Link),
     dtype=st.sampled_from([*"?bhilBHILefdgFDG", ">f4", "q"]),
-    shape=st.sampled_from([(), (0,), (5,), (3, 4), (1,) * 8, (slot_bytes(4) // 3 + 1,)]),
+    shape=st.sampled_from([(), (0,), (5,), (3, 4), (1,) * 8, (slot_bytes(2, Link.DIRECT) // 7,)]),
     op=st.sampled_from(["sum", "min", "max"]),
     out=st.sampled_from(["new", "x", "other", "strided"]),
     seed=st.integers(0, 1000),
