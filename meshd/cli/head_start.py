@@ -15,7 +15,9 @@ def head_start(members: int) -> Iterator[list["Child"]]:
     """Import the daemon inside the block. Workers that nobody takes end with this process."""
     gc.disable()  # imports make no garbage, and collections would only look for some
     from meshd.daemon.child import Child
+    from meshd.worker.process import raise_descriptor_limit
 
+    raise_descriptor_limit()
     workers: list[Child] = []
     with suppress(OSError):  # the daemon tries again, and says what went wrong
         while len(workers) < min(members, len(os.sched_getaffinity(0))):

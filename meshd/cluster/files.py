@@ -1,5 +1,6 @@
 """Folders as messages."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
@@ -20,13 +21,20 @@ def pack(folder: Path, paths: Iterable[Path], limit_bytes: int = MAX_BYTES) -> m
             raise InputError(
                 f"{folder} is too large to send to another host: over {name_bytes(limit_bytes)}"
             )
+        if odd := [path for path in paths if not _is_utf8(str(path.relative_to(folder)))]:
+            raise InputError(f"cannot send {odd[0].name!a} to another host: its name is not UTF-8")
         return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
     except OSError as error:
         raise Error(f"cannot read {error.filename}: {error.strerror}") from None
 
 
+def _is_utf8(name: str) -> bool:
+    return name.encode(errors="replace").decode() == name
+
+
 def pack_export(folder: Path) -> messages.Files:
-    return pack(folder, (path for path in sorted(folder.rglob("*")) if path.is_file()))
+    found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return pack(folder, filter(Path.is_file, found))
 
 
 def pack_program(folder: Path) -> messages.Files:

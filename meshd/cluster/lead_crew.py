@@ -52,6 +52,7 @@ class LeadCrew(SharedCrew):
         self._remote_samples: dict[int, events.Sample] = {}
         self._remote_pids: dict[int, int] = {}
         self._export_folder = Path()  # one export is open at a time
+        self._landing = trio.Lock()
         lead.crews.append(self)
 
     # Actions.
@@ -196,13 +197,26 @@ class LeadCrew(SharedCrew):
                 write_from(self._buffers.get(buffer, completed.rank).fd, memoryview(view))
                 event = replace(completed, cost_s=completed.cost_s + len(view) / _LINK_BYTES_PER_S)
             case messages.Completed(completed, None, exported) if exported:
-                try:
-                    files.unpack(self._export_folder, exported, self._cluster.machine)
-                except Error as error:
-                    event = replace(completed, status=Status.REFUSED, text=str(error))
+                landing = completed, self._export_folder, exported, self.placing
+                return self._cluster.nursery.start_soon(self._land_export, *landing)
         if isinstance(event, events.Exited) or (isinstance(event, events.Completed) and event.text):
             self._news += self.sample()  # which tells the step that it happened in
         self._news.append(event)
+
+    async def _land_export(
+        self, event: events.Completed, folder: Path, exported: messages.Files,
+        placing: messages.Placing,
+    ) -> None:  # fmt: skip
+        """No ticket follows an open export, so this completion may be late."""
+        machine = self._cluster.machine
+        try:
+            async with self._landing:
+                await machine.offload(partial(files.unpack, folder, exported, machine))
+        except Error as error:
+            event = replace(event, status=Status.REFUSED, text=str(error))
+        if placing == self.placing:
+            self._news.append(event)
+            self._on_news()
 
     async def _keep_line(self, host: str, outpost: _OutpostLine) -> None:
         cluster, record, line = self._cluster, self._lead.record, outpost.line

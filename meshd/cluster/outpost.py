@@ -2,16 +2,14 @@
 
 import math
 import os
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import msgspec
 import trio
 
-from meshd.cluster import files, messages
+from meshd.cluster import messages
+from meshd.cluster.export import Export
 from meshd.cluster.line import Line
 from meshd.cluster.network import ORPHANED_S, Connection
 from meshd.cluster.shared_crew import SharedCrew
@@ -20,7 +18,7 @@ from meshd.daemon.buffers import Buffers
 from meshd.daemon.crew import Supplies
 from meshd.errors import Error
 from meshd.mailbox.region import write_from
-from meshd.mailbox.tickets import OP_EXPORT, Status
+from meshd.mailbox.tickets import OP_EXPORT
 
 if TYPE_CHECKING:
     from meshd.cluster.cluster import Cluster
@@ -36,15 +34,6 @@ class _OutpostCrew(SharedCrew):
         self.line.send(messages.OutOfReach(host))
 
 
-@dataclass
-class _Export:
-    """Our ranks write to a folder of ours, and what is in it then goes to the leader."""
-
-    ticket: int
-    writing: set[int]  # ranks
-    folder: TemporaryDirectory[str]
-
-
 class Outpost:
     def __init__(self, cluster: "Cluster", opening: messages.OpenLine) -> None:
         self.opening = opening
@@ -57,7 +46,7 @@ class Outpost:
         self._crew: _OutpostCrew | None = None
         self._published = 0
         self._lent: dict[int, int] = {}  # the buffers of commits, by ticket
-        self._export: _Export | None = None
+        self._export: Export | None = None
         self._joining = False
         self._connection: Connection | None = None
         self._nap = trio.CancelScope()
@@ -122,8 +111,8 @@ class Outpost:
                     self._lent = {self._published: ticket.buffer}  # one commit is open at a time
                 if ticket.op == OP_EXPORT and ticket.attachment:
                     self._end_export()
-                    self._export = _Export(self._published, set(crew.ranks), TemporaryDirectory())
-                    ticket = replace(ticket, attachment=os.fsencode(self._export.folder.name))
+                    self._export = Export(self._published, crew.ranks)
+                    ticket = replace(ticket, attachment=os.fsencode(self._export.folder))
                 self._published += 1
                 crew.publish(ticket)
 
@@ -179,7 +168,11 @@ class Outpost:
                 view = self._buffers.get(self._lent[ticket], rank).read(0, saved.view_bytes)
                 return messages.Completed(event, (self._lent[ticket], bytes(view)))
             case events.Completed() if self._export and event.ticket == self._export.ticket:
-                return self._exported(self._export, event)
+                self._export.writing.discard(event.rank)
+                if self._export.writing:
+                    return messages.Completed(event)
+                sending = self._export, event, crew.placing.epoch_id
+                self._cluster.nursery.start_soon(self._send_export, *sending)
             case events.Completed():
                 return messages.Completed(event)
             case events.LaunchFailed():
@@ -190,19 +183,11 @@ class Outpost:
                 return messages.Babbled(event)
         return None
 
-    def _exported(self, export: _Export, event: events.Completed) -> messages.Completed:
-        export.writing.discard(event.rank)
-        if export.writing:
-            return messages.Completed(event)
-        try:
-            return messages.Completed(event, None, files.pack_export(Path(export.folder.name)))
-        except Error as error:
-            return messages.Completed(replace(event, status=Status.REFUSED, text=str(error)))
-        finally:
-            self._end_export()
+    async def _send_export(self, export: Export, last: events.Completed, epoch_id: str) -> None:
+        report = await export.report(last, self._cluster.machine)
+        self._line.send(messages.News(epoch_id, [report], {}, {}))
 
     def _end_export(self) -> None:
         if self._export:
-            with suppress(OSError):  # a rank of an epoch that is over may still be writing
-                self._export.folder.cleanup()
+            self._export.close()
             self._export = None

@@ -24,7 +24,8 @@ bool array_borrow(PyObject *object, bool writable, struct array *array) {
     if (!name) name = PyUnicode_InternFromString("__array_struct__");
     PyObject *capsule = name ? PyObject_GetAttr(object, name) : NULL;
     const struct interface *it = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
-    if (!it || !is_plain(it, writable)) {
+    /* A numpy scalar, which is no sequence, lends a copy of itself. */
+    if (!it || !is_plain(it, writable) || (it->ndim == 0 && !PySequence_Check(object))) {
         Py_XDECREF(capsule);
         PyErr_Clear();
         return false;

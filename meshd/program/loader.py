@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -51,7 +52,7 @@ def load_class(image: str, source: str) -> type[Program]:
     take_modules(image)
     try:
         if (kit := Path(image, KIT_FOLDER, "__init__.py")).exists():
-            _import_package(KIT_MODULE, kit)
+            vars(import_module("meshd.programs"))["kit"] = _import_package(KIT_MODULE, kit)
         module = _import_package("program", Path(image, "program.py"))
     except SyntaxError as error:
         file = (error.filename or str(shown)).replace(image, source)

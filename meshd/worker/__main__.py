@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import signal
 import socket
 import sys
 from contextlib import suppress
@@ -17,6 +18,8 @@ def main() -> None:
     gc.enable()
     faulthandler.enable()  # a crash in native code leaves a traceback among the last words
     sys.dont_write_bytecode = True  # an image never changes
+    for stop in (signal.SIGTTIN, signal.SIGTTOU):  # a prompt on the terminal fails, and never waits
+        signal.signal(stop, signal.SIG_IGN)
     sock = socket.socket(fileno=int(sys.argv[1]))
     sock.set_inheritable(False)
     owner = Owner(Channel(sock, messages.ToWorker))

@@ -110,6 +110,23 @@ def mpirun(script, *args, transport="shared memory", ranks=2):
         raise subprocess.CalledProcessError(process.returncode, command)
 
 
-def open_mpi(kind, calls, transport, floats=5, ranks=2):
-    with mpirun("mpi_peer.py", kind, calls, floats, transport=transport, ranks=ranks) as (mpi, _):
-        return warm(json.load(mpi.stdout))
+@contextmanager
+def mpi_turns(script, *args, ranks=2, **options):
+    """Gives a function that has the peer take a turn, and returns what its rank 0 reports.
+
+    Its ranks sleep on a FIFO in between. So it stays up, and its turns follow ours closely enough
+    to meet the same machine.
+    """
+
+    def turn(letter=b"."):
+        fifo.write(letter * ranks)
+        return json.loads(mpi.stdout.readline())
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.mkfifo(path := Path(folder, "turns"))
+        with (
+            mpirun(script, path, *args, ranks=ranks, **options) as (mpi, _),
+            path.open("wb", buffering=0) as fifo,
+        ):
+            turn()  # it has started, and is warm
+            yield turn

@@ -10,7 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from bench import HERE, PROGRAMS, in_turns, open_mpi, warm
+from bench import HERE, PROGRAMS, in_turns, mpi_turns, warm
 
 sys.path.insert(0, str(HERE.parent))
 from support.clusters import Cluster
@@ -18,19 +18,19 @@ from support.clusters import Cluster
 
 def gloo(calls, floats):
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            HERE / "gloo_peer.py",
-            Path(folder, "meet"),
-            str(calls),
-            str(floats),
-        ]
+        arguments = Path(folder, "meet"), str(calls), str(floats)
+        command = [sys.executable, HERE / "gloo_peer.py", *arguments]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         with subprocess.Popen([*command, "1"], env=environment, stdout=subprocess.DEVNULL):
             done = subprocess.run(
                 [*command, "0"], env=environment, stdout=subprocess.PIPE, check=True
             )
     return warm(json.loads(done.stdout))
+
+
+def open_mpi(calls, floats):
+    with mpi_turns("mpi_peer.py", "sum", calls, floats, transport="TCP") as turn:
+        return warm(turn())
 
 
 def hosts():
@@ -47,7 +47,7 @@ def hosts():
             measure = f"allreduce, {size}, two daemons over TLS"
             peers = (
                 ("gloo", partial(gloo, calls, floats), target),
-                ("Open MPI over TCP", partial(open_mpi, "sum", calls, "TCP", floats), math.inf),
+                ("Open MPI over TCP", partial(open_mpi, calls, floats), math.inf),
             )
             for peer, theirs, bound in peers:
                 yield in_turns(f"{measure}; {peer}", partial(ours, name), theirs, bound, turns=3)

@@ -13,7 +13,7 @@ from time import perf_counter_ns
 import numpy as np
 import psutil
 import trio
-from bench import PROGRAMS, TURNS, Row, daemon, in_turns, open_mpi, until, warm
+from bench import PROGRAMS, TURNS, Row, daemon, in_turns, mpi_turns, until, warm
 from fit import fit
 from hosts import hosts
 from ppo import ppo
@@ -31,15 +31,18 @@ CALLS = 30_000
 def call():
     def ours():
         times = [0] * CALLS
-        with meshd.testing.launch(PROGRAMS / "echo") as (member,):
-            for i in range(CALLS):
-                began = perf_counter_ns()
-                member.call(0, 5)
-                times[i] = perf_counter_ns() - began
+        for i in range(CALLS):
+            began = perf_counter_ns()
+            member.call(0, 5)
+            times[i] = perf_counter_ns() - began
         return warm(times)
 
-    peer = partial(open_mpi, "ping-pong", CALLS, "shared memory")
-    yield in_turns("call on a busy mailbox; an Open MPI ping-pong", ours, peer, 0.6)
+    measure = "call on a busy mailbox; an Open MPI ping-pong"
+    with (
+        meshd.testing.launch(PROGRAMS / "echo") as (member,),
+        mpi_turns("mpi_peer.py", "ping-pong", CALLS, 0) as turn,
+    ):
+        yield in_turns(measure, ours, lambda: warm(turn()), 0.6, turns=21)
 
 
 def _cpu_ns(processes):

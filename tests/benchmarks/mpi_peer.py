@@ -1,4 +1,4 @@
-"""Under mpirun: rank 0 prints the nanoseconds that each call took, as JSON."""
+"""Under mpirun, a turn for each letter in a FIFO: rank 0 prints each call's nanoseconds as JSON."""
 
 import json
 import sys
@@ -7,28 +7,32 @@ from time import perf_counter_ns
 import numpy as np
 from mpi4py import MPI
 
-world = MPI.COMM_WORLD
-kind, calls, floats = sys.argv[1], *map(int, sys.argv[2:])
-times = [0] * calls
 
-if kind == "sum":
-    x = np.zeros(floats, np.float32)
-    for i in range(calls):
+def sums(world, times, x):
+    for i in range(len(times)):
         began = perf_counter_ns()
         world.Allreduce(MPI.IN_PLACE, x)
         times[i] = perf_counter_ns() - began
-else:
+
+
+def ping_pongs(world, times, _):
     word = bytearray(8)  # the quickest buffer for mpi4py
     if world.rank == 0:
-        for i in range(calls):
+        for i in range(len(times)):
             began = perf_counter_ns()
             world.Send(word, 1)
             world.Recv(word, 1)
             times[i] = perf_counter_ns() - began
     else:
-        for _ in range(calls):
+        for _ in times:
             world.Recv(word, 0)
             world.Send(word, 0)
 
-if world.rank == 0:
-    print(json.dumps(times))
+
+fifo, kind, calls, floats = sys.argv[1:]
+with open(fifo, "rb", buffering=0) as turns:
+    while turns.read(1):
+        times, x = [0] * int(calls), np.zeros(int(floats), np.float32)
+        {"sum": sums, "ping-pong": ping_pongs}[kind](MPI.COMM_WORLD, times, x)
+        if MPI.COMM_WORLD.rank == 0:
+            print(json.dumps(times), flush=True)

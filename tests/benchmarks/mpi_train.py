@@ -1,7 +1,7 @@
 """Under mpirun: `train`'s step, as a user of MPI would write it.
 
-With no argument it takes one step. With a FIFO, each rank reads a letter there for each turn: "n"
-for numpy's warp sum, "m" for meshd's. Rank 0 then prints that turn's steps a second.
+With no argument it takes one step. With a FIFO, each rank reads a letter there for each turn: "m"
+for meshd's warp sum, and any other for numpy's. Rank 0 then prints that turn's steps a second.
 """
 
 import sys
@@ -48,6 +48,6 @@ else:
 
     with open(sys.argv[1], "rb", buffering=0) as turns:
         while letter := turns.read(1):
-            rate = train(8000, {b"n": warp_sum, b"m": meshd.warp_sum}[letter])
+            rate = train(8000, meshd.warp_sum if letter == b"m" else warp_sum)
             if MPI.COMM_WORLD.rank == 0:
                 print(rate, flush=True)

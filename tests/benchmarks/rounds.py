@@ -1,13 +1,11 @@
 """Rounds and steps on one host, beside Open MPI."""
 
 import os
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-from bench import HERE, PROGRAMS, Row, daemon, in_tens, in_turns, mpirun, open_mpi, warm
+from bench import HERE, PROGRAMS, Row, daemon, in_tens, in_turns, mpi_turns, warm
 
 # Payload, floats, calls, members, link and target.
 SUMS = [
@@ -35,11 +33,12 @@ def _sums(measure, floats, calls, members, link, target, turns):
         return times[0][-1]
 
     def peer():
-        times[1].append(in_tens(open_mpi("sum", calls, transport, floats, members)))
+        times[1].append(in_tens(warm(turn())))
         return times[1][-1]
 
     times, transport = ([], []), "TCP" if link == "relay" else "shared memory"
-    with daemon() as (client, _):
+    mpi = mpi_turns("mpi_peer.py", "sum", calls, floats, ranks=members, transport=transport)
+    with daemon() as (client, _), mpi as turn:
         client.load(PROGRAMS / "sum", n=members, link=link, set={"calls": calls, "floats": floats})
         time.sleep(0.7)  # until the next spare is warm
         measure += f", {members} members, {link}; Open MPI over {transport}"
@@ -49,14 +48,14 @@ def _sums(measure, floats, calls, members, link, target, turns):
 
 def allreduce():
     for size, *case in SUMS:
-        yield _sums(f"allreduce, {size}", *case, turns=7)[0]
+        yield _sums(f"allreduce, {size}", *case, turns=21)[0]
 
 
 def growth():
     """Also draws docs/rounds.png."""
     curves = {}
     for link in ("direct", "relay"):
-        rows = (_sums("a round of 20 B", 5, 16_000 // n, n, link, np.inf, 3) for n in SIZES)
+        rows = (_sums("a round of 20 B", 5, 16_000 // n, n, link, np.inf, 7) for n in SIZES)
         curves[link] = []
         for row, medians in rows:
             curves[link].append(medians)
@@ -97,18 +96,12 @@ def _rates(measure, ours, theirs, target):
 
 
 def train():
-    def peer(letter):
-        fifo.write(letter * 2)
-        return float(mpi.stdout.readline())
-
-    with daemon() as (client, _), tempfile.TemporaryDirectory() as folder:
+    with daemon() as (client, _), mpi_turns("mpi_train.py") as peer:
         for name in ("train-c", "train"):
             client.load(name, n=2, link="direct")
             client.stop(name)
-        os.mkfifo(path := Path(folder, "turns"))
         ours = partial(_steps_per_s, client, seconds=0.3)
-        with mpirun("mpi_train.py", path) as (mpi, _), path.open("wb", buffering=0) as fifo:
-            turns = [(peer(b"n"), ours("train"), peer(b"m"), ours("train-c")) for _ in range(41)]
+        turns = [(peer(), ours("train"), peer(b"m"), ours("train-c")) for _ in range(41)]
     in_numpy, python, with_ours, compiled = np.transpose(turns[1:])
     measure = "train, 2 members, direct; its step under Open MPI"
     yield _rates(f"{measure}, all in numpy", python, in_numpy, 1)

@@ -87,7 +87,10 @@ def test_an_export_brings_every_ranks_files_to_the_client(cluster, write_program
         assert len(written) == 3  # each host has a folder of its own, as on real hosts
         assert not any(os.path.exists(folder) for folder in written - {str(out)})
     c.client.stop("it")
-    assert c.client.upgrade("it", write_program(body))["leader"] == "a"
+    odd = body.replace('f"rank', 'f"\\udce9')
+    assert c.client.upgrade("it", write_program(odd))["leader"] == "a"
+    with pytest.raises(meshd.InputError, match="its name is not UTF-8"):
+        a.client.export("it", tmp_path / "odd")
     assert "stop: done at step 1" in [line["text"] for line in c.client.logs("it")["lines"]]
 
 

@@ -111,7 +111,7 @@ def test_files_of_format_version_1_still_open(serve, tmp_path):
 def test_a_group_comes_back_with_the_kit_that_it_was_loaded_with(serve, write_program, tmp_path):
     body = """
         def task(self, op, arg):
-            from meshd.programs.kit import weights
+            import meshd.programs.kit.weights as weights
             return getattr(weights, "AGE", 0)
     """
     first = serve("--state", "state")

@@ -194,6 +194,7 @@ def test_different_calls_in_one_round_are_both_shown(call, shown):
         (lambda m: m.allreduce([1.0], out=np.zeros(2)), "`out` must be"),
         (lambda m: m.allreduce(np.zeros(2, "e"), out=np.zeros((1, 2), "e")), "`out` must be"),
         (lambda m: m.allreduce(np.zeros(1), out=np.frombuffer(bytes(8))), "read-only"),
+        (lambda m: m.allreduce(s := np.float32(1), out=s), "`out` must be"),
         (lambda m: m.broadcast(1, root=1), "root must be"),
     ],
 )
