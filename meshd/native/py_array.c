@@ -1,37 +1,72 @@
 #include "py_array.h"
 
+#include <stdlib.h>
+
 #include "fold.h"
 
-/* Version 3 of numpy's array interface protocol fixes this struct and these flags. */
-struct interface {
-    int two, ndim;
-    char kind;
-    int item_bytes, flags;
+/* How an ndarray begins. numpy's macros compile these offsets and flags into every extension, so
+ * they are part of its ABI, and the same in numpy 1 and 2. pyproject.toml admits no other. */
+struct ndarray {
+    PyObject_HEAD
+    unsigned char *data;
+    int ndim;
     Py_intptr_t *shape, *strides;
-    void *data;
+    PyObject *base, *dtype;
+    int flags;
 };
-enum { C_ORDER = 0x1, ALIGNED = 0x100, NOT_SWAPPED = 0x200, WRITABLE = 0x400 };
+enum { C_ORDER = 0x1, ALIGNED = 0x100, WRITABLE = 0x400 };
 
-static bool is_plain(const struct interface *it, bool writable) {
-    int wanted = C_ORDER | ALIGNED | NOT_SWAPPED | (writable ? WRITABLE : 0);
-    bool numbers = it->kind == 'f' || it->kind == 'i' || it->kind == 'u' || it->kind == 'b' ||
-                   it->kind == 'c';
-    return it->two == 2 && numbers && (it->flags & wanted) == wanted;
+/* Looked up late, since the daemon loads this module and has no use for numpy. */
+static bool is_ndarray(PyObject *object) {
+    static PyObject *type;
+    if (!type) {
+        PyObject *numpy = PyImport_ImportModule("numpy");
+        type = numpy ? PyObject_GetAttrString(numpy, "ndarray") : NULL;
+        Py_XDECREF(numpy);
+        PyErr_Clear();
+    }
+    return type && PyObject_TypeCheck(object, (PyTypeObject *)type);
+}
+
+/* From its `str`, such as "<f4". 0 unless it is a number in our byte order, which is little. */
+static uint16_t read_code(PyObject *dtype) {
+    PyObject *spelling = PyObject_GetAttrString(dtype, "str");
+    const char *text = spelling ? PyUnicode_AsUTF8AndSize(spelling, NULL) : NULL;
+    bool plain = text && (text[0] == '<' || text[0] == '|') && text[1] && strchr("biufc", text[1]);
+    uint16_t code = plain ? (uint16_t)DTYPE(text[1], atoi(text + 2)) : 0;
+    Py_XDECREF(spelling);
+    PyErr_Clear();
+    return code;
+}
+
+/* numpy keeps one object for each of the usual dtypes, so a few are worth remembering. */
+static uint16_t code_of(PyObject *dtype) {
+    enum { REMEMBERED = 8 };
+    static struct {
+        PyObject *dtype;
+        uint16_t code;
+    } known[REMEMBERED];
+    static unsigned oldest;
+    for (unsigned i = 0; i < REMEMBERED; i++)
+        if (known[i].dtype == dtype) return known[i].code;
+
+    uint16_t code = read_code(dtype);
+    PyObject *forgotten = known[oldest].dtype;
+    known[oldest].dtype = Py_NewRef(dtype);
+    known[oldest].code = code;
+    oldest = (oldest + 1) % REMEMBERED;
+    Py_XDECREF(forgotten);
+    return code;
 }
 
 bool array_borrow(PyObject *object, bool writable, struct array *array) {
-    static PyObject *name;
-    if (!name) name = PyUnicode_InternFromString("__array_struct__");
-    PyObject *capsule = name ? PyObject_GetAttr(object, name) : NULL;
-    const struct interface *it = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
-    /* A numpy scalar, which is no sequence, lends a copy of itself. */
-    if (!it || !is_plain(it, writable) || (it->ndim == 0 && !PySequence_Check(object))) {
-        Py_XDECREF(capsule);
-        PyErr_Clear();
-        return false;
-    }
-    *array = (struct array){capsule, it->data, (size_t)it->item_bytes,
-                            (uint16_t)DTYPE(it->kind, it->item_bytes), it->ndim, it->shape};
+    if (!is_ndarray(object)) return false;
+    const struct ndarray *it = (const struct ndarray *)object;
+    int wanted = C_ORDER | ALIGNED | (writable ? WRITABLE : 0);
+    uint16_t dtype = code_of(it->dtype);
+    if (!dtype || (it->flags & wanted) != wanted) return false;
+
+    *array = (struct array){Py_NewRef(object), it->data, dtype & 0xffu, dtype, it->ndim, it->shape};
     for (int axis = 0; axis < it->ndim; axis++) array->bytes *= (size_t)it->shape[axis];
     return true;
 }

@@ -1,18 +1,17 @@
-/* A numpy array's memory, dtype and shape, through `__array_struct__`. That costs half of what a
- * buffer with a format does, and needs none of numpy's headers. */
+/* A numpy array's memory, dtype and shape. Asking for a buffer would cost a fifth of a round. */
 #pragma once
 
 #include "binding.h"
 
 struct array {
-    PyObject *holder; /* keeps the array alive */
+    PyObject *holder; /* keeps it alive */
     unsigned char *data;
     size_t bytes;
     uint16_t dtype;
     int ndim;
-    const Py_intptr_t *shape;
+    const Py_intptr_t *shape; /* until Python code next runs */
 };
 
-/* False, with no exception, unless it holds aligned numbers in C's order and our byte order. */
+/* False, with no exception, unless it is an ndarray of aligned numbers in C's order and ours. */
 bool array_borrow(PyObject *, bool writable, struct array *);
 void array_return(struct array *);

@@ -48,7 +48,8 @@ class Device:
             )
         state.constructing = False
 
-        self._task: Callable[[int, int], int | None] | None = getattr(self.program, "task", None)
+        self._task: Any = getattr(self.program, "task", None)
+        self._task_ops = {OP_TASK, *PROGRAM_OPS} if self._task else set()
         self.stepper: Stepper | None = None
         if hasattr(cls, "step"):
             program: Any = self.program
@@ -68,9 +69,11 @@ class Device:
     def task(self, op: int, arg: int) -> int:
         if self.state.finished:
             raise InputError(_FINISHED)
-        if self._task is None or (op != OP_TASK and op not in PROGRAM_OPS):
+        if op not in self._task_ops:
             return R_BAD_OP
         result = self._task(op, arg)
+        if type(result) is int:
+            return result & U32_MAX
         try:
             return R_NONE if result is None else operator.index(result) & U32_MAX
         except TypeError:

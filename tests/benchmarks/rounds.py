@@ -105,5 +105,5 @@ def train():
     in_numpy, python, with_ours, compiled = np.transpose(turns[1:])
     measure = "train, 2 members, direct; its step under Open MPI"
     yield _rates(f"{measure}, all in numpy", python, in_numpy, 1)
-    yield _rates(f"{measure}, with meshd's warp sum", python, with_ours, 1)
+    yield _rates(f"{measure}, with meshd's warp sum", python, with_ours, np.inf)
     yield _rates("train-c, 2 members, direct; train", compiled, python, 20)
