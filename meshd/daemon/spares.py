@@ -7,7 +7,7 @@ import trio
 
 from meshd.daemon.child import Child
 
-_REFILL_DELAY_S = 0.1  # a new process would compete for a core with the recovery that it follows
+_REFILL_DELAY_S = 0.2  # or its imports would take a core from the steps that a recovery redoes
 
 
 class Spares:
