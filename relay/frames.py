@@ -13,7 +13,7 @@ from meshd.relay.links import Links
 _RANK_BYTES = 4
 
 
-class Carrier:
+class FrameRelay:
     def __init__(self, links: Links) -> None:
         self.links = links
         self._recent: dict[int, deque[bytes]] = {rank: deque(maxlen=2) for rank in links.ranks}

@@ -38,7 +38,7 @@ class Links:
         self, size: int, link: Link, budget: Budget, last_round: int = 0,
         ranks: Sequence[int] | None = None,
     ) -> None:  # fmt: skip
-        """`ranks` are those on this host. Unless that is all, a `Carrier` drives the relay."""
+        """`ranks` are those on this host. Unless that is all, a `FrameRelay` drives the relay."""
         self.relayed = link is Link.RELAY and size > 1
         self.ranks = range(size) if ranks is None else ranks
         self._spans_hosts = len(self.ranks) < size

@@ -21,14 +21,14 @@ from meshd.daemon.driver import Driver
 from meshd.daemon.roster import PARTING_S
 from meshd.daemon.service import Daemon, Options, open_daemon
 from meshd.errors import Error, InputError
-from meshd.program.spec import Wish
+from meshd.program.spec import LoadRequest
 
 _SHOWN_ARRAY_BYTES = 32
 
 
 @dataclass
 class Run:
-    wish: Wish
+    request: LoadRequest
     out: Path | None
     checkpoints: Path | None
     chaos_seed: int | None
@@ -48,7 +48,7 @@ class Run:
         complain(text)
 
     def output(self, group: str, rank: int, lines: list[str]) -> None:
-        prefix = f"[{rank}] " * (self.wish.size > 1)
+        prefix = f"[{rank}] " * (self.request.size > 1)
         text = "\n".join(prefix + line for line in lines)
         say(text, sys.stderr if self.as_json else sys.stdout)
 
@@ -89,7 +89,7 @@ class Run:
             run.cancel()
 
     async def _run(self, daemon: Daemon) -> int:
-        name = (await daemon.load(self.wish, checkpoints=self.checkpoints, unattended=True)).name
+        name = (await daemon.load(self.request, checkpoints=self.checkpoints, unattended=True)).name
         driver = daemon.driver(name)
         chaos = None if self.chaos_seed is None else Chaos(driver, self.chaos_seed, _say_chaos)
         async with trio.open_nursery() as nursery:

@@ -14,7 +14,7 @@ import trio
 from meshd.cli.loop import run_trio
 from meshd.control import methods, tcp
 from meshd.control.address import SocketPath, socket_path
-from meshd.control.dispatch import Desk
+from meshd.control.dispatch import Dispatcher
 from meshd.control.server import Server, claim
 from meshd.control.text_port.server import TextPort
 from meshd.daemon.disk import make_folder
@@ -65,8 +65,11 @@ class Serve:
                     http = stack.enter_context(tcp.listen(self.http, "--http"))
                 listener = stack.enter_context(claim(path))
 
-                async with self._open_desk(log) as (desk, part), trio.open_nursery() as nursery:
-                    server = Server(desk)
+                async with (
+                    self._open_dispatcher(log) as (dispatcher, part),
+                    trio.open_nursery() as nursery,
+                ):
+                    server = Server(dispatcher)
 
                     async def end_on_signal() -> None:
                         await anext(signals)
@@ -75,11 +78,13 @@ class Serve:
                     async def open_up() -> None:
                         """Clients queue meanwhile, so none of them sees a catalog half loaded."""
                         if self.autoload and self.cluster:
-                            nursery.start_soon(self._autoload_once_joined, desk, self.cluster.host)
+                            nursery.start_soon(
+                                self._autoload_once_joined, dispatcher, self.cluster.host
+                            )
                         elif self.autoload:
-                            await self._autoload(server.desk)
-                        desk.daemon.spares.refill()
-                        self._open_ports(nursery, server.desk, control, http)
+                            await self._autoload(server.dispatcher)
+                        dispatcher.daemon.spares.refill()
+                        self._open_ports(nursery, server.dispatcher, control, http)
                         nursery.start_soon(server.serve, listener)
                         log.log("meshd", f"serving {path}")
                         _notify(systemd, b"READY=1")
@@ -93,13 +98,13 @@ class Serve:
             server.say_farewell()
 
     @asynccontextmanager
-    async def _open_desk(
+    async def _open_dispatcher(
         self, log: Log
-    ) -> AsyncIterator[tuple[Desk, Callable[[], Awaitable[None]]]]:
+    ) -> AsyncIterator[tuple[Dispatcher, Callable[[], Awaitable[None]]]]:
         """Also gives what to await before ending."""
         if not self.cluster:
             async with open_daemon(log, self.options) as daemon:
-                yield Desk(daemon, log), daemon.roster.part
+                yield Dispatcher(daemon, log), daemon.roster.part
             return
         from meshd.cluster.cluster import open_cluster
         from meshd.cluster.joining import open_site
@@ -110,38 +115,40 @@ class Serve:
             open_cluster(site, daemon, log) as cluster,
         ):
             log.log("meshd", f"host {cluster.name} at {site.me.address}")
-            yield cluster.desk, cluster.part
+            yield cluster.dispatcher, cluster.part
 
     def _open_ports(
-        self, nursery: trio.Nursery, desk: Desk, control: socket.socket | None,
+        self, nursery: trio.Nursery, dispatcher: Dispatcher, control: socket.socket | None,
         http: socket.socket | None,
     ) -> None:  # fmt: skip
         if control:
-            desk.log.log("meshd", f"text port at {tcp.spell(control)}")
-            nursery.start_soon(TextPort(desk, open_to_all=self.control_open).serve, control)
+            dispatcher.log.log("meshd", f"text port at {tcp.spell(control)}")
+            nursery.start_soon(TextPort(dispatcher, open_to_all=self.control_open).serve, control)
         if http:
             from meshd.control import http_port
 
-            desk.log.log("meshd", f"HTTP at http://{tcp.spell(http)}")
-            nursery.start_soon(http_port.serve, desk, http)
+            dispatcher.log.log("meshd", f"HTTP at http://{tcp.spell(http)}")
+            nursery.start_soon(http_port.serve, dispatcher, http)
 
-    async def _autoload_once_joined(self, desk: Desk, name: str) -> None:
-        while name not in (host["name"] for host in (await desk.perform(methods.Hosts()))["hosts"]):
+    async def _autoload_once_joined(self, dispatcher: Dispatcher, name: str) -> None:
+        while name not in (
+            host["name"] for host in (await dispatcher.perform(methods.Hosts()))["hosts"]
+        ):
             await trio.sleep(_JOINED_LOOK_S)
-        await self._autoload(desk)
+        await self._autoload(dispatcher)
 
-    async def _autoload(self, desk: Desk) -> None:
+    async def _autoload(self, dispatcher: Dispatcher) -> None:
         """From --programs if that is given, and else from the shipped programs."""
         root = self.options.programs
-        loaded = [group["name"] for group in (await desk.perform(methods.Status()))["groups"]]
+        loaded = [group["name"] for group in (await dispatcher.perform(methods.Status()))["groups"]]
         for program, folder in sorted(catalog(root).items()):
             if root in (None, folder.parent):
                 try:
                     manifest = read_manifest(folder)
                     if manifest.autostart and manifest.name not in loaded:
-                        await desk.perform(methods.Load(program))
+                        await dispatcher.perform(methods.Load(program))
                 except Error as error:
-                    desk.log.log("meshd", f"cannot autoload {program}: {error}")
+                    dispatcher.log.log("meshd", f"cannot autoload {program}: {error}")
 
 
 def _notify(address: str | None, state: bytes) -> None:

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from meshd.cli.show import Result, complain, say, show
 from meshd.errors import InputError
-from meshd.program.spec import Wish
+from meshd.program.spec import LoadRequest
 from meshd.text import finding_text, suggest
 from meshd.worker.process import ENVIRONMENT
 
 
 @dataclass(frozen=True)
 class Sim:
-    wish: Wish
+    request: LoadRequest
     seeds: range
     replaying: bool
     hosts: int
@@ -51,7 +51,7 @@ class Sim:
         with ExitStack() as stack:
             if self.as_json:
                 stack.enter_context(redirect_stdout(sys.stderr))
-            subject = stack.enter_context(open_subject(self.wish, self.hosts))
+            subject = stack.enter_context(open_subject(self.request, self.hosts))
             search = Search(subject, kinds, self.pace)
             if self.replaying:
                 report = search.replay(self.seeds[0], Audience(_narrate, trace))
@@ -72,7 +72,15 @@ class Sim:
 
         spec, calm = subject.spec, search.judge.baseline
         for finding in report.findings:
-            words = ["meshd", "sim", self.wish.program, "-n", spec.size, "--steps", subject.steps]
+            words = [
+                "meshd",
+                "sim",
+                self.request.program,
+                "-n",
+                spec.size,
+                "--steps",
+                subject.steps,
+            ]
             finding.replay = shlex.join(map(str, (*words, *self.flags, "--seed", finding.seed)))
         step_s = calm.stepping_s / max(1, search.judge.steps - 1)
         result: Result = {
@@ -91,7 +99,7 @@ class Sim:
     def _text(self, result: Result, name: str, has_step: bool) -> str:
         from meshd.sim.plan import Pace
 
-        findings, size = result["findings"], self.wish.size
+        findings, size = result["findings"], self.request.size
         tried = f"seed {self.seeds[0]}" if self.replaying else _count(result["seeds"], "seed")
         work = _count(result["steps"], "step" if has_step else "task")
         verdict = _count(len(findings), "finding") if findings else "no findings"

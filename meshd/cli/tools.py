@@ -41,10 +41,10 @@ def run(
     """
     with head_start(n) as workers:
         from meshd.cli.run import Run
-        from meshd.program.spec import Wish
+        from meshd.program.spec import LoadRequest
 
-    wish = Wish(program, Path.cwd(), n, steps, None, link, config, list(set))
-    return Run(wish, out, checkpoints, chaos, bool(chosen("json")), workers).main()
+    request = LoadRequest(program, Path.cwd(), n, steps, None, link, config, list(set))
+    return Run(request, out, checkpoints, chaos, bool(chosen("json")), workers).main()
 
 
 @subcommand(
@@ -83,7 +83,7 @@ def sim(
     if (hosts or 1) > 1 and bandwidth_gbps is not None:
         raise InputError("--bandwidth-gbps is for one host's links, so leave it or --hosts out")
     from meshd.cli.sim import Sim
-    from meshd.program.spec import Wish
+    from meshd.program.spec import LoadRequest
 
     timing = {
         "step_s": ("--step-ms", step_ms, 1e-3),
@@ -94,7 +94,7 @@ def sim(
     given += [("--hosts", str(hosts))] * bool(hosts)
     given += [(flag, str(value)) for flag, value, _ in timing.values() if value is not None]
     return Sim(
-        wish=Wish(program, Path.cwd(), n, steps, config=config, assignments=list(set)),
+        request=LoadRequest(program, Path.cwd(), n, steps, config=config, assignments=list(set)),
         seeds=range(seeds or 100) if seed is None else range(seed, seed + 1),
         replaying=seed is not None,
         hosts=hosts or 1,
@@ -190,7 +190,7 @@ def certs(folder: Path) -> None:
 
 @subcommand("meshd top", json=False)
 def top() -> None:
-    """Watch the daemon's groups, and start, stop or reset them."""
+    """Watchdog the daemon's groups, and start, stop or reset them."""
     connect().status()  # if there is no daemon, say so in a plain line
     if not sys.stdout.isatty():
         raise InputError("top needs a terminal; for scripts there is `meshd status --json`")

@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from meshd.cluster import mirror
 from meshd.cluster.crossing import Crossing
-from meshd.cluster.desk import ClusterDesk
-from meshd.cluster.directory import Directory
+from meshd.cluster.directory import Membership
+from meshd.cluster.dispatcher import ClusterDispatcher
 from meshd.cluster.images import Images
 from meshd.cluster.lead import Lead
 from meshd.cluster.network import SILENCE_S, Network
 from meshd.cluster.outpost import Outpost
 from meshd.cluster.peers import Deposed, Peers
 from meshd.cluster.readings import Readings
-from meshd.cluster.records import Census, GroupRecord, HostRecord, place
+from meshd.cluster.records import ClusterState, GroupRecord, HostRecord, place
 from meshd.cluster.server import Server
 from meshd.cluster.store import EtcdAway, Store
 from meshd.daemon.log import Log
@@ -63,7 +63,7 @@ class Cluster:
         self.programs, self.spares, self.budget = daemon.programs, daemon.spares, daemon.budget
         self.log = log
         self.nursery = nursery
-        self.directory = Directory(
+        self.directory = Membership(
             site.store, site.me, site.boot, lambda text: log.log("meshd", text)
         )
         self.peers = Peers(site.network, self.directory)
@@ -73,7 +73,7 @@ class Cluster:
         self.crossings: dict[str, Crossing] = {}  # by the epoch's
         self.readings = Readings(self)
         self.parting = False
-        self.desk = ClusterDesk(self, daemon)
+        self.dispatcher = ClusterDispatcher(self, daemon)
         self.founding = trio.Lock()  # held from writing a record that names us until we lead
         self._site = site
         self._numbers = itertools.count()
@@ -105,8 +105,8 @@ class Cluster:
         self.parting = True
 
         async def part(lead: Lead) -> None:
-            with suppress(Error), lead.serving() as desk:
-                await desk.daemon.roster.part()
+            with suppress(Error), lead.serving() as dispatcher:
+                await dispatcher.daemon.roster.part()
             lead.end()
 
         with trio.move_on_after(SILENCE_S):
@@ -163,7 +163,7 @@ class Cluster:
                 unled = any(record.id not in self.leads for record in ours)
                 await self.directory.changed(_RETRY_S if unled else SILENCE_S)
 
-    async def _succeed(self, census: Census, old: GroupRecord) -> None:
+    async def _succeed(self, census: ClusterState, old: GroupRecord) -> None:
         """As its deputy, or as a leader that has restarted with its files."""
         me = self._site.me.holder
         placement = place(old.placement, self.name, census.fit_for(old.build))

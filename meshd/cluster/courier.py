@@ -12,7 +12,7 @@ import trio
 from meshd.cluster.connection import TlsConnection
 from meshd.cluster.network import Connection
 from meshd.cluster.tls import TlsSocket
-from meshd.relay.frames import Carrier
+from meshd.relay.frames import FrameRelay
 
 
 @dataclass
@@ -26,7 +26,7 @@ class _Route:
 class ThreadCourier:
     """A round must not wait for the daemon's loop, so one thread has all of an epoch's sockets."""
 
-    def __init__(self, carrier: Carrier) -> None:
+    def __init__(self, carrier: FrameRelay) -> None:
         self._carrier = carrier
         self._wake_fd = carrier.links.wake_fd
         self._new: SimpleQueue[_Route] = SimpleQueue()

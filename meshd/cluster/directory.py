@@ -9,7 +9,7 @@ import msgspec
 import trio
 
 from meshd.cluster.network import Unreachable
-from meshd.cluster.records import VERSION, Census, GroupRecord, HostRecord
+from meshd.cluster.records import VERSION, ClusterState, GroupRecord, HostRecord
 from meshd.cluster.store import EtcdAway, Store, Value
 from meshd.errors import Error
 
@@ -22,10 +22,10 @@ _RETRY_S = 0.25
 _PREFIX, _ID, _HOSTS, _GROUPS = "/meshd/", "/meshd/id", "/meshd/hosts/", "/meshd/groups/"
 
 
-class Directory:
+class Membership:
     def __init__(self, store: Store, me: HostRecord, boot: str, log: Callable[[str], None]) -> None:
         self.me = me
-        self.census = Census()
+        self.census = ClusterState()
         self.trouble: str | None = "etcd has not been reached yet"
         self._store = store
         self._boot = boot
@@ -61,7 +61,7 @@ class Directory:
         with trio.move_on_after(timeout_s):
             await self._changed.wait()
 
-    async def refresh(self) -> Census:
+    async def refresh(self) -> ClusterState:
         known = self.census
         revision, values = await self._store.read(_PREFIX)
         if _ID not in values and not known.cluster:
@@ -76,7 +76,7 @@ class Directory:
         if revision > self.census.revision:
             hosts, groups = _parse(values, _HOSTS, HostRecord), _parse(values, _GROUPS, GroupRecord)
             before = self.census
-            self.census = Census(
+            self.census = ClusterState(
                 revision, cluster, hosts, groups, {k: v.revision for k, v in values.items()}
             )
             self._announce(before)
@@ -117,7 +117,7 @@ class Directory:
                     del self._relying[scope]
         raise Unreachable(f"host {name} has left the cluster")
 
-    def _announce(self, before: Census) -> None:
+    def _announce(self, before: ClusterState) -> None:
         for name in sorted(before.hosts.keys() - self.census.hosts.keys()):
             self._log(f"host {name} has left")
         for name, host in self.census.hosts.items():
@@ -128,7 +128,7 @@ class Directory:
 
     # Writing.
 
-    async def change(self, census: Census, name: str, record: GroupRecord | None) -> bool:
+    async def change(self, census: ClusterState, name: str, record: GroupRecord | None) -> bool:
         """Write or delete a group's record, unless it has changed since `census`."""
         key, data = _GROUPS + name, msgspec.json.encode(record) if record else None
         done = await self._store.swap(key, census.revisions.get(key, 0), data)

@@ -14,9 +14,9 @@ from meshd.cluster.lead_crew import LeadCrew
 from meshd.cluster.mirror import STATE, Mirror
 from meshd.cluster.network import SILENCE_S, Unreachable
 from meshd.cluster.peers import Deposed
-from meshd.cluster.records import Census, GroupRecord, HostId, place
+from meshd.cluster.records import ClusterState, GroupRecord, HostId, place
 from meshd.cluster.store import EtcdAway
-from meshd.control.dispatch import Desk
+from meshd.control.dispatch import Dispatcher
 from meshd.core.actions import Action
 from meshd.core.events import Event
 from meshd.core.group import Group
@@ -43,7 +43,7 @@ class Lead:
         self.loading = loading
         self.together = False  # a program without steps has no commits to move its ranks by
         self.crews: list[LeadCrew] = []  # two during an upgrade
-        self.desk: Desk | None = None
+        self.dispatcher: Dispatcher | None = None
         self.opened, self.ended = trio.Event(), trio.Event()
         self._folder = cluster.folder_of(record.id)
         self._scope = trio.CancelScope()
@@ -66,7 +66,7 @@ class Lead:
                     open_daemon(cluster.log, options) as daemon,
                     trio.open_nursery() as tasks,
                 ):
-                    self.desk = Desk(daemon, cluster.log)
+                    self.dispatcher = Dispatcher(daemon, cluster.log)
                     self.opened.set()
                     tasks.start_soon(self._keep_a_deputy)
                     await self._keep_ranks_placed()
@@ -83,19 +83,19 @@ class Lead:
         return [name for crew in self.crews for name in crew.spec.manifest.reads]
 
     def end(self) -> None:
-        self.desk = None
+        self.dispatcher = None
         for scope in (self._scope, *self._callers):
             scope.cancel()
 
     @contextmanager
-    def serving(self) -> Iterator[Desk]:
+    def serving(self) -> Iterator[Dispatcher]:
         """The block ends with Unreachable if the lead does."""
-        if not self.desk:
+        if not self.dispatcher:
             raise Deposed(f"host {self.cluster.name} does not lead {self.record.name}")
         with trio.CancelScope() as scope:
             self._callers.append(scope)
             try:
-                yield self.desk
+                yield self.dispatcher
                 return
             finally:
                 self._callers.remove(scope)
@@ -103,7 +103,7 @@ class Lead:
 
     # The record.
 
-    def follow(self, census: Census) -> None:
+    def follow(self, census: ClusterState) -> None:
         record = census.groups.get(self.record.name)
         if not record or (record.id, record.term) != (self.record.id, self.record.term):
             return self.end()
@@ -123,31 +123,33 @@ class Lead:
         self._nudged.set()
         self._nudged = trio.Event()
 
-    def _others(self, census: Census) -> list[str]:
+    def _others(self, census: ClusterState) -> list[str]:
         now_s, fit = trio.current_time(), census.fit_for(self.record.build)
         return [h for h in fit if h != self.cluster.name and self._shunned.get(h, 0) <= now_s]
 
-    async def _change(self, census: Census, record: GroupRecord | None) -> bool:
+    async def _change(self, census: ClusterState, record: GroupRecord | None) -> bool:
         """`census` must be the one that `follow` has just been given."""
         directory = self.cluster.directory
         done = await directory.change(census, self.record.name, record)
         self.follow(directory.census)
         return done
 
-    def _current(self) -> Census:
+    def _current(self) -> ClusterState:
         census = self.cluster.directory.census
         if census.groups.get(self.record.name) != self.record:
             self.follow(census)
         return census
 
     async def _keep_ranks_placed(self) -> None:
-        while self.desk:
+        while self.dispatcher:
             census, nudged, wait_s = self._current(), self._nudged, math.inf
             await trio.lowlevel.checkpoint_if_cancelled()
             hosts = [] if self.together else self._others(census)
             placement = place(self.record.placement, self.cluster.name, hosts)
             try:
-                if not self.loading and not self.desk.seats():  # its load failed, or was cut short
+                if (
+                    not self.loading and not self.dispatcher.seats()
+                ):  # its load failed, or was cut short
                     await self._change(census, None)
                 elif placement == self.record.placement or not census.has(self.record.leader):
                     pass
@@ -200,7 +202,7 @@ class Lead:
                     await trio.sleep(_RETRY_S)
         raise Error(f"no second host holds it: {reason}")
 
-    def _choose_deputy(self, census: Census) -> HostId | None:
+    def _choose_deputy(self, census: ClusterState) -> HostId | None:
         """One that is out of reach is still better than none: then nothing is acknowledged."""
         fit = [name for name in census.fit_for(self.record.build) if name != self.cluster.name]
         holders = [census.hosts[name].holder for name in self._others(census) or fit]

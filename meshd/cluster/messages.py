@@ -133,11 +133,11 @@ class Exited(Message, frozen=True):
     event: events.Exited
 
 
-class Babbled(Message, frozen=True):
-    event: events.Babbled
+class ProtocolViolation(Message, frozen=True):
+    event: events.ProtocolViolation
 
 
-Report = Ready | LaunchFailed | Completed | Exited | Babbled
+Report = Ready | LaunchFailed | Completed | Exited | ProtocolViolation
 
 
 class News(Message, frozen=True):

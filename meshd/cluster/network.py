@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Protocol
 
 from meshd.errors import Error
-from meshd.relay.frames import Carrier
+from meshd.relay.frames import FrameRelay
 
 MAX_FRAME_BYTES = 2**31 - 1
 SILENCE_S = 10.0  # after this long without a connection, a host counts as out of reach
@@ -42,4 +42,4 @@ class Courier(Protocol):
 class Network(Protocol):
     async def serve(self, handle: Callable[[Connection], Awaitable[None]]) -> None: ...
     async def dial(self, address: str) -> Connection: ...
-    def start_courier(self, carrier: Carrier) -> Courier: ...
+    def start_courier(self, carrier: FrameRelay) -> Courier: ...

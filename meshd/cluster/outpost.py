@@ -179,8 +179,8 @@ class Outpost:
                 return messages.LaunchFailed(event)
             case events.Exited():
                 return messages.Exited(event)
-            case events.Babbled():
-                return messages.Babbled(event)
+            case events.ProtocolViolation():
+                return messages.ProtocolViolation(event)
         return None
 
     async def _send_export(self, export: Export, last: events.Completed, epoch_id: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import msgpack
 
 from meshd.cluster import messages
-from meshd.cluster.directory import Directory
+from meshd.cluster.directory import Membership
 from meshd.cluster.network import Connection, Network, Unreachable
 from meshd.errors import Code, Error, error_for
 
@@ -23,7 +23,7 @@ class Deposed(Error):
 
 
 class Peers:
-    def __init__(self, network: Network, directory: Directory) -> None:
+    def __init__(self, network: Network, directory: Membership) -> None:
         self._network = network
         self._directory = directory
         self._kept: dict[object, list[Connection]] = defaultdict(list)

@@ -27,10 +27,10 @@ class Readings:
         self._copies: dict[str, ViewCopy | str] = {}  # or why it was refused; by the group's id
 
     def view_of(self, name: str) -> ViewCopy | None:
-        if (lead := self._cluster.lead_of(name)) and lead.desk:
-            for seat in lead.desk.seats():
+        if (lead := self._cluster.lead_of(name)) and lead.dispatcher:
+            for seat in lead.dispatcher.seats():
                 seat.driver.views.has_readers = True
-            return lead.desk.daemon.view_of(name)
+            return lead.dispatcher.daemon.view_of(name)
         record = self._cluster.directory.census.groups.get(name)
         copy = self._copies.get(record.id) if record else None
         if isinstance(copy, str):

@@ -49,7 +49,7 @@ class GroupRecord(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Census:
+class ClusterState:
     """etcd's contents at one revision."""
 
     revision: int = 0

@@ -82,7 +82,7 @@ class Server:
                 answer = answer_for(error)
             except Exception as error:
                 answer = answer_for(
-                    self._cluster.desk.report_bug(error, f"host {self._cluster.name}")
+                    self._cluster.dispatcher.report_bug(error, f"host {self._cluster.name}")
                 )
             nursery.cancel_scope.cancel()
         return answer
@@ -90,7 +90,7 @@ class Server:
     async def _result(self, call: messages.Call) -> Any:
         match call:
             case messages.Ask():
-                return await self._cluster.desk.answer(call)
+                return await self._cluster.dispatcher.answer(call)
             case messages.GetView(name):
                 return self._cluster.readings.view_of(name)
             case messages.GetImage(digest):

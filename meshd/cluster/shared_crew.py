@@ -14,7 +14,7 @@ from meshd.cluster.network import REDIAL_S, SILENCE_S, Unreachable
 from meshd.core import actions
 from meshd.daemon.crew import Crew, Supplies
 from meshd.program.spec import Spec
-from meshd.relay.frames import Carrier
+from meshd.relay.frames import FrameRelay
 from meshd.relay.links import Link
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class SharedCrew(Crew, ABC):
         self._spec = replace(self._spec, link=Link.RELAY if spans_hosts else self._own_link)
         Crew.launch(self, order)
         if spans_hosts and self._links:
-            crossing = Crossing(cluster.network.start_courier(Carrier(self._links)), placing)
+            crossing = Crossing(cluster.network.start_courier(FrameRelay(self._links)), placing)
             cluster.crossings[placing.epoch_id] = crossing
             self._memory.callback(cluster.crossings.pop, placing.epoch_id)
             self._memory.callback(crossing.courier.close)

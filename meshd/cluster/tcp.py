@@ -12,7 +12,7 @@ from meshd.cluster.courier import ThreadCourier
 from meshd.cluster.network import CONNECT_S, Connection, Unreachable
 from meshd.cluster.tls import TlsSocket
 from meshd.control.tcp import split
-from meshd.relay.frames import Carrier
+from meshd.relay.frames import FrameRelay
 
 MAX_STRANGERS = 64  # connections that have yet to show a certificate; one more drops the oldest
 
@@ -61,5 +61,5 @@ class TcpNetwork:
                 raise
             return connection
 
-    def start_courier(self, carrier: Carrier) -> ThreadCourier:
+    def start_courier(self, carrier: FrameRelay) -> ThreadCourier:
         return ThreadCourier(carrier)

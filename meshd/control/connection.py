@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from meshd.control import methods, wire
-from meshd.control.dispatch import Desk, parse
+from meshd.control.dispatch import Dispatcher, parse
 from meshd.errors import Error, InputError
 
 MAX_CALLS_IN_FLIGHT = 1024  # on one connection; beyond that we stop reading from it
@@ -36,12 +36,12 @@ class Turnstile:
 class Connection:
     def __init__(
         self,
-        desk: Desk,
+        dispatcher: Dispatcher,
         sock: socket.socket,
         turnstile: Turnstile,
         shut_down: Callable[[object], None],
     ) -> None:
-        self._desk = desk
+        self._dispatcher = dispatcher
         self._turnstile = turnstile
         self._shut_down = shut_down
         self._sock = sock
@@ -122,7 +122,7 @@ class Connection:
                 if isinstance(call, methods.Wait | methods.Logs):
                     outcome = await self._wait(call)
                 else:
-                    outcome = await self._desk.perform(call)
+                    outcome = await self._dispatcher.perform(call)
             except Error as error:
                 outcome = error
             if call_id is not _NO_REPLY:
@@ -135,7 +135,7 @@ class Connection:
         with trio.CancelScope() as scope:
             self._waits.add(scope)
             try:
-                return await self._desk.perform(call)
+                return await self._dispatcher.perform(call)
             finally:
                 self._waits.remove(scope)
         return Error("the wait was given up, because the connection is closing")

@@ -15,7 +15,7 @@ from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.program import catalog
 from meshd.program.manifest import MAX_BODY_BYTES
-from meshd.program.spec import Wish
+from meshd.program.spec import LoadRequest
 from meshd.text import name_bytes, suggest
 
 _LOGGED = (
@@ -47,7 +47,7 @@ def _plain(value: object) -> Any:
     return msgspec.to_builtins(value, builtin_types=(bytes, bytearray))
 
 
-class Desk:
+class Dispatcher:
     def __init__(self, daemon: Daemon, log: Log) -> None:
         self.daemon = daemon
         self.log = log
@@ -120,7 +120,7 @@ class Desk:
             case methods.Status(str(name)):
                 return daemon.driver(name).status()
             case methods.Load():
-                return await daemon.load(wish_of(call), running=running)
+                return await daemon.load(load_request_of(call), running=running)
             case methods.Wait(name):
                 return await daemon.wait(name)
             case methods.Advance(name, count):
@@ -132,9 +132,9 @@ class Desk:
         raise InputError(f"{type(call).__name__.lower()} works only on the control socket")
 
 
-def wish_of(load: methods.Load) -> Wish:
+def load_request_of(load: methods.Load) -> LoadRequest:
     folder = Path(load.cwd or ".").absolute()
-    return Wish(
+    return LoadRequest(
         load.program, folder, load.n, load.steps, load.name, load.link, load.config, load.set
     )
 

@@ -19,7 +19,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from meshd.control.dispatch import Desk
+from meshd.control.dispatch import Dispatcher
 from meshd.core.status import State
 from meshd.daemon.latency import BOUNDS_S
 
@@ -28,11 +28,11 @@ _TEXT = b"text/plain; charset=utf-8"
 
 
 class _Groups(Collector):
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
 
     def collect(self) -> Iterator[Metric]:
-        groups = [seat.driver.status() for seat in self._desk.seats()]
+        groups = [seat.driver.status() for seat in self._dispatcher.seats()]
         members = [((g.name, str(m.rank)), g, m) for g in groups for m in g.members]
 
         def family(kind: Any, name: str, meaning: str, labels: str, rows: Any) -> Metric:
@@ -73,7 +73,7 @@ class _Groups(Collector):
         latency = HistogramMetricFamily(
             "meshd_task_latency_seconds", "From a client's task to its result.", labels=["group"]
         )
-        for seat in self._desk.seats():
+        for seat in self._dispatcher.seats():
             name = seat.driver.group.spec.name
             buckets = zip(
                 [*map(str, BOUNDS_S), "+Inf"], accumulate(seat.latencies.counts), strict=True
@@ -82,9 +82,9 @@ class _Groups(Collector):
         yield latency
 
 
-async def serve(desk: Desk, listener: socket.socket) -> None:
+async def serve(dispatcher: Dispatcher, listener: socket.socket) -> None:
     registry = CollectorRegistry()
-    registry.register(_Groups(desk))
+    registry.register(_Groups(dispatcher))
     ProcessCollector(registry=registry)
 
     def respond(method: str, path: str) -> tuple[int, bytes, bytes]:
@@ -96,7 +96,9 @@ async def serve(desk: Desk, listener: socket.socket) -> None:
             return (
                 200,
                 b"application/json",
-                msgspec.json.encode({"groups": [seat.driver.status() for seat in desk.seats()]}),
+                msgspec.json.encode(
+                    {"groups": [seat.driver.status() for seat in dispatcher.seats()]}
+                ),
             )
         if path == "/metrics":
             return 200, b"text/plain; version=0.0.4; charset=utf-8", generate_latest(registry)

@@ -15,7 +15,7 @@ import trio
 from meshd.control import wire
 from meshd.control.address import short_address
 from meshd.control.connection import Connection, Turnstile
-from meshd.control.dispatch import Desk
+from meshd.control.dispatch import Dispatcher
 from meshd.daemon import disk
 from meshd.errors import Code, Error, InputError
 
@@ -62,8 +62,8 @@ def _clear_leftover(path: Path, address: str) -> None:
 
 
 class Server:
-    def __init__(self, desk: Desk) -> None:
-        self.desk = desk
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
         self.ending = trio.Event()
         self._farewells: list[tuple[socket.socket, object]] = []
         self._turnstile = Turnstile()
@@ -91,10 +91,10 @@ class Server:
                 _say_at_once(sock, None, Error(f"over {MAX_CONNECTIONS} connections", Code.BUSY))
             else:
                 await Connection(
-                    self.desk, sock, self._turnstile, partial(self._shut_down, sock)
+                    self.dispatcher, sock, self._turnstile, partial(self._shut_down, sock)
                 ).run()
         except Exception:
-            self.desk.log.log(
+            self.dispatcher.log.log(
                 "meshd", f"dropped a client after an internal error:\n{traceback.format_exc()}"
             )
         finally:

@@ -101,7 +101,7 @@ class Exited:
 
 
 @dataclass(frozen=True)
-class Babbled:
+class ProtocolViolation:
     """It wrote something that no sound worker would."""
 
     place: Place
@@ -144,7 +144,7 @@ class Abort:
     error: Error
 
 
-Errand = Task | Advance | Export
-Command = Await | Forget | Switch | Errand
-Report = Ready | LaunchFailed | Completed | Exited | Babbled
+ClientRequest = Task | Advance | Export
+Command = Await | Forget | Switch | ClientRequest
+Report = Ready | LaunchFailed | Completed | Exited | ProtocolViolation
 Event = Command | Report | Sampled | Saved | Abort

@@ -45,7 +45,7 @@ def fault_of(exited: Exited, step: int | None, verdict: str | None) -> Fault:
     return Fault(exited.place[0], step, own, verdict or name_exit(exited.status), detail)
 
 
-class Strikes:
+class RetryBudget:
     """When recovering a step program has become pointless."""
 
     def __init__(self) -> None:

@@ -19,13 +19,13 @@ from meshd.core import events
 from meshd.core.actions import Action, Kill, Launch, Log, Release, Reply, Respawn
 from meshd.core.commits import Commit
 from meshd.core.events import Call, Milestone, Place, Sample
-from meshd.core.faults import BackOff, Fault, Strikes, fault_of
+from meshd.core.faults import BackOff, Fault, RetryBudget, fault_of
 from meshd.core.journal import Progress
 from meshd.core.lockstep import Lockstep
 from meshd.core.origin import Origin
 from meshd.core.pool import Pool
 from meshd.core.status import GroupStatus, MemberStatus, State
-from meshd.core.watch import SAMPLE_S, Watch
+from meshd.core.watchdog import SAMPLE_S, Watchdog
 from meshd.core.work import Work
 from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped
 from meshd.mailbox.tickets import OP_READINGS, Status
@@ -61,8 +61,8 @@ class Group:
         self._condemned: dict[Place, str] = {}
         self._view_bytes = 0
 
-        self._watch = Watch()
-        self._strikes = Strikes()
+        self._watchdog = Watchdog()
+        self._retries = RetryBudget()
         self._back_off = BackOff()
         self._samples: tuple[Sample, ...] = ()
         self._restarts: Counter[int] = Counter()
@@ -75,7 +75,7 @@ class Group:
             try:
                 self._dispatch(event, now_s)
             except Error as error:
-                if isinstance(event, events.Switch | events.Errand):
+                if isinstance(event, events.Switch | events.ClientRequest):
                     self._actions.append(Reply(event.call, error))
                 else:
                     self._fail(error)
@@ -121,7 +121,7 @@ class Group:
             return math.inf
         times = [self._work.wake_at_s if self._work else math.inf, *self._back_off.due_s.values()]
         if self._joining or (self._work and self._work.tickets.open):
-            times.append((self._watch.sampled_s or 0.0) + SAMPLE_S)
+            times.append((self._watchdog.sampled_s or 0.0) + SAMPLE_S)
         return min(times)
 
     @property
@@ -133,7 +133,7 @@ class Group:
     ) -> GroupStatus:
         commit, samples, work = self.commit, self._samples, self._work
         published, missed = work.beats if work else (0, 0)
-        late = [] if self.error else self._watch.late
+        late = [] if self.error else self._watchdog.late
         return GroupStatus(
             name=self.spec.name,
             program=self.spec.manifest.name,
@@ -147,7 +147,7 @@ class Group:
             last_fault=self._last_fault,
             checkpoint_error=work.ledger.save_error if isinstance(work, Lockstep) else None,
             waiting_for=late,
-            waited_s=round(self._watch.waited_s, 1) if late else 0.0,
+            waited_s=round(self._watchdog.waited_s, 1) if late else 0.0,
             published=published,
             missed=missed,
             metrics=samples[0].metrics if samples else {},
@@ -194,7 +194,7 @@ class Group:
                 raise error
             case events.Exited():
                 self._exited(event, now_s)
-            case events.Babbled(place, text):
+            case events.ProtocolViolation(place, text):
                 self._condemn(place, f"corrupted its mailbox ({text}) and was killed")
             case _ if self._launch_due:
                 pass  # news of an epoch that is over
@@ -283,9 +283,9 @@ class Group:
     def _sampled(self, members: tuple[Sample, ...], now_s: float) -> None:
         work = self._work
         owed = work.tickets.owed if work else [0] * self.spec.size
-        self._watch.observe(members, owed, self._joining, now_s)
+        self._watchdog.observe(members, owed, self._joining, now_s)
         self._attached = {(r, node) for r, node in self._places if members[r].pulses[node]}
-        for place, busy_s in self._watch.busy_s().items():
+        for place, busy_s in self._watchdog.busy_s().items():
             if busy_s > self._deadline_s(place) and place not in self._back_off.due_s:
                 doing = "did not start in time" if place in self._joining else "passed its deadline"
                 task_ms = self.spec.manifest.task_ms
@@ -293,7 +293,7 @@ class Group:
         if work is None or not work.live:
             return
         self._samples = members
-        self._strikes.progressed(min(member.step for member in members))
+        self._retries.progressed(min(member.step for member in members))
 
         front = max(range(self.spec.size), key=lambda rank: members[rank].round)
         round = members[front].round
@@ -357,7 +357,7 @@ class Group:
         work = self._work
         blamed = fault.own and isinstance(work, Lockstep) and work.blame_caller(fault)
         if not blamed and (
-            reason := self._strikes.reason_to_give_up(
+            reason := self._retries.reason_to_give_up(
                 fault, new_epoch=not (self._launch_due or straggler)
             )
         ):
@@ -387,17 +387,17 @@ class Group:
         if self._launch_due and not self._condemned:
             self._launch_due = False
             self._epoch += 1
-            self._watch = Watch()
+            self._watchdog = Watchdog()
             self._actions.append(Launch(self._epoch, self.commit, self._origin.counters))
-        if self._watch.sampled_s is None or self._launch_due:
-            self._watch.sampled_s = now_s
+        if self._watchdog.sampled_s is None or self._launch_due:
+            self._watchdog.sampled_s = now_s
         if self._back_off.due_s:
             self._actions += map(Respawn, self._back_off.take_due(now_s))
         if self._work:
             self._loaded |= self._work.initialised and self._work.live
             self._work.decide(now_s, self.running)
             if self._work.settled:
-                self._strikes.rested()
+                self._retries.rested()
 
     def _answer_waiters(self) -> None:
         if not self._waiters:

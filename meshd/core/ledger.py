@@ -10,7 +10,7 @@ from meshd.core.origin import Origin
 from meshd.errors import Error
 
 
-class Ledger:
+class CommitTracker:
     def __init__(self, origin: Origin, actions: list[Action]) -> None:
         self.last = origin.commit
         self.durable = origin.durable

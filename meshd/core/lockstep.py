@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from meshd.core import pacing
 from meshd.core.actions import Action, MakeBuffers, Publish, Reply, TaskResult
 from meshd.core.commits import camps
-from meshd.core.events import Advance, Call, Completed, Errand, Export, Saved, Task
+from meshd.core.events import Advance, Call, ClientRequest, Completed, Export, Saved, Task
 from meshd.core.faults import Fault
 from meshd.core.journal import Entry, Journal, Progress
-from meshd.core.ledger import Ledger
+from meshd.core.ledger import CommitTracker
 from meshd.core.origin import Origin
 from meshd.core.tickets import Ticket, Tickets
 from meshd.core.work import Init, Work, error_of
@@ -62,7 +62,7 @@ class Lockstep(Work):
         self, spec: Spec, policy: Policy, steps: int | None, origin: Origin, actions: list[Action]
     ) -> None:
         super().__init__(spec, policy, actions)
-        self.ledger = Ledger(origin, actions)
+        self.ledger = CommitTracker(origin, actions)
         self.tickets: Tickets[_Purpose] = Tickets(spec.size, actions)
         self._journal = Journal(origin.progress, origin.commit)
         self._replay: deque[Entry] = deque()
@@ -135,7 +135,7 @@ class Lockstep(Work):
         self.live = False
 
     def blame_caller(self, fault: Fault) -> bool:
-        """If a client's errand was running, fail that instead of trying it again."""
+        """If a client's request was running, fail that instead of trying it again."""
         entry = self.tickets.current(fault.rank)
         if not isinstance(entry, Entry) or entry.serial not in self._callers:
             return self.blame_export(fault.rank, Error(f"the export failed: {fault}"))
@@ -162,9 +162,9 @@ class Lockstep(Work):
 
     # Clients.
 
-    def submit(self, errand: Errand) -> None:
+    def submit(self, request: ClientRequest) -> None:
         name = self.spec.name
-        match errand:
+        match request:
             case Advance() if self.policy is not Policy.ON_DEMAND:
                 raise InputError(
                     f"{name} steps by itself ({self.policy}); `advance` is for on_demand programs",
@@ -179,7 +179,7 @@ class Lockstep(Work):
             case Task() if self._journal.full:
                 raise Error(f"{name} has too many tasks that no checkpoint holds yet", Code.BUSY)
             case _:
-                self.enqueue(errand)
+                self.enqueue(request)
 
     def _rest_of_batch(self) -> int:
         batch = self.spec.manifest.steps_per_task
@@ -274,12 +274,12 @@ class Lockstep(Work):
         elif self._replay and min(self._replay[0].step, self._end) <= self._limit:
             self._publish_task(self._replay.popleft())
         elif self.queue and not self._replay and self._limit == self._horizon:
-            errand = self.queue.popleft()
-            if isinstance(errand, Export):
-                self.tickets.publish(errand, Publish.export(errand.folder))
+            request = self.queue.popleft()
+            if isinstance(request, Export):
+                self.tickets.publish(request, Publish.export(request.folder))
             else:
-                entry = self._journal.add(self._limit, errand.op, errand.arg, errand.data)
-                self._callers[entry.serial] = errand.call
+                entry = self._journal.add(self._limit, request.op, request.arg, request.data)
+                self._callers[entry.serial] = request.call
                 self._publish_task(entry)
         else:
             return self._publish_grant(now_s, running)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from meshd.core.actions import Action, Log, Publish, Reply, TaskResult
-from meshd.core.events import Advance, Call, Completed, Errand, Export, Task
+from meshd.core.events import Advance, Call, ClientRequest, Completed, Export, Task
 from meshd.core.origin import Origin
 from meshd.core.tickets import Tickets
 from meshd.core.work import Init, Work, error_of
@@ -64,11 +64,11 @@ class Pool(Work):
         self.suspend()
         return calls + super().abandon_calls()
 
-    def submit(self, errand: Errand) -> None:
-        if isinstance(errand, Advance):
+    def submit(self, request: ClientRequest) -> None:
+        if isinstance(request, Advance):
             message = f"{self.spec.name} has no `step` to advance; send it a task instead"
             raise InputError(message, Code.WRONG_STATE)
-        self.enqueue(errand)
+        self.enqueue(request)
 
     def completed(self, completion: Completed, now_s: float) -> None:
         failed = completion.status not in (Status.OK, Status.FINISHED)
@@ -98,11 +98,11 @@ class Pool(Work):
         if not self._initialised:
             return
         while self.queue and self._can_publish(self.queue[0]):
-            errand = self.queue.popleft()
-            if isinstance(errand, Export):
-                self.tickets.publish(errand, Publish.export(errand.folder))
+            request = self.queue.popleft()
+            if isinstance(request, Export):
+                self.tickets.publish(request, Publish.export(request.folder))
             else:
-                self.tickets.publish(errand, Publish.task(errand.op, errand.arg, errand.data))
+                self.tickets.publish(request, Publish.task(request.op, request.arg, request.data))
 
         running = running and not self._finished
         if self.policy is Policy.PERIODIC:
@@ -113,11 +113,11 @@ class Pool(Work):
                 self._beats.published += 1
                 self._beat()
 
-    def _can_publish(self, errand: Task | Export) -> bool:
+    def _can_publish(self, request: Task | Export) -> bool:
         """An export or an init has the view to itself."""
         if not self.tickets.open:
             return True
-        return self.tickets.has_room() and not any(map(_is_exclusive, (errand, self._oldest())))
+        return self.tickets.has_room() and not any(map(_is_exclusive, (request, self._oldest())))
 
     def _oldest(self) -> _Purpose | None:
         return next((ticket.purpose for ticket in self.tickets.open.values()), None)

@@ -7,14 +7,14 @@ from typing import Any
 
 from meshd.core.actions import Action
 from meshd.core.beats import Beats
-from meshd.core.events import Call, Completed, Errand, Export, Task
+from meshd.core.events import Call, ClientRequest, Completed, Export, Task
 from meshd.core.tickets import Tickets
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import Status
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
 
-MAX_QUEUED_ERRANDS = 1024
+MAX_QUEUED_REQUESTS = 1024
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Init:
 
 
 class Work(ABC):
-    """`submit` raises to refuse the errand. `completed` raises to fail the group."""
+    """`submit` raises to refuse the request. `completed` raises to fail the group."""
 
     tickets: Tickets[Any]
 
@@ -65,7 +65,7 @@ class Work(ABC):
         """The epoch is over, and its open tickets with it."""
 
     @abstractmethod
-    def submit(self, errand: Errand) -> None: ...
+    def submit(self, request: ClientRequest) -> None: ...
 
     @abstractmethod
     def completed(self, completion: Completed, now_s: float) -> None: ...
@@ -74,15 +74,15 @@ class Work(ABC):
     def decide(self, now_s: float, running: bool) -> None:
         """Publish whatever is due."""
 
-    def enqueue(self, errand: Task | Export) -> None:
-        if len(self.queue) >= MAX_QUEUED_ERRANDS:
-            message = f"{self.spec.name} has {MAX_QUEUED_ERRANDS} requests queued; try again later"
+    def enqueue(self, request: Task | Export) -> None:
+        if len(self.queue) >= MAX_QUEUED_REQUESTS:
+            message = f"{self.spec.name} has {MAX_QUEUED_REQUESTS} requests queued; try again later"
             raise Error(message, Code.BUSY)
-        self.queue.append(errand)
+        self.queue.append(request)
 
     def abandon_calls(self) -> list[Call]:
         """Give up, and name the clients that will get no reply from here."""
-        calls = [errand.call for errand in self.queue]
+        calls = [request.call for request in self.queue]
         self.queue.clear()
         return calls
 

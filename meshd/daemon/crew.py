@@ -260,7 +260,7 @@ class Crew:
             self._unwatch(child.channel.socket.fileno())
         except ValueError as error:
             self._unwatch(child.channel.socket.fileno())
-            self._news.append(events.Babbled(place, str(error)))
+            self._news.append(events.ProtocolViolation(place, str(error)))
 
     def _on_message(self, place: Place, message: messages.FromWorker) -> None:
         rank = place[0]

@@ -24,7 +24,7 @@ from meshd.errors import Error, InputError
 from meshd.mailbox.view import ViewCopy
 from meshd.program.image import open_scratch
 from meshd.program.settings import UnfitSetting
-from meshd.program.spec import Spec, Wish, prepare
+from meshd.program.spec import LoadRequest, Spec, prepare
 from meshd.worker.process import raise_descriptor_limit
 
 
@@ -96,10 +96,10 @@ class Daemon:
     # Lifecycle.
 
     async def load(
-        self, wish: Wish, *, running: bool = True, checkpoints: Path | None = None,
+        self, request: LoadRequest, *, running: bool = True, checkpoints: Path | None = None,
         unattended: bool = False,
     ) -> GroupStatus:  # fmt: skip
-        spec = await self._prepare(wish)
+        spec = await self._prepare(request)
         supply_first = running and bool(spec.manifest.reads) and not unattended
         seat = await self.roster.load(
             spec,
@@ -117,13 +117,13 @@ class Daemon:
                 await self.roster.unload(spec.name)
             raise
 
-    async def _prepare(self, wish: Wish) -> Spec:
-        return await self._machine.offload(lambda: prepare(wish, self._images, self.programs))
+    async def _prepare(self, request: LoadRequest) -> Spec:
+        return await self._machine.offload(lambda: prepare(request, self._images, self.programs))
 
     async def _import(self, state: StateFile) -> None:
         for name, program, running in state.imported:
             try:
-                await self.load(Wish(program, Path.cwd(), name=name), running=running)
+                await self.load(LoadRequest(program, Path.cwd(), name=name), running=running)
             except Error as error:
                 raise Error(f"cannot load {name}, which the state file lists: {error}") from None
         state.imported = []
@@ -139,9 +139,9 @@ class Daemon:
     ) -> tuple[GroupStatus, bool]:
         """Returns the status, and whether the view was kept. `program` may be `source`'s copy."""
         old = (await self._readable(name)).group.spec
-        seat, wish = self.roster.seat(name), old.again(program or old.source, cwd)
+        seat, request = self.roster.seat(name), old.again(program or old.source, cwd)
         try:
-            spec = await self._prepare(wish)
+            spec = await self._prepare(request)
         except UnfitSetting as error:
             raise InputError(
                 f"the new code lacks a setting that was given at load ({error}); keep it in "

@@ -51,11 +51,11 @@ class Spec(Struct, frozen=True):
     def image_digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(repr(sorted(self.files.items())).encode())
 
-    def again(self, program: str, cwd: Path) -> "Wish":
-        """The wish that led to this group, for other code."""
+    def again(self, program: str, cwd: Path) -> "LoadRequest":
+        """The request that led to this group, for other code."""
         leaves = settings.flatten(self.settings)
         given = {key: leaves[key] for key in self.given}
-        return Wish(program, cwd, self.size, self.steps, self.name, self.link, None, given)
+        return LoadRequest(program, cwd, self.size, self.steps, self.name, self.link, None, given)
 
     def copied(self) -> "Spec":
         """The same, with an image of its own."""
@@ -69,7 +69,7 @@ class Spec(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Wish:
+class LoadRequest:
     """A group as the user asked for it."""
 
     program: str
@@ -82,25 +82,25 @@ class Wish:
     assignments: list[str] | settings.Table = field(default_factory=list)
 
 
-def check(wish: Wish) -> None:
-    if not 1 <= wish.size <= MAX_MEMBERS:
-        raise InputError(f"-n: a group has 1 to {MAX_MEMBERS} members, not {wish.size}")
-    if wish.steps is not None and not 0 <= wish.steps <= MAX_STEPS:
-        raise InputError(f"--steps must be from 0 to {MAX_STEPS}, not {wish.steps}")
-    if wish.link not in tuple(Link):
-        raise InputError(f"--link must be 'relay' or 'direct', not {wish.link[:80]!r}")
-    if wish.name is not None:
-        check_name(wish.name, "--name")
+def check(request: LoadRequest) -> None:
+    if not 1 <= request.size <= MAX_MEMBERS:
+        raise InputError(f"-n: a group has 1 to {MAX_MEMBERS} members, not {request.size}")
+    if request.steps is not None and not 0 <= request.steps <= MAX_STEPS:
+        raise InputError(f"--steps must be from 0 to {MAX_STEPS}, not {request.steps}")
+    if request.link not in tuple(Link):
+        raise InputError(f"--link must be 'relay' or 'direct', not {request.link[:80]!r}")
+    if request.name is not None:
+        check_name(request.name, "--name")
 
 
-def prepare(wish: Wish, images: Path, programs: Path | None = None) -> Spec:
-    """Check a wish, and copy its program into a new folder under `images`."""
-    check(wish)
+def prepare(request: LoadRequest, images: Path, programs: Path | None = None) -> Spec:
+    """Check a request, and copy its program into a new folder under `images`."""
+    check(request)
     folder = None
     try:
-        source = catalog.find(wish.program, wish.cwd, programs)
+        source = catalog.find(request.program, request.cwd, programs)
         manifest = read_manifest(source)
-        values, given = settings.resolve(manifest, wish.config, wish.assignments, wish.cwd)
+        values, given = settings.resolve(manifest, request.config, request.assignments, request.cwd)
         leaves = settings.flatten(values)
         paths = {key: leaves[key] for key in manifest.paths if os.path.isabs(leaves[key])}
         inputs = {key: image.digest_of(Path(path)) for key, path in paths.items()}
@@ -111,13 +111,13 @@ def prepare(wish: Wish, images: Path, programs: Path | None = None) -> Spec:
             shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, InputError):
             raise
-        raise InputError(f"cannot load {wish.program[:200]!r}: {error}") from None
+        raise InputError(f"cannot load {request.program[:200]!r}: {error}") from None
     return Spec(
-        name=wish.name or manifest.name,
+        name=request.name or manifest.name,
         manifest=manifest,
-        size=wish.size,
-        steps=wish.steps,
-        link=Link(wish.link),
+        size=request.size,
+        steps=request.steps,
+        link=Link(request.link),
         settings=values,
         given=given,
         source=str(source),

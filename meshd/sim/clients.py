@@ -23,14 +23,14 @@ _RETRY_S = 0.05
 class Clients:
     """Of one life of the daemon. What it says once it is dead, nobody hears."""
 
-    def __init__(self, world: World, spec: Spec, daemon: Daemon, errands: trio.Nursery) -> None:
+    def __init__(self, world: World, spec: Spec, daemon: Daemon, requests: trio.Nursery) -> None:
         self._world = world
         self._spec = spec
         self._name = spec.name
         self._daemon = daemon
-        self._errands = errands
+        self._requests = requests
         self._machine = world.machines[""]
-        world.run_errand = lambda fault: errands.start_soon(self._run_errand, fault)
+        world.run_request = lambda fault: requests.start_soon(self._run_request, fault)
 
     def _image(self) -> Spec:
         """The daemon only keeps an image, and never reads it. So it gets an empty one."""
@@ -69,7 +69,7 @@ class Clients:
             await self._send_tasks(patient=True)
         while self._world.subject.has_step:
             await self._finish()
-            if not self._errands.child_tasks and self._state is State.DONE:
+            if not self._requests.child_tasks and self._state is State.DONE:
                 return self._conclude()
             await trio.sleep(_RETRY_S)
 
@@ -96,7 +96,7 @@ class Clients:
                     await trio.sleep(_RETRY_S)
                     continue
             world.step += 1
-        while self._errands.child_tasks:
+        while self._requests.child_tasks:
             await trio.sleep(_RETRY_S)
         await self._daemon.switch(self._name, False)
         self._conclude()
@@ -105,7 +105,7 @@ class Clients:
         if self._machine.alive:
             self._world.conclude(self._daemon.driver(self._name).group)
 
-    async def _run_errand(self, fault: Fault) -> None:
+    async def _run_request(self, fault: Fault) -> None:
         daemon, name = self._daemon, self._name
         with suppress(Error):  # a refusal promises nothing
             if fault.kind is FaultKind.TASK:

@@ -37,13 +37,13 @@ class SimulatedCluster:
         self._up: dict[str, Cluster] = {}
         self._down_for_s: dict[str, float] = {}
         self._turns = itertools.count()
-        self._errands = 0
+        self._requests = 0
         world.upset_host = self._upset
 
     async def run(self) -> None:
         world = self._world
         async with trio.open_nursery() as nursery:
-            world.run_errand = lambda fault: nursery.start_soon(self._run_errand, fault)
+            world.run_request = lambda fault: nursery.start_soon(self._run_request, fault)
             nursery.start_soon(self._etcd.expire_leases)
             for name in self._names:
                 nursery.start_soon(self._live, name)
@@ -97,7 +97,7 @@ class SimulatedCluster:
             nonlocal result
             try:
                 with suppress(Error):
-                    answer = await cluster.desk.carry_out(call, True)
+                    answer = await cluster.dispatcher.carry_out(call, True)
                     result = answer if cluster in self._up.values() else None
             finally:
                 done.set()
@@ -112,8 +112,8 @@ class SimulatedCluster:
         """As its rightful leader has it."""
         for cluster in self._up.values():
             current = cluster.directory.census.revision == self._etcd.revision
-            if current and (lead := cluster.lead_of(self._spec.name)) and lead.desk:
-                return next((seat.driver.group for seat in lead.desk.seats()), None)
+            if current and (lead := cluster.lead_of(self._spec.name)) and lead.dispatcher:
+                return next((seat.driver.group for seat in lead.dispatcher.seats()), None)
         return None
 
     async def _see_through(self) -> None:
@@ -122,7 +122,7 @@ class SimulatedCluster:
         while not await self._call(load) and not self._group():
             await trio.sleep(_LOOK_S)
         while True:
-            if (group := self._group()) and not self._errands:
+            if (group := self._group()) and not self._requests:
                 if group.state is State.DONE:
                     return world.conclude(group)
                 if not group.running:
@@ -133,9 +133,9 @@ class SimulatedCluster:
                 await self._call(load)  # its first load was cut short
             await trio.sleep(_LOOK_S)
 
-    async def _run_errand(self, fault: Fault) -> None:
+    async def _run_request(self, fault: Fault) -> None:
         name, task = self._spec.name, Applied(0, fault.op, fault.arg)
-        self._errands += 1
+        self._requests += 1
         if fault.kind is FaultKind.STOP:
             await self._call(methods.Stop(name))
             await trio.sleep(fault.lasts_s)
@@ -149,4 +149,4 @@ class SimulatedCluster:
             if done := await self._call(call):
                 answer = next(done[key] for key in ("result", "response", "bytes") if key in done)
                 self._world.record.acknowledged.append((task._replace(step=done["step"]), answer))
-        self._errands -= 1
+        self._requests -= 1

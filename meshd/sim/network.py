@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from meshd.cluster.network import CONNECT_S, SILENCE_S, Connection, Unreachable
-from meshd.relay.frames import Carrier
+from meshd.relay.frames import FrameRelay
 from meshd.sim.links import SimulatedLinks
 
 if TYPE_CHECKING:
@@ -148,12 +148,12 @@ class SimulatedNetwork:
         switch.listeners[address](far)
         return near
 
-    def start_courier(self, carrier: Carrier) -> "_Courier":
+    def start_courier(self, carrier: FrameRelay) -> "_Courier":
         return _Courier(carrier)
 
 
 class _Courier:
-    def __init__(self, carrier: Carrier) -> None:
+    def __init__(self, carrier: FrameRelay) -> None:
         if not isinstance(links := carrier.links, SimulatedLinks):
             raise TypeError("a simulated network needs simulated links")
         self._carrier = carrier

@@ -99,7 +99,7 @@ _STORIES = {
 
 @dataclass(frozen=True)
 class Fault:
-    """Strikes once: when `rank` next comes to `point`, after any member has reached `step`."""
+    """RetryBudget once: when `rank` next comes to `point`, after any member has reached `step`."""
 
     kind: FaultKind
     step: int

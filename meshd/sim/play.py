@@ -79,8 +79,8 @@ async def _attend(world: World, spec: Spec, script: History | None) -> None:
         state = machine.folder / "state" if world.plan.durable else None
         options = Options(state=state, images=machine.folder, machine=machine)
         with blaming(world, machine), machine.power:
-            async with open_daemon(machine, options) as daemon, trio.open_nursery() as errands:
-                clients = Clients(world, spec, daemon, errands)
+            async with open_daemon(machine, options) as daemon, trio.open_nursery() as requests:
+                clients = Clients(world, spec, daemon, requests)
                 await (clients.see_through() if script is None else clients.follow(script))
         if not world.over:
             await trio.sleep(_RESTART_S)

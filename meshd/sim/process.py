@@ -23,7 +23,7 @@ from meshd.relay.links import Links
 from meshd.sim.ambient import Ambient
 from meshd.sim.links import SimulatedLinks
 from meshd.sim.plan import Fault, Point
-from meshd.sim.residence import SimulatedResidence
+from meshd.sim.residence import SimulatedSession
 from meshd.worker import messages
 from meshd.worker.channel import Channel
 from meshd.worker.loop import Owner, stay
@@ -140,7 +140,7 @@ class Process(Child):
         owner = Owner(_Channel(self._socket, self))
         try:
             while True:
-                stay(owner, lambda *launch: SimulatedResidence(self, *launch))
+                stay(owner, lambda *launch: SimulatedSession(self, *launch))
         except SystemExit as leaving:
             self._exit(leaving.code if isinstance(leaving.code, int) else int(bool(leaving.code)))
         except (EOFError, BrokenPipeError):

@@ -22,14 +22,14 @@ from meshd.sim.plan import Point
 from meshd.sim.record import Applied, Capture, Digests, History, Moment, Sign
 from meshd.worker import messages
 from meshd.worker.device import INITS, Device
-from meshd.worker.loop import Owner, Residence
+from meshd.worker.loop import Owner, WorkerSession
 from meshd.worker.stepper import Work
 
 if TYPE_CHECKING:
     from meshd.sim.process import Process
 
 
-class SimulatedResidence(Residence):
+class SimulatedSession(WorkerSession):
     _device: Device
 
     def __init__(

@@ -18,7 +18,7 @@ from meshd.mailbox.region import Budget
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.program.image import open_scratch
 from meshd.program.loader import load_class, take_modules
-from meshd.program.spec import Wish, prepare
+from meshd.program.spec import LoadRequest, prepare
 from meshd.sim.ambient import virtualised
 from meshd.sim.diagnosis import FindingKind, diagnose, shrink
 from meshd.sim.judge import Judge
@@ -103,16 +103,18 @@ class Search:
 
 
 @contextmanager
-def open_subject(wish: Wish, hosts: int = 1) -> Iterator[Subject]:
+def open_subject(request: LoadRequest, hosts: int = 1) -> Iterator[Subject]:
     """Until the block ends, this process's clocks and generators belong to the simulator."""
-    if not 1 <= wish.size <= MAX_MEMBERS:
-        raise InputError(f"-n: a simulated group has 1 to {MAX_MEMBERS} members, not {wish.size}")
+    if not 1 <= request.size <= MAX_MEMBERS:
+        raise InputError(
+            f"-n: a simulated group has 1 to {MAX_MEMBERS} members, not {request.size}"
+        )
     raise_descriptor_limit()
     with ExitStack() as stack:
         scratch = stack.enter_context(open_scratch())
-        spec = prepare(wish if hosts > 1 else replace(wish, size=1), scratch)
-        steps = spec.manifest.sim_steps if wish.steps is None else wish.steps
-        if steps * wish.size > MAX_MEMBER_STEPS:
+        spec = prepare(request if hosts > 1 else replace(request, size=1), scratch)
+        steps = spec.manifest.sim_steps if request.steps is None else request.steps
+        if steps * request.size > MAX_MEMBER_STEPS:
             raise InputError(
                 f"--steps times -n can be at most {MAX_MEMBER_STEPS:,} in a simulation"
             )
@@ -123,7 +125,7 @@ def open_subject(wish: Wish, hosts: int = 1) -> Iterator[Subject]:
         has_step = "step" in methods
         if hosts > 1 and not has_step:
             raise InputError("--hosts needs a step program: any other runs on one host")
-        spec = msgspec.structs.replace(spec, size=wish.size, steps=steps if has_step else None)
+        spec = msgspec.structs.replace(spec, size=request.size, steps=steps if has_step else None)
         gc.freeze()  # what is imported so far stays, which makes later collections quick
         stack.callback(gc.unfreeze)
         yield Subject(

@@ -44,7 +44,7 @@ class Audience:
 
 class World:
     upset_host: Callable[[Fault, str], None]
-    run_errand: Callable[[Fault], None]
+    run_request: Callable[[Fault], None]
 
     def __init__(self, subject: Subject, plan: Plan, probe: Probe | None, audience: Audience):
         self.subject = subject
@@ -116,7 +116,7 @@ class World:
             case FaultKind.DAEMON_KILL | FaultKind.TORN_WRITE:
                 self.kill_daemon()
             case FaultKind.TASK | FaultKind.STOP | FaultKind.UPGRADE:
-                self.run_errand(fault)
+                self.run_request(fault)
                 self.timeline.interrupt()
             case kind if kind in OF_HOSTS and process:
                 self.upset_host(fault, process.host)

@@ -16,7 +16,7 @@ from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import Budget
 from meshd.mailbox.tickets import U32_MAX, Status
 from meshd.program.image import open_scratch
-from meshd.program.spec import Spec, Wish, prepare
+from meshd.program.spec import LoadRequest, Spec, prepare
 from meshd.relay.links import Links
 from meshd.worker import messages
 from meshd.worker.process import Worker, raise_descriptor_limit, should_spin
@@ -40,8 +40,8 @@ def launch(
     """
     raise_descriptor_limit()
     with ExitStack() as stack:
-        wish = Wish(os.fspath(program), Path.cwd(), members, link=link, config=config)
-        spec = prepare(wish, stack.enter_context(open_scratch()))
+        request = LoadRequest(os.fspath(program), Path.cwd(), members, link=link, config=config)
+        spec = prepare(request, stack.enter_context(open_scratch()))
         budget = Budget()
         links = Links(spec.size, spec.link, budget)
         stack.callback(links.close)

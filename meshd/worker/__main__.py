@@ -12,7 +12,7 @@ def main() -> None:
     gc.disable()  # imports make no garbage, and collections would only look for some
     from meshd.worker import messages
     from meshd.worker.channel import Channel
-    from meshd.worker.loop import Owner, Residence, stay
+    from meshd.worker.loop import Owner, WorkerSession, stay
 
     gc.freeze()  # what is imported so far stays for good, which makes later collections quick
     gc.enable()
@@ -25,7 +25,7 @@ def main() -> None:
     owner = Owner(Channel(sock, messages.ToWorker))
     with suppress(EOFError, BrokenPipeError):
         while True:
-            stay(owner, Residence)
+            stay(owner, WorkerSession)
             gc.collect()  # a program is often a cycle, and it holds the old view's memory
 
 

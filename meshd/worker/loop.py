@@ -90,7 +90,9 @@ class Owner:
         raise Abandoned
 
 
-def stay(owner: Owner, move_in: Callable[[Owner, messages.Launch, list[int]], "Residence"]) -> None:
+def stay(
+    owner: Owner, move_in: Callable[[Owner, messages.Launch, list[int]], "WorkerSession"]
+) -> None:
     """Wait for the next launch, and serve it until its epoch ends."""
     launch, fds = owner.next_launch()
     try:
@@ -101,7 +103,7 @@ def stay(owner: Owner, move_in: Callable[[Owner, messages.Launch, list[int]], "R
         close_all(fds)
 
 
-class Residence:
+class WorkerSession:
     """One worker's stay in one epoch."""
 
     def __init__(self, owner: Owner, launch: messages.Launch, fds: list[int]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from bench import in_turns
 
 from meshd import native
-from meshd.program.spec import Wish
+from meshd.program.spec import LoadRequest
 from meshd.programs.train.program import Train
 from meshd.sim.plan import kinds_for
 from meshd.sim.search import Search, open_subject
@@ -57,7 +57,7 @@ def sim():
         return [(perf_counter_ns() - began) / SEEDS_PER_TURN]
 
     seeds, sys.dont_write_bytecode = itertools.count(), False
-    with open_subject(Wish("train", Path.cwd(), MEMBERS, STEPS)) as subject:
+    with open_subject(LoadRequest("train", Path.cwd(), MEMBERS, STEPS)) as subject:
         search = Search(subject, kinds_for(1), {})
         measure = "a simulated seed of train, 3 members, 200 steps; their arithmetic alone"
         row = in_turns(measure, mean_seed, lambda: [arithmetic() for _ in range(15)], 3, "ms")

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from meshd.core import journal
 from meshd.core.beats import Beats
 from meshd.core.events import Sample
-from meshd.core.faults import MAX_LOSSES_WITHOUT_PROGRESS, BackOff, Fault, Strikes
-from meshd.core.watch import Watch
+from meshd.core.faults import MAX_LOSSES_WITHOUT_PROGRESS, BackOff, Fault, RetryBudget
+from meshd.core.watchdog import Watchdog
 
 
 @given(st.lists(st.tuples(st.integers(1, 4000), st.booleans()), min_size=1))
@@ -33,7 +33,7 @@ def test_back_off_doubles_to_a_cap_and_is_forgotten_after_good_health():
 
 
 def test_kills_from_outside_count_only_while_nothing_moves():
-    strikes, kill = Strikes(), Fault(0, 5, False, "was killed")
+    strikes, kill = RetryBudget(), Fault(0, 5, False, "was killed")
     for step in range(1, 100):
         strikes.progressed(step)
         assert not strikes.reason_to_give_up(kill, new_epoch=True)
@@ -42,7 +42,7 @@ def test_kills_from_outside_count_only_while_nothing_moves():
 
 
 def watched(rounds, times):
-    watch = Watch()
+    watch = Watchdog()
     for now in times:
         members = [Sample(round, 0, (1,), (1,), {}, {}) for round in rounds]
         watch.observe(members, [1] * len(rounds), set(), now)

@@ -83,7 +83,7 @@ def torn(d, fd):
     return here(d._ctx, 1)
 trap(device.Device, 'commit', torn)""",
     "with a commit sent, not completed": (
-        "trap(loop.Residence, '_commit', lambda r, d, _: here(d._ctx, 1), True)"
+        "trap(loop.WorkerSession, '_commit', lambda r, d, _: here(d._ctx, 1), True)"
     ),
     "in the last commit": "trap(device.Device, 'commit', lambda d, _: here(d._ctx, 300), True)",
 }

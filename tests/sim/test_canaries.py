@@ -59,7 +59,7 @@ CANARIES = {
     "an answer before the deputy holds it": (
         "cluster/lead.py",
         "        await self._lead.replicate()\n",
-        "        if not self._lead.desk or self._lead.loading:\n"
+        "        if not self._lead.dispatcher or self._lead.loading:\n"
         "            await self._lead.replicate()\n",
         "runtime",
     ),

@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from meshd.control.dispatch import Desk, parse
+from meshd.control.dispatch import Dispatcher, parse
 from meshd.control.tcp import peer_uid
 from meshd.control.text_port import wire
 from meshd.control.text_port.listing import Listing
@@ -21,8 +21,8 @@ _LINGER_S = 1.0
 
 
 class TextPort:
-    def __init__(self, desk: Desk, *, open_to_all: bool) -> None:
-        self._desk = desk
+    def __init__(self, dispatcher: Dispatcher, *, open_to_all: bool) -> None:
+        self._dispatcher = dispatcher
         self._open_to_all = open_to_all
         self._listing = Listing()
         self._connections = 0
@@ -78,15 +78,15 @@ class TextPort:
             return wire.error(request.verb, message)
 
     async def _call(self, method: str, *, running: bool = True, **params: Any) -> dict[str, Any]:
-        return await self._desk.perform(parse(method, [params]), running=running)
+        return await self._dispatcher.perform(parse(method, [params]), running=running)
 
     def _in_catalog(self, program: str) -> str:
-        if program not in catalog(self._desk.daemon.programs):
+        if program not in catalog(self._dispatcher.daemon.programs):
             raise InputError(f'no program "{program}" in the catalog')
         return program
 
     async def _carry_out(self, request: wire.Request) -> bytes:
-        daemon, began_ns = self._desk.daemon, time.monotonic_ns()
+        daemon, began_ns = self._dispatcher.daemon, time.monotonic_ns()
 
         def took_us() -> int:
             return (time.monotonic_ns() - began_ns) // 1000
@@ -95,7 +95,9 @@ class TextPort:
             case ("load", str(program)):
                 manifest = read_manifest(catalog(daemon.programs)[self._in_catalog(program)])
                 status = await self._call("load", running=manifest.autostart, program=program)
-                slots = {seat.driver.group.spec.name: seat.number for seat in self._desk.seats()}
+                slots = {
+                    seat.driver.group.spec.name: seat.number for seat in self._dispatcher.seats()
+                }
                 return wire.line(f"ok slot {slots.get(status['name'], 0)} blink {took_us()}")
             case ("upgrade" | "rollback" as verb, name, *program):
                 params: dict[str, Any] = {}
@@ -138,5 +140,5 @@ class TextPort:
                 result = await self._call("logs", lines=count[0] if count else 50)
                 lines = [log_line(**line) for line in result["lines"]]
             case _:
-                lines = self._listing.lines(self._desk.seats())
+                lines = self._listing.lines(self._dispatcher.seats())
         return wire.frame("".join(f"{line}\n" for line in lines).encode(errors="replace"))

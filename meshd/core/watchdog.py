@@ -12,7 +12,7 @@ SAMPLE_S = 0.1
 _LONGEST_TRUSTED_GAP_S = 0.3  # after a longer one it was we who were away
 
 
-class Watch:
+class Watchdog:
     """One epoch's stopwatches. They only ever add up gaps between two samples that look alike."""
 
     def __init__(self) -> None:

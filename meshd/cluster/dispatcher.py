@@ -15,10 +15,10 @@ from meshd.cluster.directory import LEASE_S
 from meshd.cluster.lead import Lead
 from meshd.cluster.network import Unreachable
 from meshd.cluster.peers import Deposed, NotSent
-from meshd.cluster.records import VERSION, Census, GroupRecord, place
+from meshd.cluster.records import VERSION, ClusterState, GroupRecord, place
 from meshd.cluster.store import EtcdAway
 from meshd.control import methods
-from meshd.control.dispatch import Desk, parse, upgraded, wish_of
+from meshd.control.dispatch import Dispatcher, load_request_of, parse, upgraded
 from meshd.core.status import GroupStatus, MemberStatus, State
 from meshd.daemon.disk import make_folder
 from meshd.daemon.roster import MAX_GROUPS, Seat, name_taken, no_such_group
@@ -42,7 +42,7 @@ _REPEATABLE = (
 )  # fmt: skip
 
 
-class ClusterDesk(Desk):
+class ClusterDispatcher(Dispatcher):
     def __init__(self, cluster: "Cluster", daemon: Daemon) -> None:
         super().__init__(daemon, cluster.log)
         self._cluster = cluster
@@ -50,7 +50,7 @@ class ClusterDesk(Desk):
 
     def seats(self) -> list[Seat]:
         leads = self._cluster.leads.values()
-        return [seat for lead in leads if lead.desk for seat in lead.desk.seats()]
+        return [seat for lead in leads if lead.dispatcher for seat in lead.dispatcher.seats()]
 
     async def carry_out(self, call: methods.Params, running: bool) -> Result:
         match call:
@@ -69,12 +69,12 @@ class ClusterDesk(Desk):
             return await super().carry_out(call, running)
         return await self._route(group, call)
 
-    async def _census(self) -> Census:
+    async def _census(self) -> ClusterState:
         with suppress(EtcdAway):
             await self._directory.refresh()
         return self._directory.census
 
-    async def _census_for_a_change(self) -> Census:
+    async def _census_for_a_change(self) -> ClusterState:
         directory = self._directory
         with trio.move_on_after(_JOINING_S):
             while directory.trouble:  # it may just have started, or etcd just have come back
@@ -88,7 +88,7 @@ class ClusterDesk(Desk):
 
     # What concerns the whole cluster.
 
-    def _hosts(self, census: Census) -> list[Result]:
+    def _hosts(self, census: ClusterState) -> list[Result]:
         busy, own = census.members_by_host(), self._directory.me.build
         return [
             {
@@ -101,7 +101,7 @@ class ClusterDesk(Desk):
             for name, host in sorted(census.hosts.items())
         ]
 
-    async def _statuses(self, census: Census) -> list[Result]:
+    async def _statuses(self, census: ClusterState) -> list[Result]:
         found: dict[str, Result] = {}
 
         async def ask(record: GroupRecord) -> None:
@@ -120,10 +120,10 @@ class ClusterDesk(Desk):
 
     async def _load(self, call: methods.Load, running: bool) -> Result:
         cluster, me = self._cluster, self._directory.me
-        spec.check(wish := wish_of(call))
-        source = catalog.find(wish.program, wish.cwd, cluster.programs)
+        spec.check(request := load_request_of(call))
+        source = catalog.find(request.program, request.cwd, cluster.programs)
         manifest = read_manifest(source)
-        name = wish.name or manifest.name
+        name = request.name or manifest.name
         async with cluster.founding:
             census = await self._census_for_a_change()
             if len(census.groups) >= MAX_GROUPS:
@@ -132,7 +132,7 @@ class ClusterDesk(Desk):
             record = GroupRecord(
                 name=name, id=cluster.new_id(), term=1, leader=me.holder,
                 deputy=census.hosts[others[0]].holder if others else None,
-                placement=place([None] * wish.size, cluster.name, others), build=me.build,
+                placement=place([None] * request.size, cluster.name, others), build=me.build,
                 version=VERSION,
             )  # fmt: skip
             if name in census.groups or not await self._directory.change(census, name, record):
@@ -149,8 +149,8 @@ class ClusterDesk(Desk):
                 self.log.log(name, warning)
             await cluster.readings.fetch(manifest.reads)
             await lead.opened.wait()
-            with lead.serving() as desk:
-                status = await desk.carry_out(call, running)
+            with lead.serving() as dispatcher:
+                status = await dispatcher.carry_out(call, running)
         except Error:
             lead.loaded()
             with trio.move_on_after(LEASE_S):  # so that the name is free when the client hears
@@ -225,9 +225,11 @@ class ClusterDesk(Desk):
             return {"dir": call.dir, "files": packed}
         if isinstance(call, methods.Upgrade) and ask.program is not None:
             lead = await self._lead(ask.group)
-            with tempfile.TemporaryDirectory() as copy, lead.serving() as desk:
+            with tempfile.TemporaryDirectory() as copy, lead.serving() as dispatcher:
                 await machine.offload(partial(files.unpack, Path(copy), ask.program, machine))
-                status = upgraded(*await desk.daemon.upgrade(call.name, copy, Path(), call.program))
+                status = upgraded(
+                    *await dispatcher.daemon.upgrade(call.name, copy, Path(), call.program)
+                )
             return self.log_outcome(call, _with_record(status, lead.record))
         return self.log_outcome(call, await self._perform_here(ask.group, call))
 
@@ -239,14 +241,14 @@ class ClusterDesk(Desk):
 
     async def _perform_here(self, name: str, call: methods.Params) -> Result:
         lead = await self._lead(name)
-        with lead.serving() as desk:
+        with lead.serving() as dispatcher:
             if isinstance(call, methods.Task | methods.Req | methods.Input | methods.Advance):
                 await self._cluster.readings.fetch(lead.reads)
                 if self._directory.in_doubt:  # a deputy that has taken over will say so
-                    await desk.daemon.roster.persist()
-            result = await desk.carry_out(call, True)
+                    await dispatcher.daemon.roster.persist()
+            result = await dispatcher.carry_out(call, True)
             if isinstance(call, methods.Get):  # what a client has seen, no takeover may undo
-                await desk.daemon.roster.persist()
+                await dispatcher.daemon.roster.persist()
         return _with_record(result, lead.record) if "recoveries" in result else result
 
 
@@ -258,7 +260,7 @@ def _with_record(status: Result, record: GroupRecord) -> Result:
     }
 
 
-def _record(census: Census, name: str) -> GroupRecord:
+def _record(census: ClusterState, name: str) -> GroupRecord:
     if name not in census.groups:
         raise no_such_group(name, census.groups)
     return census.groups[name]
