@@ -39,6 +39,10 @@ class OutOfStep(Error):
     """A group's members did not make the same collective calls, or did not finish together."""
 
 
+class InternalError(Error):
+    """meshd itself raised an exception that it did not expect."""
+
+
 class NoSuchGroup(InputError):
     code = Code.NOT_FOUND
 

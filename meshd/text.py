@@ -39,8 +39,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+    return f"{'ranks' if len(numbers) > 1 else 'rank'} {', '.join(numbers)}"
 
 
 def name_bytes(count: int) -> str:
-    return f"{count:,} bytes" + f" ({count / 2**20:,.0f} MiB)" * (count >= 2**20)
+    if count < 2**20:
+        return f"{count:,} bytes"
+    return f"{count:,} bytes ({count / 2**20:,.0f} MiB)"

@@ -152,7 +152,7 @@ def dtype_of(code: int) -> np.dtype[Any]:
 def _describe(operation: int, root: int, code: int, ndim: int, shape: tuple[int, ...]) -> str:
     if operation == BARRIER:
         return "barrier()"
-    array = f"{dtype_of(code)} {shape[:ndim]}" + "..." * (ndim > len(shape))
+    array = f"{dtype_of(code)} {shape[:ndim]}" + ("..." if ndim > len(shape) else "")
     for name, known in _OPERATIONS.items():
         if operation == known:
             return f"allreduce({array}, op={name!r})"

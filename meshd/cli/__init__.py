@@ -1,5 +1,6 @@
 """The `meshd` command. Each subcommand imports what it needs late, because start-up time counts."""
 
+import os
 import sys
 from typing import NoReturn
 
@@ -7,7 +8,7 @@ import click
 
 from meshd.cli import commands, tools  # noqa: F401 (they add their subcommands)
 from meshd.cli.options import meshd
-from meshd.cli.show import complain
+from meshd.cli.show import complain, lost_output
 from meshd.errors import Error, InputError
 
 INTERRUPTED = 130
@@ -21,6 +22,7 @@ _ORIGINAL_PORT = "127.0.0.1:7700"
 
 
 def main() -> NoReturn:
+    _fill_closed_streams()
     args = sys.argv[1:]
     if args and args[0].partition("=")[0] in _ORIGINAL_FLAGS:
         args = ["serve", "--control", _ORIGINAL_PORT, *args]  # a later --control wins
@@ -38,4 +40,15 @@ def main() -> NoReturn:
     except Error as error:
         complain(str(error))
         status = 2 if isinstance(error, InputError) else 1
+    if lost_output:
+        complain(f"the work is done, but stdout could not be written: {lost_output[0].strerror}")
+        status = status or 1
     sys.exit(status or 0)
+
+
+def _fill_closed_streams() -> None:
+    """Or the next socket or file would get a standard stream's number, and its output too."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, nowhere := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(nowhere.fileno(), True)

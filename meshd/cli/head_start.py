@@ -1,27 +1,25 @@
-"""Most of a short run is imports, so the workers do theirs while the daemon does its own."""
+"""Most of a short run is imports, so the fork server does its own while the daemon does."""
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from meshd.daemon.child import Child
+    from meshd.worker.process import Interpreter
 
 
 @contextmanager
-def head_start(members: int) -> Iterator[list["Child"]]:
-    """Import the daemon inside the block. Workers that nobody takes end with this process."""
+def head_start() -> Iterator["Interpreter | None"]:
+    """Import the daemon inside the block. The fork server ends with this process at the latest."""
     gc.disable()  # imports make no garbage, and collections would only look for some
-    from meshd.daemon.child import Child
-    from meshd.worker.process import raise_descriptor_limit
+    from meshd.limits import raise_descriptor_limit
+    from meshd.worker.process import Interpreter, Role
 
     raise_descriptor_limit()
-    workers: list[Child] = []
+    fork_server = None
     with suppress(OSError):  # the daemon tries again, and says what went wrong
-        while len(workers) < min(members, len(os.sched_getaffinity(0))):
-            workers.append(Child())
-    yield workers
+        fork_server = Interpreter(Role.FORK_SERVER)
+    yield fork_server
     gc.freeze()
     gc.enable()

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,18 +11,19 @@ from pathlib import Path
 import msgspec
 import trio
 
-from meshd.cli.loop import run_trio
+from meshd.cli.loop import ending_signals, run_trio
 from meshd.cli.plot import plot_metrics
 from meshd.cli.show import Result, array_text, complain, group_text, say, show
 from meshd.core.status import State
 from meshd.daemon.chaos import Chaos
-from meshd.daemon.child import Child
-from meshd.daemon.disk import make_folder
 from meshd.daemon.driver import Driver
-from meshd.daemon.roster import PARTING_S
+from meshd.daemon.machine import Machine
+from meshd.daemon.registry import DRAIN_S
 from meshd.daemon.service import Daemon, Options, open_daemon
+from meshd.daemon.storage.disk import make_output_folder
 from meshd.errors import Error, InputError
 from meshd.program.spec import LoadRequest
+from meshd.worker.process import Interpreter
 
 _SHOWN_ARRAY_BYTES = 32
 
@@ -33,13 +35,13 @@ class Run:
     checkpoints: Path | None
     chaos_seed: int | None
     as_json: bool
-    workers: list[Child]
+    fork_server: Interpreter | None
     _signal: int | None = None
 
     def main(self) -> int:
         """Returns the exit status."""
         if self.out:
-            make_folder(self.out)  # now, not after hours of training
+            make_output_folder(self.out)  # now, not after hours of training
         return run_trio(self._main)
 
     # As the daemon's reporter.
@@ -48,17 +50,20 @@ class Run:
         complain(text)
 
     def output(self, group: str, rank: int, lines: list[str]) -> None:
-        prefix = f"[{rank}] " * (self.request.size > 1)
+        prefix = f"[{rank}] " if self.request.size > 1 else ""
         text = "\n".join(prefix + line for line in lines)
         say(text, sys.stderr if self.as_json else sys.stdout)
 
     def failed(self, group: str, error: Error) -> None:
         """Said once, at the end."""
 
+    def internal_error(self, group: str) -> None:
+        complain(f"internal error:\n{traceback.format_exc()}")
+
     async def _main(self) -> int:
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        with trio.open_signal_receiver(*ending_signals()) as signals:
             async with (
-                open_daemon(self, Options(started=self.workers)) as daemon,
+                open_daemon(self, Options(machine=Machine(started=self.fork_server))) as daemon,
                 trio.open_nursery() as nursery,
             ):
                 nursery.start_soon(self._heed, signals, daemon, nursery.cancel_scope)
@@ -76,16 +81,16 @@ class Run:
         groups = [group for group in daemon.statuses() if group.state is not State.STARTING]
 
         async def stop(name: str) -> None:
-            with trio.move_on_after(PARTING_S) as patience, suppress(Error):
-                await daemon.switch(name, running=False)
+            with trio.move_on_after(DRAIN_S) as patience, suppress(Error):
+                await daemon.set_running(name, running=False)
             if patience.cancelled_caught:
                 run.cancel()
 
         async with trio.open_nursery() as nursery:
             for group in groups:
                 nursery.start_soon(stop, group.name)
-            if groups:
-                await anext(signals)
+            while groups and await anext(signals) == signal.SIGHUP:
+                pass  # a terminal that closes sends one itself, and one through its shell
             run.cancel()
 
     async def _run(self, daemon: Daemon) -> int:
@@ -111,7 +116,7 @@ class Run:
                 plot_metrics(self.out)
             except Error as failure:
                 error = failure
-        driver.crew.read_output()
+        driver.local.read_output()
         result: Result = msgspec.to_builtins(status)
         lines = [group_text(result, with_error=False)]
         if not self.as_json and not error:
@@ -136,9 +141,9 @@ def _say_chaos(text: str) -> None:
 
 async def _first_array(daemon: Daemon, driver: Driver) -> list[str]:
     """A program's first array is usually its result, so show it if it is short."""
-    arrays = driver.crew.arrays.get(0)
+    arrays = driver.local.layouts[0].arrays
     if not arrays or arrays[0].size_bytes > _SHOWN_ARRAY_BYTES:
         return []
-    copy = await daemon.get(driver.group.spec.name, arrays[0].name, 0)
-    text = array_text(arrays[0].name, copy.dtype, copy.shape, bytes(copy.values))
+    copy = await daemon.get(driver.spec.name, arrays[0].name, 0)
+    text = array_text(arrays[0].name, copy.dtype, copy.shape, b"".join(copy.values))
     return [f"  {line}" for line in text.split("\n")]

@@ -1,7 +1,6 @@
 """`meshd serve`."""
 
 import os
-import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -11,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from meshd.cli.loop import run_trio
+from meshd.cli.loop import ending_signals, run_trio
 from meshd.control import methods, tcp
 from meshd.control.address import SocketPath, socket_path
 from meshd.control.dispatch import Dispatcher
-from meshd.control.server import Server, claim
+from meshd.control.server import ControlServer, claim
 from meshd.control.text_port.server import TextPort
-from meshd.daemon.disk import make_folder
 from meshd.daemon.log import Log
 from meshd.daemon.service import Options, open_daemon
+from meshd.daemon.storage.disk import make_output_folder
 from meshd.errors import Error
 from meshd.program.catalog import catalog
 from meshd.program.manifest import read_manifest
@@ -44,7 +43,7 @@ class Serve:
 
     def main(self) -> None:
         if self.logs:
-            make_folder(self.logs)
+            make_output_folder(self.logs)
         log = Log(self.logs and self.logs.absolute(), as_json=self.json_logs)
         try:
             run_trio(lambda: self._serve(log))
@@ -53,7 +52,7 @@ class Serve:
 
     async def _serve(self, log: Log) -> None:
         path, systemd = socket_path(self.socket_flag), os.environ.pop("NOTIFY_SOCKET", None)
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        with trio.open_signal_receiver(*ending_signals()) as signals:
             with ExitStack() as stack:
                 control = http = None
                 if self.control:
@@ -66,10 +65,10 @@ class Serve:
                 listener = stack.enter_context(claim(path))
 
                 async with (
-                    self._open_dispatcher(log) as (dispatcher, part),
+                    self._open_dispatcher(log) as (dispatcher, drain),
                     trio.open_nursery() as nursery,
                 ):
-                    server = Server(dispatcher)
+                    server = ControlServer(dispatcher)
 
                     async def end_on_signal() -> None:
                         await anext(signals)
@@ -83,7 +82,6 @@ class Serve:
                             )
                         elif self.autoload:
                             await self._autoload(server.dispatcher)
-                        dispatcher.daemon.spares.refill()
                         self._open_ports(nursery, server.dispatcher, control, http)
                         nursery.start_soon(server.serve, listener)
                         log.log("meshd", f"serving {path}")
@@ -93,7 +91,7 @@ class Serve:
                     nursery.start_soon(open_up)
                     await server.ending.wait()
                     _notify(systemd, b"STOPPING=1")
-                    await part()
+                    await drain()
                     nursery.cancel_scope.cancel()
             server.say_farewell()
 
@@ -104,18 +102,18 @@ class Serve:
         """Also gives what to await before ending."""
         if not self.cluster:
             async with open_daemon(log, self.options) as daemon:
-                yield Dispatcher(daemon, log), daemon.roster.part
+                yield Dispatcher(daemon, log), daemon.registry.drain
             return
-        from meshd.cluster.cluster import open_cluster
+        from meshd.cluster.host import open_host
         from meshd.cluster.joining import open_site
 
         async with (
             open_site(self.cluster, self.options.state) as site,
             open_daemon(log, replace(self.options, state=None)) as daemon,
-            open_cluster(site, daemon, log) as cluster,
+            open_host(site, daemon, log) as host,
         ):
-            log.log("meshd", f"host {cluster.name} at {site.me.address}")
-            yield cluster.dispatcher, cluster.part
+            log.log("meshd", f"host {host.name} at {site.me.address}")
+            yield host.dispatcher, host.drain
 
     def _open_ports(
         self, nursery: trio.Nursery, dispatcher: Dispatcher, control: socket.socket | None,

@@ -1,5 +1,6 @@
 """Results as text for people, or as JSON for scripts."""
 
+import errno
 import json
 import math
 import os
@@ -13,14 +14,18 @@ Result = dict[str, Any]
 
 _FEW = 8
 
+lost_output: list[OSError] = []  # why stdout could not be written, though somebody wanted it
+
 
 def say(text: str, stream: TextIO) -> None:
-    """A reader that has gone, such as `head`, is no reason to stop working."""
+    """A reader that has gone, a closed terminal or a full disk is no reason to stop working."""
     try:
         print(printable(text), file=stream, flush=True)
-    except BrokenPipeError:
+    except OSError as error:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
+        if stream is sys.stdout and error.errno not in (errno.EPIPE, errno.EIO):
+            lost_output.append(error)
 
 
 def complain(text: str) -> None:
@@ -53,7 +58,8 @@ def _jsonable(value: Any) -> Any:
 
 def metrics_text(metrics: dict[str, float]) -> str:
     return ", ".join(
-        f"{name} {value:{'.6g' * isinstance(value, float)}}" for name, value in metrics.items()
+        f"{name} {value:.6g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in metrics.items()
     )
 
 
@@ -63,7 +69,8 @@ def catalog_text(programs: list[Result]) -> str:
     for program in programs:
         settings = "  ".join(f"{k}={json.dumps(v)}" for k, v in program["settings"].items())
         lines.append(f"{program['name']:{width}}  {program['error'] or program['description']}")
-        lines += [f"{'':{width}}    {settings}"] * bool(settings)
+        if settings:
+            lines.append(f"{'':{width}}    {settings}")
     return "\n".join(lines)
 
 

@@ -32,9 +32,9 @@ class Sim:
     def main(self) -> int:
         _become_like_a_worker()
         from meshd.sim.plan import kinds_for
-        from meshd.sim.search import Search, open_subject
-        from meshd.sim.trace import MAX_EVENTS, Trace
-        from meshd.sim.world import Audience
+        from meshd.sim.search.search import Search, open_subject
+        from meshd.sim.world.trace import MAX_EVENTS, Trace
+        from meshd.sim.world.world import Audience
 
         possible = kinds_for(self.hosts)
         names = possible if self.faults is None else self.faults.replace(" ", "").split(",")
@@ -117,7 +117,7 @@ class Sim:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _narrate(now_s: float, text: str) -> None:

@@ -39,12 +39,12 @@ def run(
 
     PROGRAM is a catalog name, such as train, or a folder.
     """
-    with head_start(n) as workers:
+    with head_start() as fork_server:
         from meshd.cli.run import Run
         from meshd.program.spec import LoadRequest
 
     request = LoadRequest(program, Path.cwd(), n, steps, None, link, config, list(set))
-    return Run(request, out, checkpoints, chaos, bool(chosen("json")), workers).main()
+    return Run(request, out, checkpoints, chaos, bool(chosen("json")), fork_server).main()
 
 
 @subcommand(
@@ -91,7 +91,7 @@ def sim(
         "bytes_per_s": ("--bandwidth-gbps", bandwidth_gbps, 1e9 / 8),
     }
     given = [("--config", config), *(("--set", one) for one in set), ("--faults", faults)]
-    given += [("--hosts", str(hosts))] * bool(hosts)
+    given.append(("--hosts", str(hosts) if hosts else None))
     given += [(flag, str(value)) for flag, value, _ in timing.values() if value is not None]
     return Sim(
         request=LoadRequest(program, Path.cwd(), n, steps, config=config, assignments=list(set)),
@@ -181,7 +181,7 @@ def _need_cluster_extra(module: str) -> None:
 def certs(folder: Path) -> None:
     """Make the certificates that `serve --tls DIR` needs."""
     _need_cluster_extra("cryptography")
-    from meshd.cluster.certs import make
+    from meshd.cluster.network.certs import make
 
     files = list(map(str, make(folder)))
     hint = "Copy the folder to every host. Whoever has it can run code on all of them."

@@ -1,8 +1,11 @@
-"""Groups across hosts.
+"""Groups across hosts. It carries out what `meshd.core.cluster` decides.
 
-etcd says which hosts are alive, and for each group who leads it and where its ranks are
-(`directory`). The leader runs an ordinary daemon for the group (`lead`), whose crew (`lead_crew`)
-reaches the ranks elsewhere through an `outpost` on each of their hosts. That daemon's state folder
-is copied to a deputy (`mirror`) before anything is acknowledged, so taking over is just a daemon's
-restart. Rounds go straight from host to host (`crossing`). Start at `cluster.py`.
+host.py        one host, put together from the parts below. Start here
+membership/    etcd: which hosts are alive, who leads each group, and where its ranks are
+leading/       an ordinary daemon for each group that this host leads, and a deputy's copy of
+               its files. Taking over is just that daemon's restart on another host
+ranks/         a group's workers on other hosts, and the rounds between them
+network/       connections between hosts
+dispatcher.py  clients' calls, each routed to its group's leader
+server.py      other hosts' calls
 """

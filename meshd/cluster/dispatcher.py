@@ -2,33 +2,34 @@
 
 import math
 import tempfile
+from collections import deque
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import trio
 
-from meshd.cluster import files, messages
-from meshd.cluster.directory import LEASE_S
-from meshd.cluster.lead import Lead
-from meshd.cluster.network import Unreachable
+from meshd.cluster import files
+from meshd.cluster.calls import ForwardedCall
+from meshd.cluster.leading.groups import ClusterGroups
+from meshd.cluster.leading.leader import Leader
+from meshd.cluster.membership.membership import LEASE_S
+from meshd.cluster.membership.store import EtcdAway
+from meshd.cluster.network.interface import Unreachable
 from meshd.cluster.peers import Deposed, NotSent
-from meshd.cluster.records import VERSION, ClusterState, GroupRecord, place
-from meshd.cluster.store import EtcdAway
 from meshd.control import methods
 from meshd.control.dispatch import Dispatcher, load_request_of, parse, upgraded
+from meshd.core import events
+from meshd.core.cluster.state import VERSION, ClusterState, GroupRecord, place_ranks
 from meshd.core.status import GroupStatus, MemberStatus, State
-from meshd.daemon.disk import make_folder
-from meshd.daemon.roster import MAX_GROUPS, Seat, name_taken, no_such_group
-from meshd.daemon.service import Daemon
+from meshd.daemon.entry import GroupEntry
+from meshd.daemon.registry import MAX_GROUPS, no_such_group
+from meshd.daemon.storage.disk import make_output_folder
 from meshd.errors import Code, Error
 from meshd.program import catalog, spec
 from meshd.program.manifest import read_manifest
-
-if TYPE_CHECKING:
-    from meshd.cluster.cluster import Cluster
 
 Result = dict[str, Any]
 
@@ -40,17 +41,22 @@ _REPEATABLE = (
     methods.Status, methods.Wait, methods.Get, methods.Peek, methods.Logs, methods.Export,
     methods.Start, methods.Stop,
 )  # fmt: skip
+_CHANGING = (
+    methods.Task, methods.Req, methods.Input, methods.Advance, methods.Start, methods.Stop,
+)  # fmt: skip
 
 
 class ClusterDispatcher(Dispatcher):
-    def __init__(self, cluster: "Cluster", daemon: Daemon) -> None:
-        super().__init__(daemon, cluster.log)
-        self._cluster = cluster
-        self._directory = cluster.directory
+    def __init__(self, groups: ClusterGroups) -> None:
+        super().__init__(groups.host.daemon, groups.host.log)
+        self._groups = groups
+        self._host = groups.host
+        self._membership = groups.host.membership
+        self._disk = groups.host.machine.disk
 
-    def seats(self) -> list[Seat]:
-        leads = self._cluster.leads.values()
-        return [seat for lead in leads if lead.dispatcher for seat in lead.dispatcher.seats()]
+    def entries(self) -> list[GroupEntry]:
+        dispatchers = (leader.dispatcher for leader in self._groups.leaders)
+        return [entry for it in dispatchers if it for entry in it.entries()]
 
     async def carry_out(self, call: methods.Params, running: bool) -> Result:
         match call:
@@ -59,49 +65,49 @@ class ClusterDispatcher(Dispatcher):
             case methods.Unload(name):
                 return await self._unload(name)
             case methods.Hosts():
-                return {"hosts": self._hosts(await self._census())}
+                return {"hosts": self._hosts(await self._state())}
             case methods.Status(None):
-                return {"groups": await self._statuses(await self._census())}
+                return {"groups": await self._statuses(await self._state())}
             case methods.Reset() | methods.Upgrade() | methods.Rollback():
-                await self._census_for_a_change()
+                await self._state_for_a_change()
         group = getattr(call, "name", None)
         if group is None or (isinstance(call, methods.Logs) and group == "meshd"):
             return await super().carry_out(call, running)
         return await self._route(group, call)
 
-    async def _census(self) -> ClusterState:
+    async def _state(self) -> ClusterState:
         with suppress(EtcdAway):
-            await self._directory.refresh()
-        return self._directory.census
+            await self._membership.refresh()
+        return self._membership.state
 
-    async def _census_for_a_change(self) -> ClusterState:
-        directory = self._directory
+    async def _state_for_a_change(self) -> ClusterState:
+        membership = self._membership
         with trio.move_on_after(_JOINING_S):
-            while directory.trouble:  # it may just have started, or etcd just have come back
+            while membership.trouble:  # it may just have started, or etcd just have come back
                 await trio.sleep(_RETRY_S)
         try:
-            if not (census := await directory.refresh()).has(directory.me.holder):
-                raise EtcdAway(directory.trouble or "this host's lease has run out")
+            if not (state := await membership.refresh()).has(membership.me.holder):
+                raise EtcdAway(membership.trouble or "this host's lease has run out")
         except EtcdAway as error:
             raise Error(f"nothing can be changed just now: {error}") from None
-        return census
+        return state
 
     # What concerns the whole cluster.
 
-    def _hosts(self, census: ClusterState) -> list[Result]:
-        busy, own = census.members_by_host(), self._directory.me.build
+    def _hosts(self, state: ClusterState) -> list[Result]:
+        busy, me = state.members_by_host, self._membership.me
         return [
             {
                 "name": name,
                 "address": host.address,
                 "members": busy[name],
                 "numpy": host.build.numpy,
-                "differs": host.build.differences(own),
+                "differs": host.differences(me),
             }
-            for name, host in sorted(census.hosts.items())
+            for name, host in sorted(state.hosts.items())
         ]
 
-    async def _statuses(self, census: ClusterState) -> list[Result]:
+    async def _statuses(self, state: ClusterState) -> list[Result]:
         found: dict[str, Result] = {}
 
         async def ask(record: GroupRecord) -> None:
@@ -114,142 +120,137 @@ class ClusterDispatcher(Dispatcher):
                         del found[record.name]
 
         async with trio.open_nursery() as nursery:
-            for record in census.groups.values():
+            for record in state.groups.values():
                 nursery.start_soon(ask, record)
         return [found[name] for name in sorted(found)]
 
     async def _load(self, call: methods.Load, running: bool) -> Result:
-        cluster, me = self._cluster, self._directory.me
         spec.check(request := load_request_of(call))
-        source = catalog.find(request.program, request.cwd, cluster.programs)
-        manifest = read_manifest(source)
-        name = request.name or manifest.name
-        async with cluster.founding:
-            census = await self._census_for_a_change()
-            if len(census.groups) >= MAX_GROUPS:
-                raise Error(f"the cluster holds {MAX_GROUPS} groups; unload one", Code.BUSY)
-            others = [host for host in census.fit_for(me.build) if host != cluster.name]
-            record = GroupRecord(
-                name=name, id=cluster.new_id(), term=1, leader=me.holder,
-                deputy=census.hosts[others[0]].holder if others else None,
-                placement=place([None] * request.size, cluster.name, others), build=me.build,
-                version=VERSION,
-            )  # fmt: skip
-            if name in census.groups or not await self._directory.change(census, name, record):
-                raise name_taken(name)
-            lead = await cluster.start_lead(record, loading=True)
+        manifest = read_manifest(catalog.find(request.program, request.cwd, self.daemon.programs))
+        state = await self._state_for_a_change()
+        if len(state.groups) >= MAX_GROUPS:
+            raise Error(f"the cluster holds {MAX_GROUPS} groups; unload one", Code.BUSY)
+        record = self._first_record(state, request.name or manifest.name, request.size)
+        leader = await self._groups.found(record)
         warnings = [
             f"host {host['name']} gets no rank, since its bits could differ: "
             + "; ".join(host["differs"])
-            for host in self._hosts(census)
+            for host in self._hosts(state)
             if host["differs"]
         ]
         try:
             for warning in warnings:
-                self.log.log(name, warning)
-            await cluster.readings.fetch(manifest.reads)
-            await lead.opened.wait()
-            with lead.serving() as dispatcher:
+                self.log.log(record.name, warning)
+            await self._groups.readings.fetch(manifest.reads)
+            await leader.opened.wait()
+            with leader.serving() as dispatcher:
                 status = await dispatcher.carry_out(call, running)
-        except Error:
-            lead.loaded()
+        except Exception:
+            leader.check_for_group()
             with trio.move_on_after(LEASE_S):  # so that the name is free when the client hears
-                await lead.ended.wait()
+                await leader.ended.wait()
             raise
-        finally:
-            lead.loaded()
-        return _with_record(status, lead.record) | ({"warnings": warnings} if warnings else {})
+        return _with_record(status, leader.record) | ({"warnings": warnings} if warnings else {})
+
+    def _first_record(self, state: ClusterState, name: str, size: int) -> GroupRecord:
+        me = self._membership.me
+        others = [host for host in state.fit_for(me.build) if host != self._host.name]
+        return GroupRecord(
+            name=name,
+            id=self._host.new_id(),
+            term=1,
+            leader=me.holder,
+            deputy=state.hosts[others[0]].holder if others else None,
+            placement=place_ranks([None] * size, self._host.name, others),
+            build=me.build,
+            version=VERSION,
+        )
 
     async def _unload(self, name: str) -> Result:
         while True:
-            census = await self._census_for_a_change()
-            lead = self._cluster.leads.get(_record(census, name).id)
-            if await self._directory.change(census, name, None):
+            state = await self._state_for_a_change()
+            _record(state, name)
+            leader = self._groups.leader_of(name)
+            if await self._membership.change(state, name, None):
                 break
-        if lead:
-            await lead.ended.wait()
+        if leader:
+            await leader.ended.wait()
         return {"name": name}
 
     # What concerns one group.
 
     async def _route(self, name: str, call: methods.Params) -> Result:
-        directory, waiting_since_s = self._directory, math.inf
-        await directory.refresh_if_in_doubt()
+        membership, waiting_since_s = self._membership, math.inf
+        await membership.refresh_if_in_doubt()
         while True:
-            census = directory.census if name in directory.census.groups else await self._census()
-            record, asked_s = _record(census, name), trio.current_time()
+            state = membership.state if name in membership.state.groups else await self._state()
+            record, asked_s = _record(state, name), trio.current_time()
             try:
-                if record.leader.name == self._cluster.name:
+                if record.leader.name == self._host.name:
                     return await self._perform_here(name, call)
                 return await self._forward(record, call)
             except (Deposed, Unreachable) as error:
                 if not isinstance(error, (Deposed, NotSent)) and not isinstance(call, _REPEATABLE):
-                    _record(await self._census(), name)
+                    _record(await self._state(), name)
                     raise Error(f"{error}, so the call may or may not have taken effect") from None
                 now_s = trio.current_time()
                 waiting_since_s = (
                     now_s if now_s - asked_s > FAILOVER_S else min(waiting_since_s, now_s)
                 )
                 if now_s > waiting_since_s + FAILOVER_S:
-                    raise Error(_leaderless(record, directory.trouble)) from None
-            await directory.changed(_RETRY_S)
+                    raise Error(_leaderless(record, membership.trouble)) from None
+            await membership.changed(_RETRY_S)
 
     async def _forward(self, record: GroupRecord, call: methods.Params) -> Result:
         """Folders are the client's host's, so a program travels there, and an export back."""
-        cluster, program = self._cluster, None
+        offload, program = self._disk.offload, None
         if isinstance(call, methods.Upgrade) and call.program:
-            source = catalog.find(call.program, Path(call.cwd or "."), cluster.programs)
-            program = await cluster.machine.offload(partial(files.pack_program, source))
+            source = catalog.find(call.program, Path(call.cwd or "."), self.daemon.programs)
+            program = await offload(partial(files.pack_program, source))
             call = methods.Upgrade(call.name, str(source))
         elif isinstance(call, methods.Export):
             call = methods.Export(call.name, str(Path(call.cwd or ".", call.dir).absolute()))
-            make_folder(Path(call.dir))
+            await offload(partial(make_output_folder, Path(call.dir)))
         method, params = type(call).__name__.lower(), msgspec.structs.asdict(call)
-        ask = messages.Ask(record.name, method, params, program)
-        result: Result = await cluster.peers.call(record.leader.name, ask)
+        forwarded = ForwardedCall(record.name, method, params, program)
+        result: Result = await self._host.peers.call(record.leader.name, forwarded)
         if isinstance(call, methods.Export):
-            arrived = result.pop("files")
-            await cluster.machine.offload(
-                partial(files.unpack, Path(call.dir), arrived, cluster.machine)
-            )
+            await offload(partial(files.unpack, Path(call.dir), result.pop("files"), self._disk))
         return result
 
-    async def answer(self, ask: messages.Ask) -> Result:
-        """A call that another host has forwarded."""
-        await self._directory.refresh_if_in_doubt()
-        call, machine = parse(ask.method, [ask.params]), self._cluster.machine
+    async def answer(self, forwarded: ForwardedCall) -> Result:
+        await self._membership.refresh_if_in_doubt()
+        name, call = forwarded.group, parse(forwarded.method, [forwarded.params])
         if isinstance(call, methods.Export):
             with tempfile.TemporaryDirectory() as folder:
-                await self._perform_here(ask.group, methods.Export(call.name, folder))
-                packed = await machine.offload(partial(files.pack_export, Path(folder)))
+                await self._perform_here(name, methods.Export(call.name, folder))
+                packed = await self._disk.offload(partial(files.pack_export, Path(folder)))
             return {"dir": call.dir, "files": packed}
-        if isinstance(call, methods.Upgrade) and ask.program is not None:
-            lead = await self._lead(ask.group)
-            with tempfile.TemporaryDirectory() as copy, lead.serving() as dispatcher:
-                await machine.offload(partial(files.unpack, Path(copy), ask.program, machine))
-                status = upgraded(
-                    *await dispatcher.daemon.upgrade(call.name, copy, Path(), call.program)
-                )
-            return self.log_outcome(call, _with_record(status, lead.record))
-        return self.log_outcome(call, await self._perform_here(ask.group, call))
+        if isinstance(call, methods.Upgrade) and forwarded.program is not None:
+            leader = await self._leader(name)
+            with tempfile.TemporaryDirectory() as copy, leader.serving() as dispatcher:
+                unpack = partial(files.unpack, Path(copy), forwarded.program, self._disk)
+                await self._disk.offload(unpack)
+                outcome = await dispatcher.daemon.upgrade(call.name, copy, Path(), call.program)
+            return self.log_outcome(call, _with_record(upgraded(*outcome), leader.record))
+        result = self.log_outcome(call, await self._perform_here(name, call))
+        return {key: b"".join(it) if isinstance(it, deque) else it for key, it in result.items()}
 
-    async def _lead(self, name: str) -> Lead:
-        if self._cluster.parting or not (lead := self._cluster.lead_of(name)):
-            raise Deposed(f"host {self._cluster.name} does not lead {name}")
-        await lead.opened.wait()
-        return lead
+    async def _leader(self, name: str) -> Leader:
+        if self._groups.draining or not (leader := self._groups.leader_of(name)):
+            raise Deposed(f"host {self._host.name} does not lead {name}")
+        await leader.opened.wait()
+        return leader
 
     async def _perform_here(self, name: str, call: methods.Params) -> Result:
-        lead = await self._lead(name)
-        with lead.serving() as dispatcher:
-            if isinstance(call, methods.Task | methods.Req | methods.Input | methods.Advance):
-                await self._cluster.readings.fetch(lead.reads)
-                if self._directory.in_doubt:  # a deputy that has taken over will say so
-                    await dispatcher.daemon.roster.persist()
+        leader = await self._leader(name)
+        with leader.serving() as dispatcher:
+            if isinstance(call, _CHANGING):
+                await leader.fetch_readings()
+                if self._membership.in_doubt:  # a deputy that has taken over will say so
+                    await dispatcher.daemon.driver(name).ask(events.Confirm)
             result = await dispatcher.carry_out(call, True)
-            if isinstance(call, methods.Get):  # what a client has seen, no takeover may undo
-                await dispatcher.daemon.roster.persist()
-        return _with_record(result, lead.record) if "recoveries" in result else result
+        return _with_record(result, leader.record) if "recoveries" in result else result
 
 
 def _with_record(status: Result, record: GroupRecord) -> Result:
@@ -260,10 +261,10 @@ def _with_record(status: Result, record: GroupRecord) -> Result:
     }
 
 
-def _record(census: ClusterState, name: str) -> GroupRecord:
-    if name not in census.groups:
-        raise no_such_group(name, census.groups)
-    return census.groups[name]
+def _record(state: ClusterState, name: str) -> GroupRecord:
+    if name not in state.groups:
+        raise no_such_group(name, state.groups)
+    return state.groups[name]
 
 
 def _leaderless(record: GroupRecord, trouble: str | None = None) -> str:

@@ -1,11 +1,13 @@
 """Folders as messages."""
 
 import os
+import threading
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from meshd.cluster import messages
-from meshd.daemon.machine import Machine
+from meshd import limits
+from meshd.cluster.calls import Files
+from meshd.daemon.storage.disk import Disk
 from meshd.errors import Error, InputError
 from meshd.program import image
 from meshd.text import name_bytes
@@ -14,7 +16,7 @@ ARRIVING = ".arriving"
 MAX_BYTES = 1 << 30
 
 
-def pack(folder: Path, paths: Iterable[Path], limit_bytes: int = MAX_BYTES) -> messages.Files:
+def pack(folder: Path, paths: Iterable[Path], limit_bytes: int = MAX_BYTES) -> Files:
     try:
         paths = list(paths)
         if sum(path.stat().st_size for path in paths) > limit_bytes:
@@ -32,23 +34,25 @@ def _is_utf8(name: str) -> bool:
     return name.encode(errors="replace").decode() == name
 
 
-def pack_export(folder: Path) -> messages.Files:
+def pack_export(folder: Path) -> Files:
     found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return pack(folder, filter(Path.is_file, found))
 
 
-def pack_program(folder: Path) -> messages.Files:
+def pack_program(folder: Path) -> Files:
     return pack(folder, image.files_in(folder), image.MAX_IMAGE_BYTES)
 
 
-def unpack(folder: Path, files: messages.Files, machine: Machine) -> None:
+def unpack(folder: Path, files: Files, disk: Disk) -> None:
     """In their order, and each whole or not at all."""
     try:
         for name, data in files.items():
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 raise Error(f"another host sent a file outside its folder: {name[:200]!r}")
-            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with machine.replacing(path, path.with_name(ARRIVING)) as file:
+            disk.make_folder((path := folder / name).parent)
+            # Several hosts' exports may land in one folder at once.
+            partial = path.with_name(f".{threading.get_ident()}{ARRIVING}")
+            with disk.replacing(path, partial) as file:
                 file.write(data)
     except OSError as error:
-        raise Error(f"cannot write to {folder}: {error.strerror}") from None
+        raise Error(f"cannot write to {folder}: {limits.explain(error)}") from None

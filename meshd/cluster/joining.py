@@ -4,22 +4,23 @@ import ipaddress
 import os
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from meshd.cluster import certs
-from meshd.cluster.cluster import Site
-from meshd.cluster.etcd import Etcd
-from meshd.cluster.records import VERSION, Build, HostId, HostRecord
-from meshd.cluster.tcp import TcpNetwork
+from meshd import limits
+from meshd.cluster.host import Site
+from meshd.cluster.membership.etcd import Etcd
+from meshd.cluster.network import certs
+from meshd.cluster.network.tcp import TcpNetwork
 from meshd.control import tcp
-from meshd.daemon import disk
+from meshd.core.cluster.state import PROTOCOL, VERSION, Build, HostId, HostRecord
 from meshd.daemon.machine import Machine
+from meshd.daemon.storage.disk import PARTIAL, ClaimedFolder, Disk, Folder
 from meshd.errors import Error, InputError
-from meshd.program.image import open_scratch
 from meshd.program.manifest import check_name
+from meshd.program.scratch import Scratch
 
 PASSWORD = "MESHD_ETCD_PASSWORD"
 
@@ -37,11 +38,32 @@ class Flags:
     etcd_user: str | None = None
 
 
-class _Transient(Machine):
+class _TransientDisk(Disk):
     """Its files end with the daemon, so they need not reach the disk."""
 
     def sync(self, path: Path) -> None:
         pass
+
+
+class _ClusterFolder:
+    """`FILE.cluster`. Its `id` tells this host's files from those of another with its name."""
+
+    def __init__(self, path: Path, new_id: str) -> None:
+        self.path = path
+        complaint = f"another meshd is using {path}; stop it, or choose another --state"
+        self._claimed = ClaimedFolder(path, Disk(), complaint)
+        self.id = (path / "id").read_text() if (path / "id").exists() else new_id
+        self.mend()
+
+    def mend(self) -> bool:
+        was_deleted = self._claimed.mend()
+        if not (self.path / "id").exists():
+            with Disk().replacing(self.path / "id", self.path / PARTIAL) as file:
+                file.write(self.id.encode())
+        return was_deleted
+
+    def close(self) -> None:
+        self._claimed.close()
 
 
 @asynccontextmanager
@@ -59,26 +81,22 @@ async def open_site(flags: Flags, state: Path | None) -> AsyncIterator[Site]:
             raise InputError(f"other hosts cannot dial {address}; add --advertise HOST:PORT")
 
         boot = os.urandom(8).hex()
+        folder: Folder
         if state:
-            folder = state.absolute().with_name(f"{state.name}.cluster")
-            disk_id = _claim(folder, boot, stack)
+            folder = kept = stack.enter_context(closing(_claim(state, boot)))
+            disk, disk_id = Disk(), kept.id
         else:
-            folder, disk_id = stack.enter_context(open_scratch()), boot
-        me = HostRecord(HostId(flags.host, disk_id), address, this_build(), VERSION)
-        network = TcpNetwork(listener, server, client)
-        yield Site(me, boot, folder, store, network, Machine() if state else _Transient())
+            folder, disk, disk_id = stack.enter_context(Scratch()), _TransientDisk(), boot
+        me = HostRecord(HostId(flags.host, disk_id), address, this_build(), VERSION, PROTOCOL)
+        yield Site(me, boot, folder, store, TcpNetwork(listener, server, client), Machine(disk))
 
 
-def _claim(folder: Path, boot: str, stack: AsyncExitStack) -> str:
+def _claim(state: Path, boot: str) -> _ClusterFolder:
+    path = state.absolute().with_name(f"{state.name}.cluster")
     try:
-        complaint = f"another meshd is using {folder}; stop it, or choose another --state"
-        stack.callback(os.close, disk.claim_folder(folder, complaint))
-        if not (folder / "id").exists():
-            with disk.replacing(folder / "id", folder / disk.PARTIAL, disk.sync) as file:
-                file.write(boot.encode())
-        return (folder / "id").read_text()
+        return _ClusterFolder(path, boot)
     except OSError as error:
-        raise Error(f"cannot keep state in {folder}: {error.strerror}") from None
+        raise Error(f"cannot keep state in {path}: {limits.explain(error)}") from None
 
 
 def _etcd(flags: Flags) -> Etcd:

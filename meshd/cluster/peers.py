@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import msgpack
 
-from meshd.cluster import messages
-from meshd.cluster.directory import Membership
-from meshd.cluster.network import Connection, Network, Unreachable
+from meshd.cluster import calls
+from meshd.cluster.membership.membership import Membership
+from meshd.cluster.network.interface import Connection, Network, Unreachable
 from meshd.errors import Code, Error, error_for
 
 _KEPT_CONNECTIONS = 4  # to each host
@@ -23,20 +23,20 @@ class Deposed(Error):
 
 
 class Peers:
-    def __init__(self, network: Network, directory: Membership) -> None:
+    def __init__(self, network: Network, membership: Membership) -> None:
         self._network = network
-        self._directory = directory
+        self._membership = membership
         self._kept: dict[object, list[Connection]] = defaultdict(list)
 
     async def dial(self, name: str) -> Connection:
-        with self._directory.relying_on(name) as host:
+        with self._membership.relying_on(name) as host:
             return await self._network.dial(host.address)
 
-    async def call(self, name: str, message: messages.Call) -> Any:
+    async def call(self, name: str, message: calls.PeerCall) -> Any:
         """It lasts as long as the host takes, or stays in the cluster."""
         connection = None
         try:
-            with self._directory.relying_on(name) as host:
+            with self._membership.relying_on(name) as host:
                 kept = self._kept[host]
                 while kept and not kept[-1].idle:
                     kept.pop().close()
@@ -59,12 +59,12 @@ class Peers:
                 connection.close()
 
 
-async def exchange(connection: Connection, message: messages.Opening) -> messages.Answer:
+async def exchange(connection: Connection, message: calls.Opening) -> calls.Answer:
     await connection.send(msgpack.encode(message))
-    return msgpack.decode(await connection.receive(), type=messages.Answer)
+    return msgpack.decode(await connection.receive(), type=calls.Answer)
 
 
-def result_of(answer: messages.Answer) -> Any:
+def result_of(answer: calls.Answer) -> Any:
     if answer.deposed:
         raise Deposed("the group has another leader now")
     if answer.error:
@@ -72,5 +72,5 @@ def result_of(answer: messages.Answer) -> Any:
     return answer.result
 
 
-def answer_for(error: Error) -> messages.Answer:
-    return messages.Answer(error=(error.code, str(error)), deposed=isinstance(error, Deposed))
+def answer_for(error: Error) -> calls.Answer:
+    return calls.Answer(error=(error.code, str(error)), deposed=isinstance(error, Deposed))

@@ -3,6 +3,7 @@
 import select
 import socket
 import types
+from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import suppress
 from typing import Any
@@ -33,7 +34,7 @@ class Turnstile:
                 pass  # entering takes one trip
 
 
-class Connection:
+class ClientConnection:
     def __init__(
         self,
         dispatcher: Dispatcher,
@@ -69,7 +70,7 @@ class Connection:
                 if await _had_to_wait(answering, lambda: nursery.start_soon(self._read, nursery)):
                     return
         except InputError as error:
-            await self._send(wire.reply(None, error))
+            await self._send(wire.reply_in_parts(None, error))
         else:
             while self._in_flight and not self._hung_up():  # it may have closed only its half
                 await self._await_change()
@@ -126,7 +127,7 @@ class Connection:
             except Error as error:
                 outcome = error
             if call_id is not _NO_REPLY:
-                await self._send(wire.reply(call_id, outcome))
+                await self._send(wire.reply_in_parts(call_id, outcome))
         finally:
             self._in_flight -= 1
             self._changed.set()
@@ -140,26 +141,31 @@ class Connection:
                 self._waits.remove(scope)
         return Error("the wait was given up, because the connection is closing")
 
-    async def _send(self, data: bytes) -> None:
-        rest = memoryview(data)
-        self._unsent_bytes += len(data)
+    async def _send(self, parts: deque[bytes]) -> None:
+        self._unsent_bytes += (size_bytes := sum(map(len, parts)))
         try:
             try:
                 self._sending.acquire_nowait()
             except trio.WouldBlock:
                 await self._sending.acquire()
             try:
-                while rest:
-                    try:
-                        rest = rest[self._sock.send(rest, socket.MSG_NOSIGNAL) :]
-                    except BlockingIOError:
-                        await trio.lowlevel.wait_writable(self._sock)
-            except OSError:
-                pass  # the client has gone, as the reader will find
+                while parts:
+                    await self._send_part(memoryview(parts.popleft()))
+                    if parts:
+                        await trio.lowlevel.checkpoint()
             finally:
                 self._sending.release()
         finally:
-            self._unsent_bytes -= len(data)
+            self._unsent_bytes -= size_bytes
+
+    async def _send_part(self, rest: memoryview) -> None:
+        while rest:
+            try:
+                rest = rest[self._sock.send(rest, socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                await trio.lowlevel.wait_writable(self._sock)
+            except OSError:
+                return  # the client has gone, as the reader will find
 
 
 @types.coroutine

@@ -1,6 +1,5 @@
 """From a method's name and parameters to the daemon, and back to plain values, for every port."""
 
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +7,10 @@ import msgspec
 
 from meshd.control import methods
 from meshd.core.status import GroupStatus
+from meshd.daemon.entry import GroupEntry
 from meshd.daemon.log import Log
-from meshd.daemon.roster import Seat
 from meshd.daemon.service import Daemon
-from meshd.errors import Code, Error, InputError
+from meshd.errors import Code, Error, InputError, InternalError
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.program import catalog
 from meshd.program.manifest import MAX_BODY_BYTES
@@ -44,7 +43,7 @@ def parse(method: object, params: object) -> methods.Params:
 
 
 def _plain(value: object) -> Any:
-    return msgspec.to_builtins(value, builtin_types=(bytes, bytearray))
+    return msgspec.to_builtins(value, builtin_types=(bytes,))
 
 
 class Dispatcher:
@@ -52,9 +51,9 @@ class Dispatcher:
         self.daemon = daemon
         self.log = log
 
-    def seats(self) -> list[Seat]:
+    def entries(self) -> list[GroupEntry]:
         """The groups that this daemon runs."""
-        return list(self.daemon.roster.seats.values())
+        return list(self.daemon.registry.entries.values())
 
     async def perform(self, call: methods.Params, *, running: bool = True) -> dict[str, Any]:
         """Raises nothing but `Error`. `running` says whether a load also starts the group."""
@@ -66,8 +65,8 @@ class Dispatcher:
             raise self.report_bug(error) from None
 
     def report_bug(self, error: Exception, whose: str = "the daemon") -> Error:
-        self.log.log("meshd", f"internal error:\n{traceback.format_exc()}")
-        return Error(f"internal error: {error!r}; {whose}'s log has the traceback")
+        self.log.internal_error("meshd")
+        return InternalError(f"internal error: {error!r}; {whose}'s log has the traceback")
 
     def log_outcome(self, call: methods.Params, result: dict[str, Any]) -> dict[str, Any]:
         if isinstance(call, _LOGGED):
@@ -90,7 +89,7 @@ class Dispatcher:
             case methods.Status(None):
                 return {"groups": _plain(daemon.statuses())}
             case methods.Get(name, array, rank):
-                return dict(_plain(await daemon.get(name, array, rank)))
+                return vars(await daemon.get(name, array, rank))
             case methods.Peek(name, offset, length, rank):
                 return {"data": await daemon.peek(name, offset, length, rank)}
             case methods.Export(name, folder, cwd):
@@ -101,7 +100,7 @@ class Dispatcher:
             case methods.Rollback(name):
                 return upgraded(*await daemon.rollback(name))
             case methods.Unload(name):
-                await daemon.roster.unload(name)
+                await daemon.registry.unload(name)
                 return {"name": name}
             case methods.Hosts():
                 return {"hosts": []}
@@ -126,7 +125,7 @@ class Dispatcher:
             case methods.Advance(name, count):
                 return await daemon.advance(name, count)
             case methods.Start(name) | methods.Stop(name):
-                return await daemon.switch(name, running=isinstance(call, methods.Start))
+                return await daemon.set_running(name, running=isinstance(call, methods.Start))
             case methods.Reset(name):
                 return await daemon.reset(name)
         raise InputError(f"{type(call).__name__.lower()} works only on the control socket")

@@ -4,7 +4,8 @@ import logging
 import socket
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgspec
 import trio
@@ -21,23 +22,43 @@ from prometheus_client.registry import Collector
 
 from meshd.control.dispatch import Dispatcher
 from meshd.core.status import State
+from meshd.daemon.entry import GroupEntry
 from meshd.daemon.latency import BOUNDS_S
 
 _RESTART_S = 0.1
 _TEXT = b"text/plain; charset=utf-8"
 
 
+class _Shown(NamedTuple):
+    began_s: float  # tells one of the group's drivers from the next
+    offset: float
+    value: float
+
+
 class _Groups(Collector):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
+        self._shown: WeakKeyDictionary[GroupEntry, dict[object, _Shown]] = WeakKeyDictionary()
+
+    def _never_falling(self, entry: GroupEntry, series: object, count: float) -> float:
+        """Prometheus takes a fall for a restart, and counts everything again. So a counter waits
+        while a recovery repeats steps, and after a reset or an upgrade it goes on from there."""
+        all_shown, began_s = self._shown.setdefault(entry, {}), entry.driver.opened_s
+        shown = all_shown.get(series, _Shown(began_s, 0, 0))
+        offset = shown.offset if shown.began_s == began_s else max(0, shown.value - count)
+        all_shown[series] = _Shown(began_s, offset, max(shown.value, offset + count))
+        return all_shown[series].value
 
     def collect(self) -> Iterator[Metric]:
-        groups = [seat.driver.status() for seat in self._dispatcher.seats()]
+        entries = {entry.driver.spec.name: entry for entry in self._dispatcher.entries()}
+        groups = [entry.driver.status() for entry in entries.values()]
         members = [((g.name, str(m.rank)), g, m) for g in groups for m in g.members]
 
         def family(kind: Any, name: str, meaning: str, labels: str, rows: Any) -> Metric:
             metric: Metric = kind(f"meshd_{name}", meaning, labels=labels.split())
             for values, number in rows:
+                if kind is CounterMetricFamily:
+                    number = self._never_falling(entries[values[0]], (name, *values), number)
                 kind.add_metric(metric, values, number)
             return metric
 
@@ -73,12 +94,11 @@ class _Groups(Collector):
         latency = HistogramMetricFamily(
             "meshd_task_latency_seconds", "From a client's task to its result.", labels=["group"]
         )
-        for seat in self._dispatcher.seats():
-            name = seat.driver.group.spec.name
+        for name, entry in entries.items():
             buckets = zip(
-                [*map(str, BOUNDS_S), "+Inf"], accumulate(seat.latencies.counts), strict=True
+                [*map(str, BOUNDS_S), "+Inf"], accumulate(entry.latencies.counts), strict=True
             )
-            latency.add_metric([name], list(buckets), seat.latencies.total_s)
+            latency.add_metric([name], list(buckets), entry.latencies.total_s)
         yield latency
 
 
@@ -97,7 +117,7 @@ async def serve(dispatcher: Dispatcher, listener: socket.socket) -> None:
                 200,
                 b"application/json",
                 msgspec.json.encode(
-                    {"groups": [seat.driver.status() for seat in dispatcher.seats()]}
+                    {"groups": [entry.driver.status() for entry in dispatcher.entries()]}
                 ),
             )
         if path == "/metrics":

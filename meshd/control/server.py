@@ -14,9 +14,9 @@ import trio
 
 from meshd.control import wire
 from meshd.control.address import short_address
-from meshd.control.connection import Connection, Turnstile
+from meshd.control.connection import ClientConnection, Turnstile
 from meshd.control.dispatch import Dispatcher
-from meshd.daemon import disk
+from meshd.daemon.storage import disk
 from meshd.errors import Code, Error, InputError
 
 MAX_CONNECTIONS = 1024
@@ -61,7 +61,7 @@ def _clear_leftover(path: Path, address: str) -> None:
     raise Error(f"something is already serving {path}; give another --socket", Code.BUSY)
 
 
-class Server:
+class ControlServer:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
         self.ending = trio.Event()
@@ -90,7 +90,7 @@ class Server:
             elif self._turnstile.connections > MAX_CONNECTIONS:
                 _say_at_once(sock, None, Error(f"over {MAX_CONNECTIONS} connections", Code.BUSY))
             else:
-                await Connection(
+                await ClientConnection(
                     self.dispatcher, sock, self._turnstile, partial(self._shut_down, sock)
                 ).run()
         except Exception:

@@ -1,6 +1,8 @@
 """MessagePack-RPC frames. No I/O: bytes in, frames out."""
 
 import os
+import struct
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,8 @@ MAX_REPLY_BYTES = 2**31 - 1
 CHUNK_BYTES = 64 << 10
 
 _PACKING_BYTES = 512  # buffers grow from here; msgpack's own would start at up to 1 MiB
+_EMPTY_BIN = msgpack.packb(b"")
+_BIN_32 = struct.Struct(">BI")
 _TOO_LARGE = f"a request may have at most {MAX_REQUEST_BYTES:,} bytes"
 
 
@@ -63,6 +67,17 @@ def reply(call_id: object, outcome: object) -> bytes:
         frame = [REPLY, call_id, None, outcome]
     packed: bytes = msgpack.packb(frame, unicode_errors="replace", buf_size=_PACKING_BYTES)
     return packed
+
+
+def reply_in_parts(call_id: object, outcome: object) -> deque[bytes]:
+    """A result's last value may be a deque of chunks. They are sent as one, and not copied."""
+    if isinstance(outcome, dict) and outcome:
+        key, chunks = next(reversed(outcome.items()))
+        if isinstance(chunks, deque):
+            head = reply(call_id, outcome | {key: b""}).removesuffix(_EMPTY_BIN)
+            chunks.appendleft(head + _BIN_32.pack(0xC6, sum(map(len, chunks))))
+            return chunks
+    return deque([reply(call_id, outcome)])
 
 
 def request(method: str, params: dict[str, Any]) -> bytes:

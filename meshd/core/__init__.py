@@ -1,5 +1,8 @@
-"""Every decision about a group, free of I/O and clocks: events in, actions out.
+"""Every decision, free of I/O and clocks: events in, actions out.
 
-`group.Group` is the entry point. It owns the processes' lifecycle, and leaves what to publish to
-`lockstep.Lockstep` for a step program or `pool.Pool` for any other.
+group.py          one group's launches, losses and recoveries. Start here
+kinds/            what to publish, for each kind of program
+durability.py     when a reply is safe to send
+replacement.py    the steps of a reset, an upgrade or a rollback
+cluster/          who leads a group, who holds its copy, and where its ranks are
 """

@@ -1,25 +1,37 @@
-"""What the core asks for."""
+"""What a group's core asks for."""
 
 from dataclasses import dataclass
 
 from meshd.core.commits import Commit
 from meshd.core.events import Call, Place
+from meshd.core.journal import Batch
 from meshd.errors import Error
-from meshd.mailbox.tickets import NO_LIMIT, OP_EXPORT
+from meshd.mailbox.tickets import (
+    NO_LIMIT,
+    OP_COMMIT,
+    OP_EXPORT,
+    OP_INIT,
+    OP_TASK,
+    TicketKind,
+    kind_of,
+)
+
+# Workers.
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Close the old epoch's mailboxes and links, and launch every place on fresh ones."""
+    """End every worker of the old epoch. Once they are gone, start new ones on fresh memory."""
 
     epoch: int
     commit: Commit | None
     counters: tuple[dict[str, int], ...] = ()  # by rank: where they start on a fresh view
+    on_one_host: bool = False
 
 
 @dataclass(frozen=True)
 class Respawn:
-    """Launch a new worker on the mailbox that a dead one has left."""
+    """Start a new worker on the mailbox that a dead one has left."""
 
     place: Place
 
@@ -32,42 +44,93 @@ class Kill:
 
 
 @dataclass(frozen=True)
-class MakeBuffers:
-    """See that each member has `count` commit buffers as large as its view."""
+class Release:
+    """Kill every worker and close the mailboxes. The last commit stays readable."""
+
+
+@dataclass(slots=True)
+class Ticket:
+    op: int
+    arg: int = 0
+    limit: int = NO_LIMIT
+    attachment: bytes | None = None  # for whichever node takes it
+    add_view_u32: int | None = None  # add the word at this offset of the member's view to `arg`
+
+    @property
+    def kind(self) -> TicketKind:
+        return kind_of(self.op, self.limit)
+
+    @classmethod
+    def init(cls) -> "Ticket":
+        return cls(OP_INIT)
+
+    @classmethod
+    def grant(cls, limit: int) -> "Ticket":
+        return cls(OP_TASK, limit=limit)
+
+    @classmethod
+    def task(cls, op: int, arg: int, data: bytes | None) -> "Ticket":
+        return cls(op, arg, NO_LIMIT if data is None else 0, data)
+
+    @classmethod
+    def commit(cls, step: int) -> "Ticket":
+        return cls(OP_COMMIT, limit=step)
+
+    @classmethod
+    def export(cls, folder: str) -> "Ticket":
+        return cls(OP_EXPORT, limit=0, attachment=folder.encode(errors="surrogateescape"))
+
+
+@dataclass(slots=True)
+class Publish:
+    """Each of the ranks answers with a `Completed` that has this number."""
+
+    number: int
+    ticket: Ticket
+    ranks: tuple[int, ...]
+
+
+# The commit store.
+
+
+@dataclass(frozen=True)
+class ReserveCommits:
+    """Set memory aside for this many commits."""
 
     count: int
 
 
 @dataclass(frozen=True)
-class Publish:
-    """Publish the next ticket on every member."""
+class Keep:
+    """This commit replaces the last one, whose memory can be used again."""
 
-    op: int
-    arg: int = 0
-    limit: int = NO_LIMIT
-    add_view_u32: int | None = None  # add the word at this offset of the member's view to `arg`
-    buffer: int | None = None  # lend this buffer first
-    attachment: bytes | None = None  # for whichever node takes it
+    commit: Commit | None
 
-    @classmethod
-    def task(cls, op: int, arg: int, data: bytes | None) -> "Publish":
-        return cls(op, arg, NO_LIMIT if data is None else 0, attachment=data)
 
-    @classmethod
-    def export(cls, folder: str) -> "Publish":
-        return cls(OP_EXPORT, limit=0, attachment=folder.encode(errors="surrogateescape"))
+# The disk, and the second host.
 
 
 @dataclass(frozen=True)
 class Save:
-    """Write a checkpoint. `Saved` follows, and until then the commit's buffer stays as it is."""
+    """Write a checkpoint. `Saved` follows."""
 
     commit: Commit
+    alone: bool = False  # remove every older checkpoint, so that the journal can be emptied
 
 
 @dataclass(frozen=True)
-class Release:
-    """Kill every worker and close the mailboxes. The last commit stays readable."""
+class Append:
+    """Add a batch to the journal, and sync it. `Appended` follows."""
+
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """Bring the deputy's copy of the group's files up to date. `Replicated` follows."""
+
+
+# Clients.
 
 
 @dataclass(frozen=True)
@@ -88,4 +151,5 @@ class Log:
     text: str
 
 
-Action = Launch | Respawn | Kill | MakeBuffers | Publish | Save | Release | Reply | Log
+WorkerAction = Launch | Respawn | Kill | Release | Publish | ReserveCommits | Keep
+Action = WorkerAction | Save | Append | Replicate | Reply | Log

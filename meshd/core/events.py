@@ -1,11 +1,12 @@
-"""What the core is told."""
+"""What a group's core is told."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from meshd.errors import Error
-from meshd.mailbox.tickets import Status
-from meshd.worker.messages import Snapshot
+from meshd.mailbox.tickets import TicketStatus
+from meshd.worker.messages import ProgramKind
+from meshd.worker.snapshot import Snapshot
 
 Call = int  # names a waiting client; each gets exactly one `Reply`
 Place = tuple[int, int]  # a rank and a node
@@ -16,7 +17,7 @@ Place = tuple[int, int]  # a rank and a node
 
 class Milestone(Enum):
     LOADED = auto()  # init has run
-    SETTLED = auto()  # nothing is in flight, and all of it is committed
+    SETTLED = auto()  # nothing is in flight, and all of it is committed and saved
     ENDED = auto()  # done or failed
     FRESH = auto()  # the last commit holds everything acknowledged so far
 
@@ -35,15 +36,34 @@ class Forget:
 
 
 @dataclass(frozen=True)
-class Switch:
-    """Start or stop."""
+class SetRunning:
+    """A user starts or stops the group. That outlasts the daemon."""
 
     call: Call
     running: bool
 
 
 @dataclass(frozen=True)
-class Task:
+class Pause:
+    """meshd stops the group for reasons of its own, until `Resume` or the daemon's end."""
+
+    call: Call
+
+
+@dataclass(frozen=True)
+class Resume:
+    pass
+
+
+@dataclass(frozen=True)
+class Confirm:
+    """In a cluster: reply once the deputy has confirmed all that has happened so far."""
+
+    call: Call
+
+
+@dataclass(frozen=True)
+class RunTask:
     call: Call
     op: int
     arg: int
@@ -51,13 +71,13 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Advance:
+class RunSteps:
     call: Call
     steps: int
 
 
 @dataclass(frozen=True)
-class Export:
+class RunExport:
     call: Call
     folder: str
 
@@ -68,7 +88,7 @@ class Export:
 @dataclass(frozen=True)
 class Ready:
     place: Place
-    has_step: bool
+    kind: ProgramKind
     view_bytes: int
     default_steps: int | None = None
 
@@ -76,7 +96,7 @@ class Ready:
 @dataclass(frozen=True)
 class LaunchFailed:
     place: Place
-    status: Status
+    status: TicketStatus
     text: str
 
 
@@ -85,7 +105,7 @@ class Completed:
     rank: int
     ticket: int
     result: int
-    status: Status
+    status: TicketStatus
     text: str = ""
     snapshot: Snapshot | None = None
     cost_s: float = 0.0
@@ -102,7 +122,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class ProtocolViolation:
-    """It wrote something that no sound worker would."""
+    """A worker wrote something that no sound worker would."""
 
     place: Place
     text: str
@@ -113,15 +133,14 @@ class ProtocolViolation:
 
 @dataclass(frozen=True)
 class Sample:
-    """One member's gauges. `pulses` and `task_edges` are by node."""
+    """One member's gauges."""
 
     round: int
     step: int
-    pulses: tuple[int, ...]
-    task_edges: tuple[int, ...]  # rises as a task starts and as it ends, so it is odd during one
+    task_edges: tuple[int, ...]  # by node: rises as a task starts and ends, so it is odd during one
     counters: dict[str, int]
     metrics: dict[str, float]
-    round_wait_s: float = 0.0
+    round_wait_s: float = 0.0  # in this epoch
 
 
 @dataclass(frozen=True)
@@ -138,13 +157,29 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Appended:
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Replicated:
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class FilesLost:
+    """Somebody deleted the group's journal or checkpoints. Their folders have been made again."""
+
+
+@dataclass(frozen=True)
 class Abort:
     """The group cannot go on: an action could not be carried out, or it is being unloaded."""
 
     error: Error
 
 
-ClientRequest = Task | Advance | Export
-Command = Await | Forget | Switch | ClientRequest
-Report = Ready | LaunchFailed | Completed | Exited | ProtocolViolation
-Event = Command | Report | Sampled | Saved | Abort
+ClientRequest = RunTask | RunSteps | RunExport
+Command = Await | SetRunning | Pause | Confirm | ClientRequest
+WorkerEvent = Ready | LaunchFailed | Completed | Exited | ProtocolViolation
+DiskEvent = Saved | Appended | Replicated | FilesLost
+Event = Command | Forget | Resume | WorkerEvent | Sampled | DiskEvent | Abort

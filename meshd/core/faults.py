@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from meshd.core.events import Exited, Place
+from meshd.errors import Error
 from meshd.worker.messages import name_exit
 
 MAX_FAILURES_AT_A_STEP = 3
@@ -16,7 +17,7 @@ _HEALTHY_S = 10.0
 
 _SELF_INFLICTED = {
     -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL, -signal.SIGSEGV,
-    -signal.SIGSYS, -signal.SIGTRAP,
+    -signal.SIGSYS, -signal.SIGTRAP, -signal.SIGXCPU, -signal.SIGXFSZ,
 }  # fmt: skip
 
 
@@ -30,19 +31,20 @@ class Fault:
 
     @property
     def headline(self) -> str:
-        return f"rank {self.rank} {self.what}" + f" at step {self.step}" * (self.step is not None)
+        when = "" if self.step is None else f" at step {self.step}"
+        return f"rank {self.rank} {self.what}{when}"
 
     def __str__(self) -> str:
         return f"{self.headline}:\n{self.detail}" if self.detail else self.headline
 
 
-def fault_of(exited: Exited, step: int | None, verdict: str | None) -> Fault:
-    """`verdict` is our reason, if it was we who killed it."""
+def fault_of(exited: Exited, step: int | None, reason: str | None) -> Fault:
+    """`reason` is our reason, if it was we who killed it."""
     if exited.lost_host:
         return Fault(exited.place[0], step, False, f"was lost with host {exited.lost_host}")
-    own = verdict is not None or exited.status >= 0 or exited.status in _SELF_INFLICTED
+    own = reason is not None or exited.status >= 0 or exited.status in _SELF_INFLICTED
     detail = f"Its last output:\n{exited.last_output}" if exited.last_output else ""
-    return Fault(exited.place[0], step, own, verdict or name_exit(exited.status), detail)
+    return Fault(exited.place[0], step, own, reason or name_exit(exited.status), detail)
 
 
 class RetryBudget:
@@ -63,18 +65,21 @@ class RetryBudget:
         """A group with nothing left to do is not stuck, whatever its step."""
         self._losses.clear()
 
-    def reason_to_give_up(self, fault: Fault, *, new_epoch: bool) -> str | None:
-        """Several ranks may fail in one attempt; only the first, which ends the epoch, counts."""
+    def spend(self, fault: Fault, *, ends_epoch: bool) -> None:
+        """Raises once the budget is spent. Several ranks may fail in one attempt, and only the
+        first, which ends the epoch, counts against the step."""
         self._losses[fault.rank] += 1
-        self._failures[fault.step] += fault.own and new_epoch
+        if fault.own and ends_epoch:
+            self._failures[fault.step] += 1
         if self._failures[fault.step] >= MAX_FAILURES_AT_A_STEP:
-            return f"{fault}\nThat step failed {MAX_FAILURES_AT_A_STEP} times, so meshd gave up."
+            raise Error(
+                f"{fault}\nThat step failed {MAX_FAILURES_AT_A_STEP} times, so meshd gave up."
+            )
         if self._losses[fault.rank] >= MAX_LOSSES_WITHOUT_PROGRESS:
-            return (
+            raise Error(
                 f"{fault}\nIt was lost {MAX_LOSSES_WITHOUT_PROGRESS} times with no progress in "
                 "between, so meshd gave up. Is the machine short of memory?"
             )
-        return None
 
 
 class BackOff:
@@ -82,14 +87,13 @@ class BackOff:
 
     def __init__(self) -> None:
         self.due_s: dict[Place, float] = {}
-        self._last: dict[
-            Place, tuple[float, float]
-        ] = {}  # when it was respawned, and after how long
+        self._last: dict[Place, tuple[float, float]] = {}  # when it started, after what delay
 
     def schedule(self, place: Place, now_s: float) -> float:
         respawned_s, delay_s = self._last.get(place, (now_s, 0.0))
-        delay_s *= 2 * (now_s - respawned_s < _HEALTHY_S)
-        delay_s = min(max(delay_s, _FIRST_BACK_OFF_S), _MAX_BACK_OFF_S)
+        if now_s - respawned_s >= _HEALTHY_S:
+            delay_s = 0.0
+        delay_s = min(max(2 * delay_s, _FIRST_BACK_OFF_S), _MAX_BACK_OFF_S)
         self.due_s[place] = now_s + delay_s
         self._last[place] = now_s + delay_s, delay_s
         return delay_s

@@ -12,43 +12,44 @@ Its state is never stored, only derived, by the first rule that applies:
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import product
 
 from meshd.core import events
-from meshd.core.actions import Action, Kill, Launch, Log, Release, Reply, Respawn
+from meshd.core.actions import Action, Keep, Kill, Launch, Log, Release, Reply, Respawn
 from meshd.core.commits import Commit
+from meshd.core.durability import Durability
 from meshd.core.events import Call, Milestone, Place, Sample
 from meshd.core.faults import BackOff, Fault, RetryBudget, fault_of
-from meshd.core.journal import Progress
-from meshd.core.lockstep import Lockstep
-from meshd.core.origin import Origin
-from meshd.core.pool import Pool
+from meshd.core.kinds import kind_for
+from meshd.core.kinds.base import Kind, KindDependencies, UnknownKind, Verdict, still_starting
+from meshd.core.origin import Origin, Persistence
+from meshd.core.pacing import SAMPLE_S
 from meshd.core.status import GroupStatus, MemberStatus, State
-from meshd.core.watchdog import SAMPLE_S, Watchdog
-from meshd.core.work import Work
+from meshd.core.watchdog import Watchdog
 from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped
-from meshd.mailbox.tickets import OP_READINGS, Status
-from meshd.program.manifest import Policy
+from meshd.mailbox.tickets import OP_READINGS, TicketStatus
 from meshd.program.spec import Spec
 from meshd.text import name_ranks
 
 LAUNCH_DEADLINE_S = 60.0  # at least; imports and loading data are not held to a short `task_ms`
-_REJOIN_GRACE_S = 1.0
 _SLOWEST_COMMIT_BYTES_PER_S = 100e6
 
 
 class Group:
-    def __init__(self, spec: Spec, origin: Origin, *, running: bool, unattended: bool) -> None:
-        """An `unattended` group has no clients, so it cannot wait for anybody's demand."""
+    def __init__(self, spec: Spec, origin: Origin, persistence: Persistence) -> None:
         self.spec = spec
-        self.running = running
+        self.running = origin.running  # as its user wants it
         self.error: Error | None = None
-        self._steps = spec.steps
+        self._paused = origin.paused
         self._origin = origin
-        self._unattended = unattended
+        self._in_cluster = persistence.replicated
         self._actions: list[Action] = []
-        self._work: Work | None = None
+        self._durability = Durability(origin, persistence, self._actions)
+        self._dependencies = KindDependencies(
+            spec, origin, persistence, self._durability, self._actions
+        )
+        self.kind: Kind = UnknownKind(self._dependencies)
         self._waiters: dict[Call, Milestone] = {}
         self._loaded = False
 
@@ -56,15 +57,15 @@ class Group:
         self._epoch = -1
         self._launch_due = True
         self._joining = set(self._places)
-        self._veterans: set[Place] = set()  # their processes have been ready before
-        self._attached: set[Place] = set()  # they have left the previous epoch behind
-        self._condemned: dict[Place, str] = {}
+        self._condemned: dict[Place, str] = {}  # each with our reason to kill it
         self._view_bytes = 0
 
         self._watchdog = Watchdog()
         self._retries = RetryBudget()
         self._back_off = BackOff()
         self._samples: tuple[Sample, ...] = ()
+        self._waited_s = [0.0] * spec.size  # for rounds, by rank, in all epochs
+        self._waited_before_s = self._waited_s  # in those before this one
         self._restarts: Counter[int] = Counter()
         self._recoveries = 0
         self._last_fault: str | None = None
@@ -75,16 +76,22 @@ class Group:
             try:
                 self._dispatch(event, now_s)
             except Error as error:
-                if isinstance(event, events.Switch | events.ClientRequest):
+                if isinstance(event, events.Command):
                     self._actions.append(Reply(event.call, error))
                 else:
                     self._fail(error)
-        if not self.error:
-            self._decide(now_s)
-        self._answer_waiters()
+        self._decide(now_s)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
+
+    def give_up(self, error: Error) -> list[Action]:
+        """`handle` has raised, so its turn is void. The daemon answers whoever was waiting."""
+        self.error = self.error or error
+        self._waiters.clear()
+        kept = [action for action in self._actions if isinstance(action, Keep)]  # for `get`
+        self._actions.clear()
+        return [*kept, Release()]
 
     # What the daemon reads.
 
@@ -92,60 +99,54 @@ class Group:
     def state(self) -> State:
         if self.error:
             return State.FAILED
-        if not self._loaded or not self._work:
+        if not self._loaded:
             return State.STARTING
         if self._joining or self._condemned:
             return State.RECOVERING
-        if self._work.done:
+        if self.kind.done:
             return State.DONE
-        return State.STOPPED if not self.running and self._work.settled else State.RUNNING
+        return State.STOPPED if not self._going and self.kind.settled else State.RUNNING
 
     @property
-    def has_step(self) -> bool:
-        return isinstance(self._work, Lockstep)
+    def _going(self) -> bool:
+        return self.running and not self._paused
 
     @property
     def commit(self) -> Commit | None:
-        if isinstance(self._work, Lockstep):
-            return self._work.ledger.last
-        return None if self._loaded else self._origin.commit
+        return self.kind.commit
 
     @property
-    def progress(self) -> Progress:
-        return self._work.progress() if isinstance(self._work, Lockstep) else self._origin.progress
+    def tasks_done(self) -> float:
+        return self.kind.tasks_done(self._samples)
 
     @property
     def wake_at_s(self) -> float:
         """Infinite for a group at rest: nothing polls."""
         if self.error:
             return math.inf
-        times = [self._work.wake_at_s if self._work else math.inf, *self._back_off.due_s.values()]
-        if self._joining or (self._work and self._work.tickets.open):
+        times = [self.kind.wake_at_s, *self._back_off.due_s.values()]
+        if self._joining or self.kind.tickets.open:
             times.append((self._watchdog.sampled_s or 0.0) + SAMPLE_S)
-        return min(times)
-
-    @property
-    def policy(self) -> Policy | None:
-        return self._work.policy if self._work else self.spec.manifest.policy
+        return min(times, default=math.inf)
 
     def status(
-        self, pids: Mapping[int, int], fields: dict[str, float], hosts: Sequence[str] = ()
+        self, pids: Mapping[int, int], fields: dict[str, float], hosts: Mapping[int, str]
     ) -> GroupStatus:
-        commit, samples, work = self.commit, self._samples, self._work
-        published, missed = work.beats if work else (0, 0)
+        commit, samples = self.commit, self._samples
+        published, missed = self.kind.beats
         late = [] if self.error else self._watchdog.late
         return GroupStatus(
             name=self.spec.name,
             program=self.spec.manifest.name,
             state=self.state,
             step=min((sample.step for sample in samples), default=commit.step if commit else 0),
-            steps=self._steps,
+            steps=self.kind.steps,
             committed_step=commit.step if commit else None,
             link=self.spec.link,
             recoveries=self._recoveries,
             error=str(self.error) if self.error else None,
             last_fault=self._last_fault,
-            checkpoint_error=work.ledger.save_error if isinstance(work, Lockstep) else None,
+            checkpoint_error=self.kind.checkpoint_error,
             waiting_for=late,
             waited_s=round(self._watchdog.waited_s, 1) if late else 0.0,
             published=published,
@@ -155,13 +156,13 @@ class Group:
             members=[
                 MemberStatus(
                     rank=rank,
-                    host=hosts[rank] if hosts else None,
+                    host=hosts.get(rank),
                     pid=pids.get(rank),
                     restarts=self._restarts[rank],
                     digest=commit.digest(rank, local=False) if commit else None,
                     local_digest=commit.digest(rank, local=True) if commit else None,
                     counters=samples[rank].counters if samples else {},
-                    round_wait_s=round(samples[rank].round_wait_s, 6) if samples else 0.0,
+                    round_wait_s=round(self._waited_s[rank], 6),
                 )
                 for rank in range(self.spec.size)
             ],
@@ -170,90 +171,119 @@ class Group:
     # Events.
 
     def _dispatch(self, event: events.Event, now_s: float) -> None:
+        if isinstance(event, events.WorkerEvent | events.Sampled):
+            if not self.error:
+                self._hear_workers(event, now_s)
+        elif isinstance(event, events.DiskEvent):
+            self._hear_disk(event, now_s)
+        elif isinstance(event, events.Abort):
+            if not self.error:
+                raise event.error
+        else:
+            self._hear_client(event)
+
+    def _hear_client(self, event: events.Command | events.Forget | events.Resume) -> None:
         match event:
-            case events.Await(call, Milestone.FRESH) if (
-                isinstance(self._work, Lockstep) and not self.error
-            ):
-                self._work.await_fresh(call)
+            case events.RunTask() | events.RunSteps() | events.RunExport():
+                self._check_usable(needs_running=not _is_passive(event))
+                self.kind.submit(event)
+            case events.Await(call, Milestone.FRESH) if self._loaded and not self.error:
+                self.kind.await_fresh(call)
             case events.Await(call, milestone):
                 self._waiters[call] = milestone
             case events.Forget(call):
                 self._waiters.pop(call, None)
-            case events.Switch():
-                self._switch(event)
-            case events.Task() | events.Advance() | events.Export():
-                passive = isinstance(event, events.Export) or (
-                    isinstance(event, events.Task) and event.op == OP_READINGS and bool(event.data)
-                )
-                self._usable(needs_running=not passive).submit(event)
-            case events.Saved() if isinstance(self._work, Lockstep):
-                self._work.saved(event, now_s)
-            case _ if self.error:
-                pass
-            case events.Abort(error):
-                raise error
+            case events.SetRunning(call, running):
+                self._check_usable(needs_running=False)
+                self.running = self._durability.running = running
+                if running:
+                    self._acknowledge(call)
+                else:
+                    self._stop(call)
+            case events.Pause(call):
+                self._check_usable(needs_running=False)
+                self._paused = True
+                self._stop(call)
+            case events.Resume():
+                self._paused = False
+            case events.Confirm(call):
+                self._durability.confirm(Reply(call), self.kind.furthest_step, self._deed())
+
+    def _hear_disk(self, event: events.DiskEvent, now_s: float) -> None:
+        match event:
+            case events.Appended():
+                self._durability.appended(event)
+            case events.Replicated():
+                self._durability.replicated(event)
+            case events.Saved():
+                self.kind.saved(event, now_s)
+            case events.FilesLost():
+                self._durability.files_lost()
+                self.kind.files_lost()
+
+    def _hear_workers(self, event: events.WorkerEvent | events.Sampled, now_s: float) -> None:
+        match event:
             case events.Exited():
                 self._exited(event, now_s)
-            case events.ProtocolViolation(place, text):
-                self._condemn(place, f"corrupted its mailbox ({text}) and was killed")
             case _ if self._launch_due:
                 pass  # news of an epoch that is over
+            case events.Completed():
+                self._completed(event, now_s)
             case events.Sampled(members):
                 self._sampled(members, now_s)
             case events.Ready():
                 self._ready(event)
             case events.LaunchFailed():
                 self._launch_failed(event)
-            case events.Completed():
-                self._completed(event, now_s)
+            case events.ProtocolViolation(place, text):
+                self._condemn(place, f"corrupted its mailbox ({text}) and was killed")
 
-    def _usable(self, *, needs_running: bool) -> Work:
-        name, state = self.spec.name, self.state
+    def _check_usable(self, *, needs_running: bool) -> None:
+        name = self.spec.name
         if self.error:
             raise Error(f"{name} has failed; see `meshd status {name}`, then reset or unload it")
-        if self._work is None or state is State.STARTING:
-            raise InputError(f"{name} is still starting; try again shortly", Code.WRONG_STATE)
-        if needs_running and state is State.DONE:
+        if not self._loaded:
+            raise still_starting(name)
+        if needs_running and self.state is State.DONE:
             raise InputError(f"{name} is not running: it is done", Code.WRONG_STATE)
-        if needs_running and not self.running:
+        if needs_running and not self._going:
             raise InputError(f"{name} is not running; use `meshd start {name}`", Code.WRONG_STATE)
-        return self._work
 
-    def _switch(self, event: events.Switch) -> None:
-        work = self._usable(needs_running=False)
-        self.running = event.running
-        if event.running:
-            self._actions.append(Reply(event.call))
-            return
-        if isinstance(work, Lockstep):
-            work.stop()
-        self._waiters[event.call] = Milestone.SETTLED
+    def _stop(self, call: Call) -> None:
+        self.kind.stop()
+        self._waiters[call] = Milestone.SETTLED
+
+    def _acknowledge(self, call: Call) -> None:
+        self._durability.acknowledge(Reply(call), self.kind.furthest_step, self._deed())
+
+    def _deed(self) -> str:
+        return f"{self.spec.name} is {self.state} at step {self.kind.furthest_step}"
 
     def _ready(self, event: events.Ready) -> None:
         if event.place not in self._joining:
             return
+        if self.kind.name is None:
+            self._learn_kind(event)
+            if self._in_cluster and not self.kind.spans_hosts and self.spec.size > 1:
+                self._end_epoch()  # its ranks were spread before anybody knew
+                return
         self._joining.remove(event.place)
-        self._veterans.add(event.place)
         self._view_bytes = max(self._view_bytes, event.view_bytes)
-        self._work = self._work or self._choose_work(event)
-        if not self._joining and not self._work.live:
-            self._work.begin(self._view_bytes)
+        if not self._joining and not self.kind.live:
+            self.kind.begin(self._view_bytes)
 
-    def _choose_work(self, ready: events.Ready) -> Work:
-        policy = self.spec.manifest.policy
-        if not ready.has_step:
-            if self._unattended and policy in (None, Policy.ON_DEMAND):
-                self.running = False
-            return Pool(self.spec, policy or Policy.ON_DEMAND, self._origin, self._actions)
-        if policy is None or (self._unattended and policy is Policy.ON_DEMAND):
-            policy = Policy.CONTINUOUS
-        if self._steps is None:
-            self._steps = ready.default_steps
-        return Lockstep(self.spec, policy, self._steps, self._origin, self._actions)
+    def _learn_kind(self, ready: events.Ready) -> None:
+        if self._origin.inherited_from not in (None, ready.kind):
+            raise Reshaped(f"the view is a {self._origin.inherited_from} program's")
+        self.kind = kind_for(ready, self._dependencies)
+        if self._origin.unattended and self.kind.needs_clients:
+            self.running = False
 
     def _launch_failed(self, event: events.LaunchFailed) -> None:
-        if event.status in (Status.REFUSED, Status.RESHAPED):
-            raise (InputError if event.status is Status.REFUSED else Reshaped)(event.text)
+        if event.status is TicketStatus.RESHAPED:
+            raise Reshaped(event.text)
+        if event.status is TicketStatus.REFUSED:
+            raise InputError(event.text)
         if self._keeps_mailboxes:
             self._condemn(event.place, f"could not start again:\n{event.text}")
         else:
@@ -261,38 +291,35 @@ class Group:
             self._recover(Fault(event.place[0], step, True, "raised an exception", event.text))
 
     def _completed(self, completion: events.Completed, now_s: float) -> None:
-        if self._work is None:
+        rank = completion.rank
+        if completion.status is TicketStatus.MISMATCH:
+            self._mismatch(rank, completion.text)
             return
-        if self.has_step and completion.status in (Status.RAISED, Status.LOST):
-            step = self._step_of(completion.rank)
-            self._recover(
-                Fault(completion.rank, step, True, "raised an exception", completion.text)
-            )
-        elif completion.status is Status.MISMATCH:
-            self._mismatch(completion.rank, completion.text)
-        elif completion.status is not Status.LOST or self._loaded:  # else `Exited` starts all over
-            self._work.completed(completion, now_s)
+        verdict = self.kind.completed(completion, now_s)
+        if verdict is Verdict.FAULT:
+            step = self._step_of(rank)
+            self._recover(Fault(rank, step, True, "raised an exception", completion.text))
+        elif verdict is Verdict.ROLL_BACK:
+            self._go_back("only some ranks refused a task")
 
     def _mismatch(self, rank: int, text: str) -> None:
-        """Final, unless an export caused it, for that is a client's affair."""
-        work = self._work
-        if not isinstance(work, Lockstep) or not work.blame_export(rank, Error(text)):
+        """A mismatch fails the group. During an export it fails only that export."""
+        if not self.kind.blame_export(rank, Error(text)):
             raise OutOfStep(text)
         self._end_epoch()
 
     def _sampled(self, members: tuple[Sample, ...], now_s: float) -> None:
-        work = self._work
-        owed = work.tickets.owed if work else [0] * self.spec.size
+        owed, task_ms = self.kind.tickets.owed, self.spec.manifest.task_ms
         self._watchdog.observe(members, owed, self._joining, now_s)
-        self._attached = {(r, node) for r, node in self._places if members[r].pulses[node]}
         for place, busy_s in self._watchdog.busy_s().items():
             if busy_s > self._deadline_s(place) and place not in self._back_off.due_s:
                 doing = "did not start in time" if place in self._joining else "passed its deadline"
-                task_ms = self.spec.manifest.task_ms
                 self._condemn(place, f"{doing} (`task_ms` is {task_ms}) and was killed")
-        if work is None or not work.live:
+        if not self.kind.live:
             return
         self._samples = members
+        waits = zip(self._waited_before_s, members, strict=True)
+        self._waited_s = [before_s + member.round_wait_s for before_s, member in waits]
         self._retries.progressed(min(member.step for member in members))
 
         front = max(range(self.spec.size), key=lambda rank: members[rank].round)
@@ -305,43 +332,34 @@ class Group:
                 "must make the same calls, and call ctx.finish() in the same step",
             )
 
-    def _straggles(self, place: Place) -> bool:
-        """Whether it is still inside a step or task of an epoch that is over."""
-        return place in self._joining & self._veterans and place not in self._attached
-
     def _deadline_s(self, place: Place) -> float:
         task_s = self.spec.manifest.task_ms / 1000
-        if place not in self._joining:
-            return task_s + self._view_bytes / _SLOWEST_COMMIT_BYTES_PER_S
-        if self._straggles(place):
-            return task_s + _REJOIN_GRACE_S
-        return max(task_s, LAUNCH_DEADLINE_S)
+        if place in self._joining:
+            return max(task_s, LAUNCH_DEADLINE_S)
+        return task_s + self._view_bytes / _SLOWEST_COMMIT_BYTES_PER_S
 
     # Losses.
 
     @property
     def _keeps_mailboxes(self) -> bool:
-        """A program without steps has no commit to go back to, so its view lives on."""
-        return self._loaded and not self.has_step
+        return self._loaded and self.kind.outlives_workers
 
     def _step_of(self, rank: int) -> int | None:
-        if not self.has_step or not self._loaded:
+        if not self._loaded or not self.commit:
             return None
-        if self._joining and self.commit:
+        if self._joining:
             return self.commit.step
         return self._samples[rank].step if self._samples else 0
 
-    def _condemn(self, place: Place, verdict: str) -> None:
-        """Its successor starts only once it has exited, so the two never write at the same time."""
+    def _condemn(self, place: Place, reason: str) -> None:
+        """Its exit is handled like any other, and so comes with its last output."""
         if place not in self._condemned:
-            self._condemned[place] = verdict
+            self._condemned[place] = reason
             self._actions.append(Kill(place))
 
     def _exited(self, event: events.Exited, now_s: float) -> None:
         place = event.place
         fault = fault_of(event, self._step_of(place[0]), self._condemned.pop(place, None))
-        straggler = self._straggles(place)
-        self._veterans.discard(place)
         self._restarts[fault.rank] += 1
         if self._keeps_mailboxes:
             self._joining.add(place)
@@ -349,68 +367,87 @@ class Group:
             delay_s = self._back_off.schedule(place, now_s)
             self._actions.append(Log(f"restarting in {delay_s:g} s, because {fault}"))
         else:
-            self._recover(fault, straggler=straggler)
+            self._recover(fault)
 
-    def _recover(self, fault: Fault, *, straggler: bool = False) -> None:
+    def _recover(self, fault: Fault) -> None:
         if fault.own and not self._loaded:
             raise Error(str(fault))
-        work = self._work
-        blamed = fault.own and isinstance(work, Lockstep) and work.blame_caller(fault)
-        if not blamed and (
-            reason := self._retries.reason_to_give_up(
-                fault, new_epoch=not (self._launch_due or straggler)
-            )
-        ):
-            raise Error(reason)
-        if not straggler or not self._last_fault:
-            self._last_fault = str(fault)
+        is_a_clients = fault.own and self.kind.blame_caller(fault)
+        if not is_a_clients:
+            self._retries.spend(fault, ends_epoch=not self._launch_due)
+        self._last_fault = str(fault)
+        self._go_back(fault.headline)
+
+    def _go_back(self, reason: str) -> None:
         step = self.commit.step if self.commit else 0
-        self._actions.append(Log(f"{fault.headline}; going back to step {step}"))
+        self._actions.append(Log(f"{reason}; going back to step {step}"))
         self._end_epoch()
 
     def _end_epoch(self) -> None:
-        self._recoveries += not self._joining
-        self._launch_due = True
-        self._joining, self._attached = set(self._places), set()
-        if self._work:
-            self._work.suspend()
+        if not self._joining:
+            self._recoveries += 1
+        self._launch_due, self._joining = True, set(self._places)
+        self._waited_before_s = self._waited_s
+        self.kind.suspend()
 
     def _fail(self, error: Error) -> None:
         self.error = error
         self._actions.append(Release())
-        for call in self._work.abandon_calls() if self._work else ():
-            self._actions.append(Reply(call, error))
+        self._actions += (Reply(call, error) for call in self.kind.abandon_calls())
 
     # Deciding.
 
     def _decide(self, now_s: float) -> None:
+        if not self.error:
+            self._launch_if_due(now_s)
+            self._loaded |= self.kind.initialised and self.kind.live
+            self.kind.decide(now_s, self._going)
+            if self.kind.settled:
+                self._retries.rested()
+        if self._waiters:
+            self._answer_waiters()
+        if self._durability.awaited_checkpoint is not None:
+            if self.error:
+                self._durability.cannot_checkpoint("its files were deleted, and it has failed")
+            else:
+                self.kind.decide(now_s, self._going)  # a reply that was just held waits for it
+        self._durability.decide()
+
+    def _launch_if_due(self, now_s: float) -> None:
         if self._launch_due and not self._condemned:
             self._launch_due = False
             self._epoch += 1
             self._watchdog = Watchdog()
-            self._actions.append(Launch(self._epoch, self.commit, self._origin.counters))
+            counters, on_one_host = self._origin.counters, not self.kind.spans_hosts
+            self._actions.append(Launch(self._epoch, self.commit, counters, on_one_host))
         if self._watchdog.sampled_s is None or self._launch_due:
             self._watchdog.sampled_s = now_s
         if self._back_off.due_s:
             self._actions += map(Respawn, self._back_off.take_due(now_s))
-        if self._work:
-            self._loaded |= self._work.initialised and self._work.live
-            self._work.decide(now_s, self.running)
-            if self._work.settled:
-                self._retries.rested()
 
     def _answer_waiters(self) -> None:
-        if not self._waiters:
-            return
-        state = self.state
+        state, unattended = self.state, self._origin.unattended
         reached = {
             Milestone.LOADED: self._loaded,
             Milestone.FRESH: self._loaded,
-            Milestone.SETTLED: self.running or bool(self._work and self._work.settled),
-            Milestone.ENDED: state is State.DONE or (self._unattended and state is State.STOPPED),
+            Milestone.SETTLED: self._going or self.kind.settled,
+            Milestone.ENDED: state is State.DONE or (unattended and state is State.STOPPED),
         }
         for call, milestone in list(self._waiters.items()):
-            if self.error or reached[milestone]:
-                del self._waiters[call]
+            if not self.error and not reached[milestone]:
+                continue
+            del self._waiters[call]
+            if self.error:
                 survives = milestone in (Milestone.ENDED, Milestone.FRESH)
                 self._actions.append(Reply(call, None if survives else self.error))
+            elif milestone is Milestone.FRESH:
+                self._actions.append(Reply(call))
+            else:
+                self._acknowledge(call)
+
+
+def _is_passive(request: events.ClientRequest) -> bool:
+    """Whether a stopped group takes it too."""
+    if isinstance(request, events.RunTask):
+        return request.op == OP_READINGS and bool(request.data)
+    return isinstance(request, events.RunExport)

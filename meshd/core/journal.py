@@ -1,5 +1,6 @@
-"""The client tasks that a recovery must run again."""
+"""The client tasks that a recovery, or the next daemon, must run again."""
 
+from collections import deque
 from dataclasses import dataclass
 
 from meshd.core.commits import Commit
@@ -16,6 +17,20 @@ class Entry:
     arg: int
     data: bytes | None = None
 
+    @property
+    def data_bytes(self) -> int:
+        return len(self.data or b"")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one write adds to a journal. It is the stored format of a journal's records."""
+
+    after_task: int  # the serial number of the last task before these
+    tasks: tuple[Entry, ...]
+    step: int
+    running: bool
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -25,32 +40,43 @@ class Progress:
     trimmed: int = 0
     entries: tuple[Entry, ...] = ()
 
+    def last_task(self, commit: Commit | None) -> int:
+        serials = (entry.serial for entry in self.entries)
+        return max([self.trimmed, commit.tasks if commit else 0, *serials])
 
-class Journal:
+
+class TaskLog:
+    """It keeps the tasks that no commit holds yet, and counts all that the journal must keep."""
+
     def __init__(self, progress: Progress, commit: Commit | None) -> None:
-        self.entries = {entry.serial: entry for entry in progress.entries}
-        self._data_bytes = sum(len(entry.data or b"") for entry in progress.entries)
-        self.trimmed = progress.trimmed
-        self.serial = max([self.trimmed, commit.tasks if commit else 0, *self.entries])
+        self.serial = progress.last_task(commit)
+        self.uncommitted = {entry.serial: entry for entry in progress.entries}
+        self._untrimmed = deque((entry.serial, entry.data_bytes) for entry in progress.entries)
+        self._data_bytes = sum(entry.data_bytes for entry in progress.entries)
+        self.committed(commit.tasks if commit else 0)
 
     @property
     def full(self) -> bool:
-        return len(self.entries) >= MAX_ENTRIES or self._data_bytes >= MAX_DATA_BYTES
+        return len(self._untrimmed) >= MAX_ENTRIES or self._data_bytes >= MAX_DATA_BYTES
 
     def add(self, step: int, op: int, arg: int, data: bytes | None) -> Entry:
-        self._data_bytes += len(data or b"")
         self.serial += 1
-        entry = self.entries[self.serial] = Entry(self.serial, step, op, arg, data)
+        entry = self.uncommitted[self.serial] = Entry(self.serial, step, op, arg, data)
+        self._untrimmed.append((entry.serial, entry.data_bytes))
+        self._data_bytes += entry.data_bytes
         return entry
 
-    def after(self, serial: int) -> list[Entry]:
-        return [entry for entry in self.entries.values() if entry.serial > serial]
-
     def drop(self, serial: int) -> None:
-        self._data_bytes -= len(self.entries.pop(serial).data or b"")
+        """Of a task that was rolled back."""
+        entry = self.uncommitted.pop(serial)
+        self._untrimmed.remove((serial, entry.data_bytes))
+        self._data_bytes -= entry.data_bytes
+
+    def committed(self, serial: int) -> None:
+        for old in [old for old in self.uncommitted if old <= serial]:
+            del self.uncommitted[old]
 
     def trim(self, serial: int) -> None:
-        if serial > self.trimmed:
-            for old in [old for old in self.entries if old <= serial]:
-                self.drop(old)
-            self.trimmed = serial
+        """Nothing will go back to before this task any more."""
+        while self._untrimmed and self._untrimmed[0][0] <= serial:
+            self._data_bytes -= self._untrimmed.popleft()[1]

@@ -2,9 +2,19 @@
 
 GRANT_S = 0.04  # long enough for the daemon to cost little, short enough for a prompt hold
 GRANTS_AHEAD = 2
-CHECKPOINT_GAP_S = 1.0
 MAX_GRANT_STEPS = 1 << 18
+CHECKPOINT_GAP_S = 1.0
+REPLICATED_CHECKPOINT_GAP_S = 0.1  # a takeover starts from the deputy's last checkpoint
+MAX_GAP_S = 60.0  # between two commits or two checkpoints, whatever they cost
+SAMPLE_S = 0.1  # how often the core looks at a group that is busy
+_LONGEST_TRUSTED_GAP_S = 0.3
 _MAX_GROWTH = 4
+
+
+def time_present_s(since_s: float, now_s: float) -> float:
+    """The time between two looks at the clock. After a long gap it was the daemon that was away,
+    paused or starved, and that counts against nobody."""
+    return now_s - since_s if now_s - since_s <= _LONGEST_TRUSTED_GAP_S else 0.0
 
 
 class GrantSize:
@@ -33,7 +43,7 @@ class Spacing:
         self._share = share
 
     def done(self, cost_s: float, now_s: float) -> None:
-        self.next_s = now_s + max(self._least_gap_s, cost_s / self._share)
+        self.next_s = now_s + max(self._least_gap_s, min(cost_s / self._share, MAX_GAP_S))
 
 
 def commit_spacing() -> Spacing:

@@ -4,12 +4,10 @@ from collections.abc import Container, Sequence
 from typing import TypeVar
 
 from meshd.core.events import Place, Sample
+from meshd.core.pacing import time_present_s
 from meshd.relay.links import ROUND_BOUND_S
 
 Key = TypeVar("Key")
-
-SAMPLE_S = 0.1
-_LONGEST_TRUSTED_GAP_S = 0.3  # after a longer one it was we who were away
 
 
 class Watchdog:
@@ -26,8 +24,8 @@ class Watchdog:
         self, members: Sequence[Sample], owed: Sequence[int], joining: set[Place], now_s: float
     ) -> None:
         """`owed` is each rank's open tickets, and `joining` the places that are not ready yet."""
-        gap_s = 0.0 if self.sampled_s is None else now_s - self.sampled_s
-        gap_s, self.sampled_s = gap_s * (gap_s <= _LONGEST_TRUSTED_GAP_S), now_s
+        gap_s = 0.0 if self.sampled_s is None else time_present_s(self.sampled_s, now_s)
+        self.sampled_s = now_s
 
         positions = [(member.round, -count) for member, count in zip(members, owed, strict=True)]
         front, rear_round = max(positions), min(positions)[0]
@@ -68,5 +66,9 @@ def _tick(
     after = {}
     for key, mark in marks.items():
         old_mark, seconds = before.get(key, (None, 0.0))
-        after[key] = mark, seconds + gap_s * (key not in paused) if mark == old_mark else 0.0
+        if mark != old_mark:
+            seconds = 0.0
+        elif key not in paused:
+            seconds += gap_s
+        after[key] = mark, seconds
     return after

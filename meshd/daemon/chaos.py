@@ -22,23 +22,23 @@ class Chaos:
     def __init__(self, driver: Driver, seed: int, say: Callable[[str], None]) -> None:
         self.kills = 0
         self.pauses = 0
-        self._host = driver
+        self._driver = driver
         self._random = random.Random(seed)
         self._say = say
 
     def kill(self) -> None:
         """Kill one member or, now and then, all of them. The group knows when this returns."""
-        size = self._host.group.spec.size
+        size = self._driver.spec.size
         ranks = range(size) if self._random.random() < 0.1 else [self._random.randrange(size)]
-        step, children = self._host.status().step, self._host.crew.children
-        victims = {rank: children[rank, 0] for rank in ranks if (rank, 0) in children}
-        for rank, child in victims.items():
-            child.kill()
+        step, pids = self._driver.status().step, self._driver.local.pids()
+        victims = {rank: pids[rank] for rank in ranks if rank in pids}
+        for rank, pid in victims.items():
+            os.kill(pid, signal.SIGKILL)
             self.kills += 1
             self._say(f"killed rank {rank} at step {step}")
-        for child in victims.values():
-            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        self._host.poll()
+        for pid in victims.values():
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        self._driver.poll()
 
     async def run(self) -> None:
         while True:
@@ -54,23 +54,23 @@ class Chaos:
 
     async def _await_progress(self) -> None:
         """Let the group keep some work between blows, or a slow one would never end."""
-        before = self._host.status().committed_step
+        before = self._driver.status().committed_step
         while True:
             await trio.sleep(_LOOK_S)
-            now = self._host.status()
+            now = self._driver.status()
             if now.state is State.RUNNING and (before is None or now.committed_step != before):
                 return
 
     async def _pause(self) -> None:
-        place = self._random.randrange(self._host.group.spec.size), 0
-        pause_s, step = self._random.uniform(*_PAUSE_S), self._host.status().step
-        if not (child := self._host.crew.children.get(place)):
+        rank = self._random.randrange(self._driver.spec.size)
+        pause_s, step = self._random.uniform(*_PAUSE_S), self._driver.status().step
+        if not (pid := self._driver.local.pids().get(rank)):
             return
-        os.kill(child.pid, signal.SIGSTOP)
+        os.kill(pid, signal.SIGSTOP)
         self.pauses += 1
-        self._say(f"paused rank {place[0]} for {pause_s * 1000:.0f} ms at step {step}")
+        self._say(f"paused rank {rank} for {pause_s * 1000:.0f} ms at step {step}")
         try:
             await trio.sleep(pause_s)
         finally:
-            if self._host.crew.children.get(place) is child:  # else the pid is no longer ours
-                os.kill(child.pid, signal.SIGCONT)
+            if self._driver.local.pids().get(rank) == pid:  # else the pid is no longer ours
+                os.kill(pid, signal.SIGCONT)

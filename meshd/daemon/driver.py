@@ -1,27 +1,31 @@
-"""One group, driven: the loop between its core and its crew."""
+"""One group, driven: the loop between its core, its workers and its files."""
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 import trio
 
+from meshd import limits
 from meshd.core import actions, events
-from meshd.core.commits import Commit
 from meshd.core.group import Group
+from meshd.core.origin import Origin, Persistence
+from meshd.core.pacing import CHECKPOINT_GAP_S, REPLICATED_CHECKPOINT_GAP_S
 from meshd.core.status import GroupStatus
-from meshd.daemon.buffers import Buffers
-from meshd.daemon.checkpoints import Checkpoints
-from meshd.daemon.crew import Supplies
+from meshd.daemon.commit_store import CommitStore, Pin, pieces_of
 from meshd.daemon.machine import Machine
-from meshd.daemon.spares import Spares
+from meshd.daemon.storage.group_files import GroupFiles
 from meshd.daemon.views import Views
-from meshd.errors import Code, Error, InputError, Reshaped
+from meshd.daemon.workers.interface import Spawner, WorkerSet
+from meshd.daemon.workers.local import LocalWorkers, WorkerDependencies
+from meshd.errors import Code, Error, InputError, InternalError, Reshaped
 from meshd.mailbox.region import Budget
+from meshd.mailbox.tickets import TicketKind
 from meshd.mailbox.view import ViewCopy
+from meshd.program.spec import Spec
 
 _LINGER_S = 0.0002
 _SKIPS_AFTER_A_MISS = 8
@@ -34,23 +38,44 @@ class Reporter(Protocol):
     def output(self, group: str, rank: int, lines: list[str]) -> None: ...
     def failed(self, group: str, error: Error) -> None: ...
 
+    def internal_error(self, group: str) -> None:
+        """This is called while the exception is being handled."""
+
+
+class OtherHosts(Protocol):
+    """What a group's leader in a cluster adds to its daemon."""
+
+    def spread(self, spec: Spec, local: LocalWorkers, on_news: Callable[[], None]) -> WorkerSet:
+        """All of the group's workers. They call `on_news` when there is something to gather."""
+
+    async def replicate(self) -> None:
+        """Return once the deputy has the daemon's files as they are now, or raise Error."""
+
+    def look_up(self, name: str) -> ViewCopy | None: ...
+
 
 @dataclass(frozen=True)
-class Facilities:
-    """What all groups share."""
+class DriverDependencies:
+    """What all of a daemon's groups share."""
 
     machine: Machine
     budget: Budget
-    spares: Spares
+    spawner: Spawner
     reporter: Reporter
     nursery: trio.Nursery
     look_up: Callable[[str], ViewCopy | None]  # a group's view, for those that read it
+    other_hosts: OtherHosts | None
 
 
 @dataclass
 class _Caller:
     answered: trio.Event
     outcome: actions.TaskResult | Error | None = None
+
+    def answer(self, outcome: actions.TaskResult | Error | None) -> None:
+        if not self.answered.is_set():
+            self.outcome = outcome
+            self.answered.set()
 
 
 def unloaded(name: str) -> Error:
@@ -64,35 +89,49 @@ def _anew(error: Error) -> Error:
 
 class Driver:
     def __init__(
-        self, group: Group, buffers: Buffers, checkpoints: Checkpoints | None, shared: Facilities
+        self,
+        files: GroupFiles,
+        find_origin: Callable[[Pin], Awaitable[Origin]],
+        shared: DriverDependencies,
+        store: CommitStore | None = None,
     ) -> None:
-        name = group.spec.name
+        """`find_origin` pins the pieces of its commit. Until it returns, the group is starting."""
+        self.spec = spec = files.image.spec
         self.opened_s = time.monotonic()
-        self.group = group
-        self.buffers = buffers
-        supplies = Supplies(
-            shared.machine, shared.budget, shared.spares, buffers,
-            lambda rank, lines: shared.reporter.output(name, rank, lines), shared.look_up,
-        )  # fmt: skip
-        self.crew = shared.machine.make_crew(group.spec, supplies, self._hear)
-        self.views = Views(group, self.crew, buffers)
-        self._checkpoints = checkpoints
+        self.group = Group(spec, Origin(), Persistence())
+        self.files = files
+        self.stranded = False  # it has files that could not be opened
         self._shared = shared
+        self._kept = Pin(store or CommitStore(shared.budget))
+        dependencies = WorkerDependencies(
+            shared.spawner, shared.budget, shared.machine.make_links,
+            partial(shared.reporter.output, spec.name), shared.look_up,
+        )  # fmt: skip
+        self.local = LocalWorkers(spec, self._kept, dependencies)
+        self._workers: WorkerSet = self.local
+        if shared.other_hosts:
+            self._workers = shared.other_hosts.spread(spec, self.local, self._hear)
+        self.views = Views(lambda: self.group, self.local, shared.machine.disk)
+
         self._calls = itertools.count()
         self._callers: dict[events.Call, _Caller] = {}
-        self._nap = trio.CancelScope()
-        self._saving = trio.Lock()
         self._lingers_to_skip = 0
-        self._closing = False
-        self._farewell = unloaded(name)
-        self._closed = trio.Event()
-        shared.nursery.start_soon(self._serve, name=name)
+        self._farewell = unloaded(spec.name)
+        self._chores: trio.Nursery | None = None  # for as long as the core takes events
+        self._life, self._nap = trio.CancelScope(), trio.CancelScope()
+        self.opened, self._ended = trio.Event(), trio.Event()
+        files.on_lost = self._save_everything
+        shared.nursery.start_soon(self._live, find_origin, name=spec.name)
+
+    # For clients.
 
     async def ask(
         self, command: Callable[[events.Call], events.Command], *, brief: bool = False
     ) -> actions.TaskResult | None:
         """Give the core a command, and wait for its reply, which may be `brief` in coming."""
-        if self._closing:
+        if not self.opened.is_set():
+            await self.opened.wait()
+        if self.closed:
             raise _anew(self._farewell)
         call = next(self._calls)
         caller = self._callers[call] = _Caller(trio.Event())
@@ -108,131 +147,217 @@ class Driver:
                 self.feed([events.Forget(call)])
         if isinstance(caller.outcome, Error):
             raise _anew(caller.outcome)
-        if self._closing:
-            raise _anew(self._farewell)
         return caller.outcome
 
     def _linger(self) -> None:
         """Two trips round trio's loop take longer than a quick task does, so wait for one here.
         After a miss we leave it for a while, so slow tasks hold up nobody."""
         self._lingers_to_skip -= 1
-        if self._lingers_to_skip < 0 and len(self._callers) == 1 and not self._closing:
-            news = self.crew.await_newest(_LINGER_S)
-            self._lingers_to_skip = 0 if news else _SKIPS_AFTER_A_MISS
-            self.feed(news + self.crew.gather())  # or its eventfd would wake `_serve` in vain
+        if self._lingers_to_skip < 0 and len(self._callers) == 1:
+            self._hear(_LINGER_S)
 
     async def reach(self, milestone: events.Milestone) -> None:
         await self.ask(lambda call: events.Await(call, milestone))
 
     def status(self) -> GroupStatus:
         self.poll()
-        return self.group.status(self.crew.pids(), self.views.fields(), self.crew.hosts())
+        return self.group.status(self._workers.pids(), self.views.fields(), self._workers.hosts())
 
     @property
     def closed(self) -> bool:
-        return self._closing
-
-    def _hear(self) -> None:
-        if not self._closing:
-            self.feed(self.crew.gather())
-
-    def poll(self) -> None:
-        if not self._closing:
-            self.feed(self.crew.gather())
-            self.feed(self.crew.sample())
+        return self._life.cancel_called
 
     async def close(self, reason: Error | None = None) -> None:
         """`reason` is for the clients that are still waiting."""
-        self._farewell = reason or self._farewell
-        self.feed([events.Abort(self._farewell)], quietly=True)
-        self._closing = True
-        self._nap.cancel()
+        if not self.closed:
+            self._farewell = reason or self._farewell
+            self._life.cancel()
+            self._answer_all(self._farewell)
+            self.feed([events.Abort(self._farewell)])
         with trio.CancelScope(shield=True):
-            await self._closed.wait()
+            await self._ended.wait()
+
+    def _answer_all(self, error: Error) -> None:
+        for caller in self._callers.values():
+            caller.answer(error)
+
+    # The loop.
+
+    async def _live(self, find_origin: Callable[[Pin], Awaitable[Origin]]) -> None:
+        try:
+            with self._life:
+                first = await self._open(find_origin)
+                async with trio.open_nursery() as self._chores:
+                    try:
+                        self.opened.set()
+                        self.feed(first)
+                        await self._serve()
+                    finally:
+                        self._chores = None
+        finally:
+            self._life.cancel()
+            self.opened.set()
+            self._answer_all(self._farewell)
+            try:
+                await self._workers.aclose()
+            finally:
+                self._kept.release()
+                self.files.close()
+                self._ended.set()
+
+    async def _open(self, find_origin: Callable[[Pin], Awaitable[Origin]]) -> list[events.Event]:
+        """Returns the core's first events."""
+        files, replicated = self.files, self._shared.other_hosts is not None
+        gap_s = REPLICATED_CHECKPOINT_GAP_S if replicated else CHECKPOINT_GAP_S
+        persistence = Persistence(files.has_checkpoints, files.has_journal, replicated, gap_s)
+        try:
+            await files.open()
+            self.group = Group(self.spec, await find_origin(self._kept), persistence)
+        except Exception as error:
+            self.stranded = True
+            self.group = Group(self.spec, Origin(files.was_running), Persistence())
+            return [events.Abort(self._explain(error))]
+        return []
 
     async def _serve(self) -> None:
-        try:
-            self.feed([])
-            while not self._closing:
-                with trio.CancelScope(deadline=self.group.wake_at_s) as self._nap:
-                    await trio.lowlevel.wait_readable(self.crew)
-                if self._nap.cancel_called:
-                    self.poll()
-                else:
-                    self.feed(self.crew.gather())
-        finally:
-            self._closing = True
-            try:
-                self.crew.close()
-                with trio.CancelScope(shield=True):
-                    async with self._saving:
-                        self.buffers.close()
-                if self._checkpoints:
-                    self._checkpoints.close()
-            finally:
-                self._closed.set()
+        while True:
+            with trio.CancelScope(deadline=self.group.wake_at_s) as self._nap:
+                await trio.lowlevel.wait_readable(self.local)
+            if self._nap.cancel_called:
+                self.poll()
+            else:
+                self._hear()
 
-    def feed(self, batch: list[events.Event], *, quietly: bool = False) -> None:
-        if self._closing:
+    def poll(self) -> None:
+        self._hear()
+        if self._chores:
+            self.feed(self._sample())
+
+    def _sample(self) -> list[events.Event]:
+        if len(samples := self._workers.samples()) < self.spec.size:
+            return []
+        return [events.Sampled(tuple(samples[rank] for rank in range(self.spec.size)))]
+
+    def _hear(self, linger_s: float = 0.0) -> None:
+        if not self._chores:
             return
-        healthy = self.group.error is None
-        trouble: Error | None = None
-        decided = self.group.handle(batch, trio.current_time())
+        try:
+            if linger_s and not self.local.await_newest(linger_s):
+                self._lingers_to_skip = _SKIPS_AFTER_A_MISS
+            news = self._workers.gather()
+        except Exception as error:
+            news = [events.Abort(self._explain(error))]
+        if any(map(_is_trouble, news)):
+            news = self._sample() + news  # which tells the step that it happened in
+        self.feed(news)
+
+    def feed(self, batch: list[events.Event]) -> None:
+        if not self._chores:
+            return
+        was_sound = self.group.error is None
+        try:
+            decided = self.group.handle(batch, trio.current_time())
+        except Exception as error:
+            failure = self._explain(error)
+            decided = self.group.give_up(failure)
+            self._answer_all(failure)
         self._shared.machine.witness(self.group, batch, decided)
-        for action in decided:
-            try:
-                if trouble is None or isinstance(action, actions.Reply | actions.Release):
-                    self._carry_out(action)
-            except InputError as error:
-                trouble = error
-            except OSError as error:
-                trouble = Error(f"the system refused what the group needs: {error}")
-        if trouble:
+        trouble = self._carry_out_all(decided)
+        if (error_now := self.group.error) and was_sound:
+            if not self.closed and not isinstance(error_now, Reshaped):
+                self._shared.reporter.failed(self.spec.name, error_now)
+        elif trouble and was_sound:
             self.feed([events.Abort(trouble)])
-        elif (
-            healthy
-            and self.group.error
-            and not quietly
-            and not isinstance(self.group.error, Reshaped)
-        ):
-            self._shared.reporter.failed(self.group.spec.name, self.group.error)
+        elif self.local.has_news:
+            self._hear()
         # Most feeds move nothing earlier, and moving a trio deadline is not free.
         if (wake_at_s := self.group.wake_at_s) < self._nap.deadline:
             self._nap.deadline = wake_at_s
 
+    def _explain(self, error: Exception) -> Error:
+        """Call this while the exception is being handled."""
+        if isinstance(error, Error):
+            return error
+        if isinstance(error, OSError):
+            return Error(f"the system refused what the group needs: {limits.explain(error)}")
+        self._shared.reporter.internal_error(self.spec.name)
+        return InternalError(f"internal error: {error!r}; the daemon's log has the traceback")
+
+    # Actions.
+
+    def _carry_out_all(self, decided: list[actions.Action]) -> Error | None:
+        """After one that fails, workers get nothing more to do."""
+        trouble = None
+        for action in decided:
+            if trouble and isinstance(action, actions.Publish | actions.Launch | actions.Respawn):
+                continue
+            try:
+                self._carry_out(action)
+            except Exception as error:
+                trouble = trouble or self._explain(error)
+        return trouble
+
     def _carry_out(self, action: actions.Action) -> None:
         match action:
-            case actions.Publish():
+            case actions.Publish(_, ticket):
                 self.views.before_publishing()
-                self.crew.publish(action)
+                if ticket.attachment and ticket.kind is TicketKind.EXPORT:
+                    self.files.image.restore()  # an export often imports more of the program
+                self._workers.carry_out(action)
             case actions.Reply(call, outcome):
                 if caller := self._callers.get(call):
-                    caller.outcome = outcome
-                    caller.answered.set()
-            case actions.Launch(epoch):
-                self.crew.launch(action)
-                if epoch:
-                    self._shared.spares.refill()
-            case actions.Respawn(place):
-                self.crew.launch_one(place)
-                self._shared.spares.refill()
-            case actions.Kill(place):
-                self.crew.kill(place)
-            case actions.MakeBuffers(count):
-                self.crew.make_buffers(count)
+                    caller.answer(outcome)
+            case actions.Append(batch):
+                self._start(self.files.append, batch)
+            case actions.Replicate():
+                self._start(self._replicate)
             case actions.Save(commit):
-                self._shared.nursery.start_soon(self._save, commit)
-            case actions.Release():
-                self.crew.release()
+                self._start(self._save, action, Pin(self._kept.store, pieces_of(commit.snapshots)))
             case actions.Log(text):
-                self._shared.reporter.log(self.group.spec.name, text)
+                self._shared.reporter.log(self.spec.name, text)
+            case actions.Launch() | actions.Respawn():
+                self.files.image.restore()
+                self._workers.carry_out(action)
+            case _:
+                self._workers.carry_out(action)
 
-    async def _save(self, commit: Commit) -> None:
-        async with self._saving:
-            if self._checkpoints and not self._closing:
-                save = partial(self._checkpoints.save, commit, self.buffers)
-                try:
-                    saved = await self._shared.machine.offload(save)
-                except Error as error:  # in a cluster: no second host has taken it
-                    saved = events.Saved(str(error))
-                self.feed([saved])
+    def _start(self, chore: Callable[..., Awaitable[events.Event | None]], *args: object) -> None:
+        """Run a chore beside the loop, and tell the core how it ended."""
+
+        async def run() -> None:
+            try:
+                if outcome := await chore(*args):
+                    self.feed([outcome])
+            except Exception as error:
+                failure = self._explain(error)
+                self.feed([events.Abort(failure)])
+                self._answer_all(failure)  # some were waiting for this chore
+
+        if self._chores:
+            self._chores.start_soon(run)
+
+    async def _save(self, order: actions.Save, pin: Pin) -> events.Saved:
+        with pin:
+            return await self.files.save(order, pin.store)
+
+    async def _replicate(self) -> events.Replicated:
+        try:
+            if self._shared.other_hosts:
+                await self._shared.other_hosts.replicate()
+        except Error as error:
+            return events.Replicated(str(error))
+        return events.Replicated()
+
+    def mend_files(self) -> None:
+        self._start(self.files.mend)
+
+    def _save_everything(self) -> None:
+        """The core writes only what a reply waits for, so ask it for one."""
+        self._shared.reporter.log(self.spec.name, "its files were deleted; writing them again")
+        self.feed([events.FilesLost(), events.Await(next(self._calls), events.Milestone.LOADED)])
+
+
+def _is_trouble(event: events.Event) -> bool:
+    return isinstance(event, events.Exited) or (
+        isinstance(event, events.Completed) and bool(event.text)
+    )

@@ -5,6 +5,7 @@ import os
 import queue
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import trio
 
-from meshd.daemon.output import MAX_LINE_CHARS
+from meshd.daemon.workers.output import MAX_LINE_CHARS
 from meshd.errors import Error
 from meshd.text import log_line
 
@@ -26,7 +27,7 @@ _FLUSH_S = 2.0
 
 
 @dataclass(frozen=True)
-class Line:
+class LogLine:
     time: float
     group: str
     rank: int | None  # None for the daemon's own words
@@ -37,12 +38,12 @@ class _Writer:
     """Writes from a thread, so that a stalled reader or disk cannot stall the daemon."""
 
     def __init__(self, write: Callable[[str, bytes], None], as_json: bool) -> None:
-        self._queue: queue.Queue[tuple[Line, list[str]] | None] = queue.Queue(_QUEUED_WRITES)
+        self._queue: queue.Queue[tuple[LogLine, list[str]] | None] = queue.Queue(_QUEUED_WRITES)
         self._dropped: dict[str, int] = {}
         self._thread = threading.Thread(target=self._run, args=(write, as_json), daemon=True)
         self._thread.start()
 
-    def put(self, head: Line, texts: list[str]) -> None:
+    def put(self, head: LogLine, texts: list[str]) -> None:
         """A full queue drops its oldest lines, since the newest may be somebody's last words."""
         if self._queue.full():
             with suppress(queue.Empty):
@@ -53,10 +54,10 @@ class _Writer:
     def _run(self, write: Callable[[str, bytes], None], as_json: bool) -> None:
         while item := self._queue.get():
             head, texts = item
-            lines = [Line(head.time, head.group, head.rank, text) for text in texts]
+            lines = [LogLine(head.time, head.group, head.rank, text) for text in texts]
             if dropped := self._dropped.pop(head.group, 0):
                 note = f"dropped {dropped} lines, which came faster than they could be written"
-                lines.insert(0, Line(head.time, head.group, None, note))
+                lines.insert(0, LogLine(head.time, head.group, None, note))
             spelled = (
                 json.dumps(vars(line)) if as_json else log_line(**vars(line)) for line in lines
             )
@@ -86,7 +87,7 @@ def _to_file(path: Path, data: bytes) -> None:
 
 class Log:
     def __init__(self, folder: Path | None = None, *, as_json: bool = False) -> None:
-        self._recent: deque[Line] = deque(maxlen=RECENT_LINES)
+        self._recent: deque[LogLine] = deque(maxlen=RECENT_LINES)
         self._count = 0
         self._news = trio.Event()
         self._stderr = self._output = _Writer(_to_stderr, as_json)
@@ -101,19 +102,25 @@ class Log:
     def output(self, group: str, rank: int, lines: list[str]) -> None:
         self._add(self._output, group, rank, lines)
 
+    def internal_error(self, group: str) -> None:
+        """Call this while the exception is being handled."""
+        self.log(group, f"internal error:\n{traceback.format_exc()}")
+
     def failed(self, group: str, error: Error) -> None:
         self.log(group, f"failed: {error}")
 
     def _add(self, writer: _Writer, group: str, rank: int | None, texts: list[str]) -> None:
         now = time.time()
-        writer.put(Line(now, group, rank, ""), texts)
-        self._recent += (Line(now, group, rank, t[:MAX_LINE_CHARS]) for t in texts[-RECENT_LINES:])
+        writer.put(LogLine(now, group, rank, ""), texts)
+        self._recent += (
+            LogLine(now, group, rank, t[:MAX_LINE_CHARS]) for t in texts[-RECENT_LINES:]
+        )
         self._count += len(texts)
         self._news.set()
 
     async def read(
         self, group: str | None, count: int, after: int | None
-    ) -> tuple[list[Line], int]:
+    ) -> tuple[list[LogLine], int]:
         """The last `count` lines or, waiting if need be, all that we have after a position."""
         while True:
             unseen = self._count - (after or 0)

@@ -1,8 +1,9 @@
 """The daemon, as its clients see it."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -12,20 +13,21 @@ from meshd.core import events
 from meshd.core.actions import TaskResult
 from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
-from meshd.daemon.child import Child
-from meshd.daemon.disk import make_folder
-from meshd.daemon.driver import Driver, Facilities, Reporter
+from meshd.daemon.driver import Driver, DriverDependencies, OtherHosts, Reporter
 from meshd.daemon.machine import Machine
-from meshd.daemon.roster import Roster
-from meshd.daemon.spares import Spares
-from meshd.daemon.state_file import StateFile
-from meshd.daemon.views import ArrayCopy
+from meshd.daemon.registry import GroupRegistry
+from meshd.daemon.storage.disk import Folder, make_output_folder
+from meshd.daemon.storage.home import Home
+from meshd.daemon.storage.state_file import StateFile
+from meshd.daemon.views import ArrayCopy, Chunks
+from meshd.daemon.workers.interface import Spawner
 from meshd.errors import Error, InputError
+from meshd.limits import raise_descriptor_limit
+from meshd.mailbox.region import Budget
 from meshd.mailbox.view import ViewCopy
-from meshd.program.image import open_scratch
+from meshd.program.scratch import Scratch
 from meshd.program.settings import UnfitSetting
 from meshd.program.spec import LoadRequest, Spec, prepare
-from meshd.worker.process import raise_descriptor_limit
 
 
 @dataclass(frozen=True)
@@ -33,29 +35,31 @@ class Options:
     programs: Path | None = None
     state: Path | None = None
     memory_bytes: int | None = None
-    images: Path | None = None  # without `state`; by default a temporary folder
-    started: Sequence[Child] = ()  # workers that have had a head start
-    # In a cluster each group has a daemon of its own, and those on one host share these.
-    spares: Spares | None = None
-    look_up: Callable[[str], ViewCopy | None] | None = None
     machine: Machine = field(default_factory=Machine)
+    home: Folder | None = None  # it holds `state`, or else the images; by default a temporary one
+    # In a cluster each group has a daemon of its own, and those on one host share the first two.
+    budget: Budget | None = None
+    spawner: Spawner | None = None
+    other_hosts: OtherHosts | None = None
 
 
 @asynccontextmanager
 async def open_daemon(reporter: Reporter, options: Options) -> AsyncIterator["Daemon"]:
     """No worker outlives the block."""
     raise_descriptor_limit()
+    machine = options.machine
     async with AsyncExitStack() as stack:
-        state = StateFile(options.state, options.machine) if options.state else None
+        state = StateFile(options.state, machine.disk, options.home) if options.state else None
         if state:
             stack.callback(state.close)
-        records = state.read() if state else []
-        images = state.images if state else options.images or stack.enter_context(open_scratch())
+        listed = state.read() if state else []
+        home = Home(machine.disk, state or options.home or stack.enter_context(Scratch()), state)
+        spawner = options.spawner or await stack.enter_async_context(machine.open_spawner())
         nursery = await stack.enter_async_context(trio.open_nursery())
         stack.callback(nursery.cancel_scope.cancel)
-        daemon = Daemon(reporter, options, images, state, nursery)
-        for record in records:
-            daemon.roster.bring_back(record)
+        daemon = Daemon(reporter, options, home, spawner, nursery)
+        for group in listed:
+            daemon.registry.bring_back(group)
         if state and state.imported:
             await daemon._import(state)
         yield daemon
@@ -63,35 +67,41 @@ async def open_daemon(reporter: Reporter, options: Options) -> AsyncIterator["Da
 
 class Daemon:
     def __init__(
-        self, reporter: Reporter, options: Options, images: Path, state: StateFile | None,
+        self, reporter: Reporter, options: Options, home: Home, spawner: Spawner,
         nursery: trio.Nursery,
     ) -> None:  # fmt: skip
+        machine, other_hosts = options.machine, options.other_hosts
         self.programs = options.programs
-        self._machine = machine = options.machine
-        self.spares = options.spares or Spares(machine.start_child, options.started)
-        look_up = options.look_up or self.view_of
-        self.budget = machine.budget(options.memory_bytes)
-        shared = Facilities(machine, self.budget, self.spares, reporter, nursery, look_up)
-        self.roster = Roster(shared, state)
-        self._images = images
-        if not options.spares:
-            nursery.start_soon(self.spares.keep_warm)
+        self.budget = options.budget or machine.budget(options.memory_bytes)
+        self.spawner = spawner
+        look_up = other_hosts.look_up if other_hosts else self.view_of
+        shared = DriverDependencies(
+            machine, self.budget, spawner, reporter, nursery, look_up, other_hosts
+        )
+        self.registry = GroupRegistry(shared, home)
+        self._home = home
 
     def driver(self, name: str) -> Driver:
-        return self.roster.seat(name).driver
+        return self.registry.entry(name).driver
 
     def statuses(self) -> list[GroupStatus]:
-        return [seat.driver.status() for seat in self.roster.seats.values()]
+        return [entry.driver.status() for entry in self.registry.entries.values()]
 
     async def _steady(self, name: str) -> Driver:
         """Requests wait for a group that is being loaded, brought back or replaced."""
-        seat = self.roster.seat(name)
-        if seat.changing.locked():
-            async with seat.changing:
+        entry = self.registry.entry(name)
+        if entry.changing.locked():
+            async with entry.changing:
                 pass
-        if seat.driver.group.state is State.STARTING:
-            await seat.driver.reach(Milestone.LOADED)
-        return seat.driver
+        if entry.driver.group.state is State.STARTING:
+            await entry.driver.reach(Milestone.LOADED)
+        return entry.driver
+
+    async def _readable(self, name: str) -> Driver:
+        """Unlike `_steady`, this also gives a group that has failed to start."""
+        with suppress(Error):
+            await self._steady(name)
+        return self.driver(name)
 
     # Lifecycle.
 
@@ -99,26 +109,11 @@ class Daemon:
         self, request: LoadRequest, *, running: bool = True, checkpoints: Path | None = None,
         unattended: bool = False,
     ) -> GroupStatus:  # fmt: skip
-        spec = await self._prepare(request)
-        supply_first = running and bool(spec.manifest.reads) and not unattended
-        seat = await self.roster.load(
-            spec,
-            running=running and not supply_first,
-            checkpoints=checkpoints,
-            unattended=unattended,
+        image = await self._home.make_image(partial(prepare, request, programs=self.programs))
+        entry = await self.registry.load(
+            image, running=running, checkpoints=checkpoints, unattended=unattended
         )
-        self.spares.refill()
-        if not supply_first:
-            return seat.driver.status()
-        try:
-            return await self.switch(spec.name, True)
-        except InputError:
-            if not seat.driver.closed:
-                await self.roster.unload(spec.name)
-            raise
-
-    async def _prepare(self, request: LoadRequest) -> Spec:
-        return await self._machine.offload(lambda: prepare(request, self._images, self.programs))
+        return entry.driver.status()
 
     async def _import(self, state: StateFile) -> None:
         for name, program, running in state.imported:
@@ -127,101 +122,94 @@ class Daemon:
             except Error as error:
                 raise Error(f"cannot load {name}, which the state file lists: {error}") from None
         state.imported = []
-        await self.roster.persist()
+        await state.write()
 
     async def reset(self, name: str) -> GroupStatus:
-        await self.roster.reset(seat := self.roster.seat(name))
-        self.spares.refill()
-        return seat.driver.status()
+        await self.driver(name).opened.wait()
+        await self.registry.reset(entry := self.registry.entry(name))
+        return entry.driver.status()
 
     async def upgrade(
         self, name: str, program: str | None, cwd: Path, source: str | None = None
     ) -> tuple[GroupStatus, bool]:
         """Returns the status, and whether the view was kept. `program` may be `source`'s copy."""
-        old = (await self._readable(name)).group.spec
-        seat, request = self.roster.seat(name), old.again(program or old.source, cwd)
+        old = (await self._readable(name)).spec
+        entry = self.registry.entry(name)
+
+        def make(images: Path) -> Spec:
+            spec = prepare(old.again(program or old.source, cwd), images, self.programs)
+            return replace(spec, source=source or spec.source)
+
         try:
-            spec = await self._prepare(request)
+            image = await self._home.make_image(make)
         except UnfitSetting as error:
             raise InputError(
                 f"the new code lacks a setting that was given at load ({error}); keep it in "
                 "`[config]`, or unload and load"
             ) from None
-        kept = await self.roster.upgrade(seat, replace(spec, source=source or spec.source))
-        self.spares.refill()
-        return seat.driver.status(), kept
+        kept = await self.registry.upgrade(entry, image)
+        return entry.driver.status(), kept
 
     async def rollback(self, name: str) -> tuple[GroupStatus, bool]:
         await self._readable(name)
-        kept = await self.roster.upgrade(seat := self.roster.seat(name), None)
-        self.spares.refill()
-        return seat.driver.status(), kept
+        kept = await self.registry.upgrade(entry := self.registry.entry(name), None)
+        return entry.driver.status(), kept
 
     async def wait(self, name: str) -> GroupStatus:
-        seat = self.roster.seat(name)
+        entry = self.registry.entry(name)
         while True:
-            driver = seat.driver
+            driver = entry.driver
             try:
                 await driver.reach(Milestone.ENDED)
             except InputError:
-                if seat.driver is driver:
+                if entry.driver is driver:
                     raise
             else:
-                return await self._acknowledge(driver)
+                return driver.status()
 
-    async def switch(self, name: str, running: bool) -> GroupStatus:
+    async def set_running(self, name: str, running: bool) -> GroupStatus:
         driver = await self._steady(name)
         if running:
-            await self.roster.readings.supply(driver)
-        await driver.ask(lambda call: events.Switch(call, running))
-        return await self._acknowledge(driver)
-
-    async def _acknowledge(self, driver: Driver) -> GroupStatus:
-        status = driver.status()
-        await self.roster.persist(after=f"{status.name} is {status.state} at step {status.step}")
-        return status
+            await self.registry.readings.supply(driver)
+        await driver.ask(lambda call: events.SetRunning(call, running))
+        return driver.status()
 
     # Work.
 
     async def advance(self, name: str, steps: int) -> GroupStatus:
         driver = await self._steady(name)
-        await self.roster.readings.supply(driver)
-        await driver.ask(lambda call: events.Advance(call, steps))
-        return await self._acknowledge(driver)
+        await self.registry.readings.supply(driver)
+        await driver.ask(lambda call: events.RunSteps(call, steps))
+        return driver.status()
 
     async def task(self, name: str, op: int, arg: int, data: bytes | None = None) -> TaskResult:
-        began_s, seat = trio.current_time(), self.roster.seat(name)
+        began_s, entry = trio.current_time(), self.registry.entry(name)
         driver = await self._steady(name)
-        await self.roster.readings.supply(driver)
-        result = await driver.ask(lambda call: events.Task(call, op, arg, data), brief=data is None)
-        if driver.group.has_step:
-            await self.roster.persist(after="the task took effect")
-        seat.latencies.add(trio.current_time() - began_s)
+        await self.registry.readings.supply(driver)
+        brief = data is None
+        result = await driver.ask(lambda call: events.RunTask(call, op, arg, data), brief=brief)
+        entry.latencies.add(trio.current_time() - began_s)
         return result or TaskResult(0, 0)
 
     async def export(self, name: str, folder: Path) -> None:
         driver = await self._steady(name)
-        make_folder(folder)
-        await driver.ask(lambda call: events.Export(call, str(folder)))
+        await self._home.disk.offload(partial(make_output_folder, folder))
+        await driver.ask(lambda call: events.RunExport(call, str(folder)))
 
     async def get(self, name: str, array: str, rank: int) -> ArrayCopy:
         driver = await self._readable(name)
         await driver.reach(Milestone.FRESH)
-        return driver.views.get(array, rank)
+        copy = await driver.views.get(array, rank)
+        await driver.ask(events.Confirm)  # what a client has seen, no takeover may undo
+        return copy
 
-    async def peek(self, name: str, offset: int, length: int, rank: int) -> bytearray:
+    async def peek(self, name: str, offset: int, length: int, rank: int) -> Chunks:
         driver = self.driver(name)
         if driver.group.state is State.STARTING:
             driver = await self._readable(name)
-        return driver.views.peek(offset, length, rank)
-
-    async def _readable(self, name: str) -> Driver:
-        """Unlike `_steady`, this also gives a group that has failed to start."""
-        with suppress(Error):
-            await self._steady(name)
-        return self.driver(name)
+        return await driver.views.peek(offset, length, rank)
 
     def view_of(self, name: str) -> ViewCopy | None:
         """For other groups' `reads`."""
-        seat = self.roster.seats.get(name)
-        return seat.driver.views.copy() if seat and not seat.driver.closed else None
+        entry = self.registry.entries.get(name)
+        return entry.driver.views.copy() if entry and not entry.driver.closed else None

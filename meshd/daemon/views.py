@@ -1,21 +1,30 @@
 """Reading a group's view from outside."""
 
+import os
 import struct
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+
+import xxhash
 
 from meshd.core.commits import Commit
 from meshd.core.group import Group
 from meshd.core.status import State
-from meshd.daemon.buffers import Buffers
-from meshd.daemon.crew import Crew
+from meshd.daemon.commit_store import Draft, Pin, pieces_of
+from meshd.daemon.storage.disk import Disk
+from meshd.daemon.workers.local import LocalWorkers
 from meshd.errors import Code, Error, InputError
-from meshd.mailbox.region import Region, write_from
+from meshd.mailbox.region import CHUNK_BYTES, close_memory, read_chunks
 from meshd.mailbox.view import MAX_COPY_BYTES, Array, ViewCopy
 from meshd.text import name_bytes, suggest
-from meshd.worker.messages import Snapshot
+from meshd.worker.snapshot import Piece, Snapshot, gaps_between
 
 MAX_READ_BYTES = 1 << 30
-_CHUNK_BYTES = 16 << 20
+
+Chunks = deque[bytes]  # one buffer of a gigabyte would stop the loop as it is made, and freed
 
 
 @dataclass(frozen=True)
@@ -23,60 +32,82 @@ class ArrayCopy:
     step: int
     dtype: str
     shape: tuple[int, ...]
-    values: bytearray
+    values: Chunks
 
 
 @dataclass(frozen=True)
 class _Source:
+    """A live view, or a member's part of a commit."""
+
     step: int
     arrays: tuple[Array, ...]
-    region: Region
     size_bytes: int
+    fd: int
+    stretches: list[tuple[int, int, int]]  # start and end in the view, and offset in `fd`, in order
+    pieces: Sequence[Piece] = ()
+
+    def chunks(self, start: int, end: int, fd: int | None = None) -> Iterator[bytes]:
+        """What lies between the stretches is zero."""
+        for first, last, offset in self.stretches:
+            if (count := min(last, end) - (at := max(first, start))) > 0:
+                yield from _zeros(at - start)
+                yield from read_chunks(self.fd if fd is None else fd, offset + at - first, count)
+                start = at + count
+        yield from _zeros(end - start)
+
+
+def _zeros(count: int) -> Iterator[bytes]:
+    return (bytes(min(CHUNK_BYTES, count - at)) for at in range(0, count, CHUNK_BYTES))
 
 
 class Views:
-    def __init__(self, group: Group, crew: Crew, buffers: Buffers) -> None:
+    def __init__(self, group: Callable[[], Group], workers: LocalWorkers, disk: Disk) -> None:
         self.has_readers = False
         self._group = group
-        self._crew = crew
-        self._buffers = buffers
-        self._name = group.spec.name
+        self._workers = workers
+        self._disk = disk
+        self._name = group().spec.name
         self._copy: ViewCopy | None = None
         self._copied_at: object = None
 
     def _live(self, rank: int) -> _Source | None:
-        crew = self._crew
-        if rank not in crew.mailboxes or rank not in crew.arrays:
+        member = self._workers.members.get(rank)
+        if not member or not (layout := member.layout):
             return None
-        region = crew.mailboxes[rank].view
-        return _Source(0, crew.arrays[rank], region, crew.view_bytes[rank])
+        whole = 0, layout.size_bytes, 0
+        return _Source(0, layout.arrays, layout.size_bytes, member.mailbox.view.fd, [whole])
 
     def _source(self, rank: int, *, live: bool = False) -> _Source:
         """The last commit if there is one. Even if asked for, a view being rebuilt is not live."""
-        if not 0 <= rank < (size := self._group.spec.size):
+        group, store = self._group(), self._workers.kept.store
+        if not 0 <= rank < (size := group.spec.size):
             raise InputError(f"{self._name} has ranks 0 to {size - 1}, not {rank}", Code.NOT_FOUND)
-        commit, rebuilding = self._group.commit, self._group.state is State.RECOVERING
+        commit, rebuilding = group.commit, group.state is State.RECOVERING
         if (not commit or (live and not rebuilding)) and (source := self._live(rank)):
             return source
         if not commit:
-            raise Error(f"{self._name} is {self._group.state}, and has no commit to read")
+            raise Error(f"{self._name} is {group.state}, and has no commit to read")
         saved = commit.snapshots[rank]
-        region = self._buffers.get(commit.buffer, rank)
-        return _Source(saved.step, saved.arrays, region, saved.view_bytes)
+        stretches = sorted(
+            (start, start + piece.size_bytes, store.offset_of(piece))
+            for start, piece in saved.view_pieces()
+        )
+        pieces = saved.pieces()
+        return _Source(saved.step, saved.arrays, saved.view_bytes, store.fd, stretches, pieces)
 
-    def get(self, name: str, rank: int) -> ArrayCopy:
+    async def get(self, name: str, rank: int) -> ArrayCopy:
         source = self._source(rank)
         by_name = {array.name: array for array in source.arrays}
         if not (array := by_name.get(name)):
             hint = suggest(name, by_name)
             raise InputError(f"{self._name} has no array {name[:80]!r}; {hint}", Code.NOT_FOUND)
-        data = self._read(source, array.offset, array.size_bytes)
-        return ArrayCopy(source.step, array.dtype, array.shape, data)
+        values = await self._read(source, array.offset, array.size_bytes)
+        return ArrayCopy(source.step, array.dtype, array.shape, values)
 
-    def peek(self, offset: int, length: int, rank: int) -> bytearray:
-        return self._read(self._source(rank, live=True), offset, length)
+    async def peek(self, offset: int, length: int, rank: int) -> Chunks:
+        return await self._read(self._source(rank, live=True), offset, length)
 
-    def _read(self, source: _Source, offset: int, length: int) -> bytearray:
+    async def _read(self, source: _Source, offset: int, length: int) -> Chunks:
         if offset + length > source.size_bytes:
             raise InputError(
                 f"{offset:#x} + {length:#x} is past the end of {self._name}'s view, which has "
@@ -84,30 +115,36 @@ class Views:
             )
         if length > MAX_READ_BYTES:
             raise InputError(f"that is over {name_bytes(MAX_READ_BYTES)}; use `meshd export`")
-        return source.region.read(offset, length)
+        if length <= CHUNK_BYTES:
+            return Chunks(source.chunks(offset, offset + length))
+        with ExitStack() as stack:
+            stack.enter_context(Pin(self._workers.kept.store, source.pieces))
+            chunks = source.chunks(offset, offset + length, _own_fd(source, stack))
+            return await self._disk.offload(partial(Chunks, chunks))
 
     def fields(self) -> dict[str, float]:
-        fields = self._group.spec.manifest.field_list
-        if not fields or self._group.state in (State.STARTING, State.FAILED):
+        group = self._group()
+        if not (fields := group.spec.manifest.field_list):
             return {}
-        return {
-            field.name: struct.unpack(
-                field.format, self.peek(field.offset, struct.calcsize(field.format), 0)
-            )[0]
-            for field in fields
-        }
+        if group.state in (State.STARTING, State.FAILED):
+            return {}
+        source, values = self._source(0, live=True), {}
+        for field in fields:
+            chunks = source.chunks(field.offset, field.offset + struct.calcsize(field.format))
+            (values[field.name],) = struct.unpack(field.format, b"".join(chunks))
+        return values
 
     # For other groups' `reads`. A view without commits is whole whenever no ticket is open.
 
     def copy(self) -> ViewCopy | None:
         """The same object for as long as the view has not changed."""
-        group, mailboxes = self._group, self._crew.mailboxes
+        group, member = self._group(), self._workers.members.get(0)
         if group.state is State.STARTING:
             return None
         if group.commit:
             moment: object = group.commit.step, group.commit.tasks
-        elif mailboxes and not mailboxes[0].open:
-            moment = mailboxes[0].next_ticket
+        elif member and not member.mailbox.open:
+            moment = member.mailbox.next_ticket
         else:
             return self._copy
         if moment != self._copied_at:
@@ -116,27 +153,61 @@ class Views:
                 raise InputError(
                     f"{self._name}'s view is over the {name_bytes(MAX_COPY_BYTES)} of `reads`"
                 )
-            data = bytes(source.region.read(0, source.size_bytes))
+            data = b"".join(source.chunks(0, source.size_bytes))
             self._copy, self._copied_at = ViewCopy(source.step, source.arrays, data), moment
         return self._copy
 
     def before_publishing(self) -> None:
-        small = self._crew.view_bytes.get(0, 0) <= MAX_COPY_BYTES
-        if self.has_readers and small and not self._group.has_step:
-            self.copy()
+        if self.has_readers and not self._group().commit:
+            source = self._live(0)
+            if source and source.size_bytes <= MAX_COPY_BYTES:
+                self.copy()
 
-    def bequeath(self, buffers: Buffers, counters: tuple[dict[str, int], ...]) -> Commit:
-        """Copy a resting group's views into a successor's buffer 0."""
-        sources = [self._source(rank) for rank in range(self._group.spec.size)]
-        for rank, source in enumerate(sources):
-            fd = buffers.make(0, rank, source.size_bytes).fd
-            for at in range(0, source.size_bytes, _CHUNK_BYTES):
-                chunk = source.region.read(at, min(_CHUNK_BYTES, source.size_bytes - at))
-                write_from(fd, memoryview(chunk), at)
-        if commit := self._group.commit:
-            return Commit(0, commit.tasks, commit.snapshots)
-        snapshots = (
-            Snapshot(0, 0, False, False, source.size_bytes, source.arrays, {}, counts, {})
-            for source, counts in zip(sources, counters, strict=True)
-        )
-        return Commit(0, 0, tuple(snapshots))
+    # For a successor.
+
+    async def commit_for(self, kept: Pin, counters: Sequence[dict[str, int]]) -> Commit:
+        """Pin a resting group's last commit. If it has none, make one of its live views."""
+        if commit := self._group().commit:
+            kept.add(pieces_of(commit.snapshots))
+            return commit
+        with ExitStack() as stack:
+            draft = Draft(kept.store)
+            stack.callback(draft.discard)
+            sources = [self._source(rank) for rank in range(len(counters))]
+            fds = [_own_fd(source, stack) for source in sources]
+            kept.reserve(sum(source.size_bytes for source in sources))
+            stack.callback(kept.reserve, 0)
+            snapshots = []
+            for source, fd, counts in zip(sources, fds, counters, strict=True):
+                saved = await self._disk.offload(partial(_describe, source, fd, counts))
+                new = [it for it in saved.view_pieces() if draft.allot(it[1]) is not None]
+                await self._disk.offload(partial(_copy_pieces, fd, new, draft))
+                snapshots.append(saved)
+            draft.publish(kept, pieces_of(snapshots))
+        return Commit(0, tuple(snapshots))
+
+
+def _own_fd(source: _Source, stack: ExitStack) -> int:
+    """For a thread, since the epoch may end while it reads."""
+    fd = os.dup(source.fd)
+    stack.callback(close_memory, fd, source.size_bytes)
+    return fd
+
+
+def _describe(source: _Source, fd: int, counters: dict[str, int]) -> Snapshot:
+    def piece(start: int, end: int) -> Piece:
+        digest = xxhash.xxh3_128()
+        for chunk in read_chunks(fd, start, end - start):
+            digest.update(chunk)
+        return Piece(digest.hexdigest(), end - start)
+
+    arrays, size_bytes = source.arrays, source.size_bytes
+    digests = {array.name: piece(array.offset, array.end).digest for array in arrays}
+    gaps = tuple((start, piece(start, end)) for start, end in gaps_between(arrays, size_bytes))
+    return Snapshot(0, 0, False, False, size_bytes, arrays, digests, counters, {}, gaps)
+
+
+def _copy_pieces(fd: int, pieces: list[tuple[int, Piece]], draft: Draft) -> None:
+    for start, piece in pieces:
+        for index, chunk in enumerate(read_chunks(fd, start, piece.size_bytes)):
+            draft.write(piece, chunk, index * CHUNK_BYTES)

@@ -12,9 +12,8 @@ MAX_METRICS = 64
 METRIC_NAME_BYTES = 64
 
 # Indices into `Gauges.words`.
-PULSE = 0  # 0 until the node has attached; then it rises each time a wait's bound runs out
-STEP = 1
-_METRIC_COUNT = 2
+STEP = 0
+_METRIC_COUNT = 1
 
 _WORDS_BYTES = 128
 _COUNTERS_END = _WORDS_BYTES + 8 * MAX_COUNTERS

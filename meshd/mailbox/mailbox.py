@@ -77,7 +77,7 @@ class Mailbox:
     def metrics(self) -> dict[str, float]:
         return {name: value for node in self.gauges for name, value in node.metrics().items()}
 
-    def bury(self, node: int) -> list[int]:
+    def forget_node(self, node: int) -> list[int]:
         """Close and return the tickets that a dead node had taken. Collect its results first."""
         self._ring.forget_node(node)
         lost = [ticket for ticket in self.open if self._ring.claimant(ticket & U32_MAX) == node]

@@ -1,6 +1,6 @@
 """What a ticket can ask for, and how it can end."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 
 from meshd import native
 
@@ -25,7 +25,35 @@ R_BAD_OP = U32_MAX
 NO_LIMIT = native.NO_LIMIT
 
 
-class Status(IntEnum):
+class TicketKind(Enum):
+    INIT = auto()
+    GRANT = auto()
+    TASK = auto()  # one of the program's own ops
+    REQUEST = auto()
+    INPUT = auto()
+    READINGS = auto()
+    COMMIT = auto()
+    EXPORT = auto()
+
+
+_KINDS_WITH_A_LIMIT = {
+    OP_TASK: TicketKind.GRANT,
+    OP_REQUEST: TicketKind.REQUEST,
+    OP_INPUT: TicketKind.INPUT,
+    OP_READINGS: TicketKind.READINGS,
+    OP_COMMIT: TicketKind.COMMIT,
+    OP_EXPORT: TicketKind.EXPORT,
+}
+
+
+def kind_of(op: int, limit: int) -> TicketKind:
+    """What a ticket on the ring is."""
+    if limit != NO_LIMIT:
+        return _KINDS_WITH_A_LIMIT[op]
+    return TicketKind.INIT if op == OP_INIT else TicketKind.TASK
+
+
+class TicketStatus(IntEnum):
     OK = 0
     FINISHED = 1  # OK, and the program has called finish()
     REFUSED = 2  # it raised InputError

@@ -28,6 +28,15 @@ BROADCAST: Final[int]
 BARRIER: Final[int]
 UNFOLDED: Final[int]  # a flag: gather the slots, and leave the folding to the caller
 
+def create_memfd(name: str, /) -> int:
+    """Shared memory without a name. It is sealed against shrinking, and closes on exec."""
+
+def open_pidfd(pid: int, /) -> int:
+    """A descriptor that becomes readable when the process has ended."""
+
+def become_subreaper() -> None:
+    """From now on, a descendant whose parent ends becomes our child."""
+
 def flush_subnormals(on: bool, /) -> bool:
     """Set whether this thread treats subnormal inputs and results as zero. Returns what it did."""
 

@@ -9,6 +9,7 @@
 #include "wait.h"
 
 extern PyType_Spec publisher_spec, node_spec, exchange_spec, relay_spec, compiled_spec;
+extern PyMethodDef system_functions[];
 
 /* On a sum, a minimum or a maximum: gather the slots, and leave the folding to the caller. */
 #define UNFOLDED 0x100u

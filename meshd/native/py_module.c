@@ -79,7 +79,7 @@ static int add_names(PyObject *module) {
     }
     for (size_t i = 0; i < sizeof CONSTANTS / sizeof *CONSTANTS; i++)
         if (PyModule_AddIntConstant(module, CONSTANTS[i].name, CONSTANTS[i].value) < 0) return -1;
-    return 0;
+    return PyModule_AddFunctions(module, system_functions);
 }
 
 static PyMethodDef functions[] = {

@@ -1,7 +1,6 @@
 """A `program.c` as a `Program`. `native/py_compiled.c` calls back into `_Callbacks`."""
 
 import ctypes
-import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -32,7 +31,7 @@ def _memory(address: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
 
 def _copy(library: bytes) -> int:
     """Each launch loads one of its own, and so has fresh static variables."""
-    write_from(fd := os.memfd_create("meshd program", os.MFD_CLOEXEC), memoryview(library))
+    write_from(fd := native.create_memfd("meshd program"), memoryview(library))
     return fd
 
 

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from mmap import mmap
 from pathlib import Path
 from typing import Any, SupportsFloat, SupportsIndex
@@ -36,7 +36,8 @@ class MemberState:
     gauges: Gauges
     curves: Curves
     look_up: Callable[[str], ViewCopy | None]  # another group's view as it is now
-    readings: dict[str, ViewCopy] | None  # for a step program: as they were at the last hold
+    readings: dict[str, ViewCopy] | None = None  # for a step program: as of the last hold
+    blobs: dict[str, bytes] = field(default_factory=dict)  # committed beside the view
     input: InputQueue | None = None
     constructing: bool = True
     finished: bool = False

@@ -1,11 +1,8 @@
 """Images: a program's files as they were when loaded, so that later edits change nothing."""
 
-import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -18,7 +15,6 @@ MAX_IMAGE_BYTES = 256 << 20
 MAX_IMAGE_FILES = 4096
 ABSENT = "absent"  # the digest of what is not there
 KIT_MODULE, KIT_FOLDER = "meshd.programs.kit", "meshd-kit"
-_SCRATCH_PREFIX = "meshd-images-"
 # A subfolder that holds one of these is a virtual environment, or meshd's own output.
 _NOT_PROGRAM = ("pyvenv.cfg", "state.npz", "meshd.lock")
 
@@ -79,38 +75,3 @@ def digest_of(path: Path) -> str:
     else:
         return ABSENT
     return digest.hexdigest()
-
-
-@contextmanager
-def open_scratch() -> Iterator[Path]:
-    """A private folder for images. Its lock shows that its owner lives, so the folders of
-    killed processes can be swept up here."""
-    for stale in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
-        with suppress(OSError), _locked_if_free(stale):
-            if stale.lstat().st_uid == os.getuid():
-                shutil.rmtree(stale)
-    while True:
-        folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
-        try:
-            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        except FileNotFoundError:
-            continue
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        if folder.exists():  # else another process swept it before we had locked it
-            break
-        os.close(fd)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        os.close(fd)
-
-
-@contextmanager
-def _locked_if_free(folder: Path) -> Iterator[None]:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(fd)

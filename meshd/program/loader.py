@@ -37,11 +37,7 @@ def _import_package(name: str, file: Path) -> ModuleType:
 
 
 def load_class(image: str, source: str) -> type[Program]:
-    """The one subclass of `Program` in the image's `program.py`. Errors name `source`.
-
-    The image's modules are run anew each time, so that a worker which survives a recovery starts
-    out exactly as a replacement does.
-    """
+    """The one subclass of `Program` in the image's `program.py`. Errors name `source`."""
     if not Path(image, "program.py").exists():
         from meshd.program.compiled import load_compiled
 
@@ -49,7 +45,6 @@ def load_class(image: str, source: str) -> type[Program]:
     shown = Path(source, "program.py")
     if image not in sys.path:
         sys.path.insert(0, image)
-    take_modules(image)
     try:
         if (kit := Path(image, KIT_FOLDER, "__init__.py")).exists():
             vars(import_module("meshd.programs"))["kit"] = _import_package(KIT_MODULE, kit)

@@ -43,6 +43,7 @@ class Point(StrEnum):
     BEFORE_WRITE = "is about to write to disk"
     AFTER_WRITE = "has written to disk"
     CHECKPOINT = "writes a checkpoint"
+    JOURNAL = "appends to a journal"
 
 
 _OF_MEMBERS = tuple(Point)[:8]
@@ -64,7 +65,7 @@ _MIX: dict[FaultKind, tuple[int, tuple[Point, ...]]] = {
     FaultKind.HANG: (1, (Point.STEP,)),
     FaultKind.SLOW_LINK: (2, (Point.RELEASED,)),
     FaultKind.DAEMON_KILL: (2, (*_OF_MEMBERS, Point.BEFORE_WRITE, Point.AFTER_WRITE)),
-    FaultKind.TORN_WRITE: (1, (Point.CHECKPOINT,)),
+    FaultKind.TORN_WRITE: (1, (Point.CHECKPOINT, Point.JOURNAL)),
     FaultKind.FAILED_WRITE: (2, (Point.CHECKPOINT,)),
     FaultKind.TASK: (3, _OF_MEMBERS),
     FaultKind.STOP: (2, _OF_MEMBERS),
@@ -98,8 +99,8 @@ _STORIES = {
 
 
 @dataclass(frozen=True)
-class Fault:
-    """RetryBudget once: when `rank` next comes to `point`, after any member has reached `step`."""
+class PlannedFault:
+    """It strikes once: when `rank` next comes to `point`, after any member has reached `step`."""
 
     kind: FaultKind
     step: int
@@ -129,7 +130,7 @@ class Pace:
 class Plan:
     seed: int
     pace: Pace
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[PlannedFault, ...] = ()
     link: Link = Link.RELAY
     durable: bool = False
     # These decide what a program gets if it reads the clock, or draws randomness without a seed.
@@ -165,13 +166,13 @@ def draw(seed: int, bounds: Bounds) -> Plan:
         if random.random() < _SHARE_OF_SEEDS.get(kind, _USUAL_SHARE):
             kinds += [kind] * random.randint(1, most)
     random.shuffle(kinds)
-    faults: list[Fault] = []
+    faults: list[PlannedFault] = []
 
     def add(kind: FaultKind, step: int, point: Point) -> None:
         rank = random.randrange(bounds.size) if point in _OF_MEMBERS else None
         seconds, op = ROUND_BOUND_S * random.uniform(1.05, 2.2), random.choice(bounds.ops)
         seconds = random.choice(_OUTAGES_S) if kind in OF_HOSTS else seconds
-        faults.append(Fault(kind, step, point, rank, seconds, op, len(faults) + 1))
+        faults.append(PlannedFault(kind, step, point, rank, seconds, op, len(faults) + 1))
 
     for kind in kinds:
         step = random.randrange(max(1, bounds.steps))

@@ -17,19 +17,17 @@ from meshd.daemon.service import Options, open_daemon
 from meshd.program.manifest import Policy
 from meshd.program.spec import MAX_STEPS, Spec
 from meshd.relay.links import slot_bytes
-from meshd.sim.clients import Clients
-from meshd.sim.cluster import SimulatedCluster
-from meshd.sim.machine import blaming
+from meshd.sim.cluster.cluster import SimulatedCluster
+from meshd.sim.host.clients import Clients
+from meshd.sim.host.machine import SimulatedMachine
+from meshd.sim.host.process import Overrun
 from meshd.sim.plan import FaultKind, Plan
 from meshd.sim.record import History, Probe, Record, Sign
-from meshd.sim.world import Audience, Subject, World
+from meshd.sim.world.world import Audience, Subject, World
 
 _PATIENCE_S = 30.0
+_CLUSTER_PATIENCE_S = 120.0
 _RESTART_S = 0.02
-
-
-class _Overrun(BaseException):
-    """The program has computed for longer than `task_ms`, in real time."""
 
 
 def play(
@@ -49,7 +47,8 @@ def play(
     hangs = any(fault.kind is FaultKind.HANG for fault in plan.faults)
     deadline_ms = min(2**31, int(1000 + 10_000 * step_s)) if hangs else 2**31
     spec = replace(spec, manifest=replace(spec.manifest, task_ms=deadline_ms))
-    _watch_progress(world, _PATIENCE_S * (1 + 3 * (subject.hosts > 1)) + 1000 * step_s, None)
+    patience_s = _CLUSTER_PATIENCE_S if subject.hosts > 1 else _PATIENCE_S
+    _watch_progress(world, patience_s + 1000 * step_s, None)
 
     try:
         with _repeatable_trio(plan.seed), _watched(world), muted(not (audience and audience.tell)):
@@ -66,7 +65,7 @@ def play(
             else ()
         ):
             shutil.rmtree(disk)
-    if world.escaped and not isinstance(world.escaped, _Overrun):
+    if world.escaped and not isinstance(world.escaped, Overrun):
         raise world.escaped
     return world.record
 
@@ -75,12 +74,12 @@ async def _attend(world: World, spec: Spec, script: History | None) -> None:
     if script is None and world.subject.hosts > 1:
         return await SimulatedCluster(world, spec).run()
     while not world.over:
-        machine = world.power_on()
-        state = machine.folder / "state" if world.plan.durable else None
-        options = Options(state=state, images=machine.folder, machine=machine)
-        with blaming(world, machine), machine.power:
+        machine = SimulatedMachine(world)
+        state = machine.path / "state" if world.plan.durable else None
+        options = Options(state=state, machine=machine, home=machine)
+        with machine.powered():
             async with open_daemon(machine, options) as daemon, trio.open_nursery() as requests:
-                clients = Clients(world, spec, daemon, requests)
+                clients = Clients(world, machine, spec, daemon, requests)
                 await (clients.see_through() if script is None else clients.follow(script))
         if not world.over:
             await trio.sleep(_RESTART_S)
@@ -107,7 +106,7 @@ def _watched(world: World) -> Iterator[None]:
             stack = [f for f in traceback.extract_stack(frame) if f.filename.startswith(spec.image)]
             where = "".join(traceback.format_list(stack)).replace(spec.image, spec.source)
             world.end(Sign.STUCK, f"it computed for over {task_ms} ms (`task_ms`) in\n{where}")
-            raise _Overrun
+            raise Overrun
 
     handler = signal.signal(signal.SIGVTALRM, look)
     period_s = max(task_ms / 1000, 10.0)  # a first launch imports libraries, which may take long

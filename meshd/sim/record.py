@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from meshd.errors import Error
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
-from meshd.sim.plan import Fault
-from meshd.worker.messages import Snapshot
+from meshd.sim.plan import PlannedFault
+from meshd.worker.snapshot import Snapshot
 
 
 class Applied(NamedTuple):
@@ -84,7 +84,7 @@ class Probe:
 class Record:
     symptom: Symptom | None = None
     error: Error | None = None  # what failed the group
-    fired: list[tuple[Fault, int]] = field(default_factory=list)  # each with its step
+    fired: list[tuple[PlannedFault, int]] = field(default_factory=list)  # each with its step
     seen: list[tuple[Moment, Digests]] = field(default_factory=list)
     captures: list[tuple[Moment, Capture]] = field(default_factory=list)
     answers: dict[History, int | bytes] = field(default_factory=dict)  # rank 0's, to each last task

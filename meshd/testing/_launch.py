@@ -12,18 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshd.errors import Error, InputError
+from meshd.limits import raise_descriptor_limit
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import Budget
-from meshd.mailbox.tickets import U32_MAX, Status
-from meshd.program.image import open_scratch
+from meshd.mailbox.tickets import U32_MAX, TicketStatus
+from meshd.program.scratch import Scratch
 from meshd.program.spec import LoadRequest, Spec, prepare
 from meshd.relay.links import Links
 from meshd.worker import messages
-from meshd.worker.process import Worker, raise_descriptor_limit, should_spin
+from meshd.worker.assignment import assignment_for, should_spin
+from meshd.worker.channel import Channel
+from meshd.worker.process import Interpreter, Role
 
 _LAUNCH_TIMEOUT_S = 120.0
 _LIVENESS_S = 0.05  # how often a wait makes sure that the workers still live
-_GOOD = (Status.OK.value, Status.FINISHED.value)
+_GOOD = (TicketStatus.OK.value, TicketStatus.FINISHED.value)
 
 
 @contextmanager
@@ -41,15 +44,25 @@ def launch(
     raise_descriptor_limit()
     with ExitStack() as stack:
         request = LoadRequest(os.fspath(program), Path.cwd(), members, link=link, config=config)
-        spec = prepare(request, stack.enter_context(open_scratch()))
+        spec = prepare(request, stack.enter_context(Scratch()).path)
         budget = Budget()
         links = Links(spec.size, spec.link, budget)
         stack.callback(links.close)
         links.start()
         group = tuple(Member(spec, rank, links, budget, stack) for rank in range(spec.size))
         for member in group:
+            member._assign()
+        for member in group:
             member._await_ready()
         yield group
+
+
+class _Worker:
+    """A new interpreter, since the test's process has no daemon to be the parent of forks."""
+
+    def __init__(self) -> None:
+        self.process = Interpreter(Role.WORKER)
+        self.channel = Channel[messages.FromWorker](self.process.socket, messages.FromWorker)
 
 
 class Member:
@@ -68,13 +81,13 @@ class Member:
         self._spec = spec
         self._mailbox = Mailbox(manifest.nodes, manifest.view_bytes, budget, spin=should_spin(spec))
         stack.callback(self._mailbox.close)
-        self._workers: list[Worker] = []
+        self._workers: list[_Worker] = []
         stack.callback(self._workers.clear)
-        for node in range(manifest.nodes):
-            self._workers.append(worker := Worker())
-            stack.callback(worker.close)
-            worker.launch(spec, (rank, node), self._mailbox, links)
-        self.pid = self._workers[0].pid
+        for _ in range(manifest.nodes):
+            self._workers.append(worker := _Worker())
+            stack.callback(worker.process.close)
+        self.pid = self._workers[0].process.pid
+        self._links = links
         self._troubles: dict[int | None, messages.Trouble] = {}
 
     @property
@@ -116,7 +129,7 @@ class Member:
     def _fail(self, ticket: int | None) -> int:
         self._listen()
         trouble = self._troubles.pop(ticket if ticket is None else ticket & U32_MAX, None)
-        if trouble and trouble.status == Status.REFUSED:
+        if trouble and trouble.status == TicketStatus.REFUSED:
             raise InputError(trouble.text)
         raise Error(f"rank {self.rank}: {trouble.text if trouble else 'an earlier step failed'}")
 
@@ -127,7 +140,7 @@ class Member:
             while self._receive(worker, 0):
                 pass
 
-    def _receive(self, worker: Worker, timeout_s: float) -> messages.FromWorker | None:
+    def _receive(self, worker: _Worker, timeout_s: float) -> messages.FromWorker | None:
         poll = select.poll()
         poll.register(worker.channel.socket, select.POLLIN)
         if not poll.poll(timeout_s * 1000):
@@ -135,18 +148,28 @@ class Member:
         try:
             message, _ = worker.channel.receive()
         except (EOFError, OSError):
-            raise Error(f"rank {self.rank} {messages.name_exit(worker.close())}") from None
+            raise Error(f"rank {self.rank} {messages.name_exit(worker.process.close())}") from None
         if isinstance(message, messages.Trouble):
             self._troubles[message.ticket] = message
-        elif isinstance(message, messages.Read):
-            worker.channel.send(messages.Copied(None))  # no other group is loaded
+        elif isinstance(message, messages.ReadView):
+            worker.channel.send(messages.OtherView(None))  # no other group is loaded
+        return message
+
+    def _assign(self) -> None:
+        mailbox, links = self._mailbox, self._links
+        fds = [mailbox.control.fd, mailbox.view.fd, *links.fds_for(self.rank)]
+        for node, worker in enumerate(self._workers):
+            self._await_message(worker)  # which says that it has started
+            worker.channel.send(assignment_for(self._spec, (self.rank, node), mailbox, links), fds)
+
+    def _await_message(self, worker: _Worker) -> messages.FromWorker:
+        if (message := self._receive(worker, _LAUNCH_TIMEOUT_S)) is None:
+            raise TimeoutError(f"rank {self.rank} did not start in {_LAUNCH_TIMEOUT_S} s")
         return message
 
     def _await_ready(self) -> None:
         for worker in self._workers:
-            while not isinstance(said := self._receive(worker, _LAUNCH_TIMEOUT_S), messages.Ready):
-                if said is None:
-                    raise TimeoutError(f"rank {self.rank} did not start in {_LAUNCH_TIMEOUT_S} s")
+            while not isinstance(said := self._await_message(worker), messages.Constructed):
                 if isinstance(said, messages.Reserve):
                     worker.channel.send(messages.Reserved(self._mailbox.grow(said.view_bytes)))
                 elif isinstance(said, messages.Trouble):

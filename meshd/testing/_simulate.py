@@ -42,7 +42,8 @@ def simulate(
     """
     __tracebackhide__ = True
     flags = [f"-n{members}", f"--seeds={seeds}"]
-    flags += [f"--hosts={hosts}"] * (hosts != 1)
+    if hosts != 1:
+        flags.append(f"--hosts={hosts}")
     if steps is not None:
         flags.append(f"--steps={steps}")
     if faults is not None:

@@ -1,18 +1,19 @@
-"""A worker process: `python -m meshd.worker CHANNEL_FD`."""
+"""`python -m meshd.worker ROLE CHANNEL_FD LIFELINE_FD`: a fork server, or a lone worker."""
 
 import faulthandler
 import gc
+import os
 import signal
-import socket
 import sys
-from contextlib import suppress
 
 
 def main() -> None:
+    role, channel_fd, lifeline_fd = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    os.set_inheritable(channel_fd, False)
     gc.disable()  # imports make no garbage, and collections would only look for some
-    from meshd.worker import messages
-    from meshd.worker.channel import Channel
-    from meshd.worker.loop import Owner, WorkerSession, stay
+    from meshd.worker.fork_server import serve_forks
+    from meshd.worker.main import work
+    from meshd.worker.process import Role
 
     gc.freeze()  # what is imported so far stays for good, which makes later collections quick
     gc.enable()
@@ -20,13 +21,9 @@ def main() -> None:
     sys.dont_write_bytecode = True  # an image never changes
     for stop in (signal.SIGTTIN, signal.SIGTTOU):  # a prompt on the terminal fails, and never waits
         signal.signal(stop, signal.SIG_IGN)
-    sock = socket.socket(fileno=int(sys.argv[1]))
-    sock.set_inheritable(False)
-    owner = Owner(Channel(sock, messages.ToWorker))
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            stay(owner, WorkerSession)
-            gc.collect()  # a program is often a cycle, and it holds the old view's memory
+    if role == Role.WORKER:
+        work(channel_fd, lifeline_fd)
+    serve_forks(channel_fd)
 
 
 main()

@@ -1,6 +1,7 @@
 """Typed messages with descriptors, over a SOCK_SEQPACKET pair."""
 
 import array
+import mmap
 import os
 import socket
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import DecodeError, msgpack
 
-from meshd.mailbox.region import write_from
+from meshd import native
 
 MAX_MESSAGE_BYTES = 64 << 20
 _INLINE_BYTES = 8 << 10  # a longer message travels in a memfd, so no send waits for a reader
@@ -28,9 +29,11 @@ class Channel(Generic[Incoming]):
         if len(data) <= _INLINE_BYTES:
             self._send(data, fds)
             return
-        spill = os.memfd_create("meshd message")
+        spill = native.create_memfd("meshd message")
         try:
-            write_from(spill, memoryview(data))
+            os.posix_fallocate(spill, 0, len(data))
+            with mmap.mmap(spill, len(data), mmap.MAP_SHARED | mmap.MAP_POPULATE) as memory:
+                memory[:] = data  # a write would count among the daemon's bytes written to disk
             self._send(_SPILLED, [*fds, spill])
         finally:
             os.close(spill)

@@ -8,25 +8,30 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 from msgspec import msgpack
 
 from meshd.errors import InputError
 from meshd.mailbox.gauges import STEP, Gauges
-from meshd.mailbox.region import write_from
 from meshd.mailbox.tickets import OP_TASK, PROGRAM_OPS, R_BAD_OP, R_NONE, U32_MAX
-from meshd.mailbox.view import ViewCopy
+from meshd.mailbox.view import ALIGNMENT_BYTES, ViewCopy
 from meshd.program.base import Program
 from meshd.program.context import Context, MemberState
 from meshd.program.inputs import InputQueue
 from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS
 from meshd.program.spec import Spec
 from meshd.relay.rounds import Exchange, park
-from meshd.worker.messages import Snapshot
+from meshd.text import name_bytes
+from meshd.worker.commit import Contents
+from meshd.worker.messages import ProgramKind
+from meshd.worker.snapshot import MAX_BLOB_BYTES, READINGS_BLOB, Piece, Snapshot, gaps_between
 from meshd.worker.stepper import CompiledStepper, Stepper
 
 _FINISHED = "the program has finished, and takes no more tasks"
 INITS = RUNTIME_COUNTERS.index("inits")
+
+
+def _decode_readings(data: bytes | None) -> dict[str, ViewCopy]:
+    return msgpack.decode(data, type=dict[str, ViewCopy]) if data else {}
 
 
 class Device:
@@ -40,6 +45,9 @@ class Device:
         self._exchange = exchange
         self._ctx = Context(spec, rank, exchange, state)
         self._ctx._step = state.gauges.words[STEP]
+        self.kind = ProgramKind.STEP if hasattr(cls, "step") else ProgramKind.TASK
+        if self.kind is ProgramKind.STEP:
+            state.readings = _decode_readings(state.blobs.get(READINGS_BLOB))
         self.program = cls(self._ctx)
         if queue := manifest.input_queue:
             state.input = InputQueue(
@@ -47,11 +55,13 @@ class Device:
                 self._ctx.array("meshd.input_ends", 2, np.uint64),
             )
         state.constructing = False
+        arrays = tuple(state.layout.arrays.values())
+        self._gaps = list(gaps_between(arrays, state.layout.size_bytes))
 
         self._task: Any = getattr(self.program, "task", None)
         self._task_ops = {OP_TASK, *PROGRAM_OPS} if self._task else set()
         self.stepper: Stepper | None = None
-        if hasattr(cls, "step"):
+        if self.kind is ProgramKind.STEP:
             program: Any = self.program
             self.stepper = (
                 CompiledStepper(program, self._ctx, state, manifest)
@@ -113,7 +123,7 @@ class Device:
 
     def put_readings(self, data: bytes) -> int:
         if not self.state.finished:
-            self.state.readings = msgpack.decode(data, type=dict[str, ViewCopy])
+            self.state.readings, self.state.blobs[READINGS_BLOB] = _decode_readings(data), data
         return R_NONE
 
     async def init(self, nodes: list[Gauges]) -> int:
@@ -151,24 +161,37 @@ class Device:
             if inspect.isawaitable(result):
                 await result
 
-    def commit(self, buffer_fd: int) -> Snapshot:
-        state, layout = self.state, self.state.layout
-        view = memoryview(state.view)[: layout.size_bytes]
-        write_from(buffer_fd, view)
-        return Snapshot(
+    def snapshot(self) -> tuple[Snapshot, Contents]:
+        """This member's part of a commit, and the bytes of each of its pieces."""
+        state, layout, contents = self.state, self.state.layout, Contents()
+        view, arrays = memoryview(state.view), tuple(layout.arrays.values())
+        if (blob_bytes := sum(map(len, state.blobs.values()))) > MAX_BLOB_BYTES:
+            raise InputError(
+                f"a commit holds at most {name_bytes(MAX_BLOB_BYTES)} outside the view, and this "
+                f"one has {name_bytes(blob_bytes)}"
+            )
+
+        def add(data: memoryview) -> Piece:
+            contents[piece := Piece.of(data)] = data
+            return piece
+
+        snapshot = Snapshot(
             step=self._ctx.step,
             round=self._exchange.round(),
             finished=state.finished,
             reads_steps=state.reads_steps,
             view_bytes=layout.size_bytes,
-            arrays=tuple(layout.arrays.values()),
-            digests={
-                name: xxhash.xxh3_128_hexdigest(view[array.offset : array.end])
-                for name, array in layout.arrays.items()
-            },
+            arrays=arrays,
+            digests={array.name: add(view[array.offset : array.end]).digest for array in arrays},
             counters=dict(
                 zip(self._spec.manifest.counter_names, state.gauges.counters, strict=False)
             ),
             curves=state.curves.save(),
-            readings=state.readings or {},
+            gaps=tuple(
+                (start, add(view[start:end]))
+                for start, end in self._gaps
+                if end - start >= ALIGNMENT_BYTES or any(view[start:end])  # else it is padding
+            ),
+            blobs={name: add(memoryview(data)) for name, data in state.blobs.items()},
         )
+        return snapshot, contents

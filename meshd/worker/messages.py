@@ -1,35 +1,34 @@
-"""What a worker and its owner say to each other beside the ring: whatever does not fit a ticket."""
+"""What a worker and its owner say to each other beside the ring: whatever does not fit a ticket.
+
+The owner is the daemon, or the test harness. A worker serves one epoch, so no message names one.
+"""
 
 import signal
+from enum import StrEnum
 
 from msgspec import Struct
 
 from meshd.mailbox.view import Array, ViewCopy
-from meshd.program.curves import SavedCurve
 from meshd.program.spec import Spec
+from meshd.worker.snapshot import Piece, Snapshot
 
 
-class Snapshot(Struct, frozen=True):
-    """All of one member's commit except the view's bytes."""
+class ProgramKind(StrEnum):
+    TASK = "task"
+    STEP = "step"
 
-    step: int
-    round: int
-    finished: bool
-    reads_steps: bool
-    view_bytes: int
-    arrays: tuple[Array, ...]
-    digests: dict[str, str]
-    counters: dict[str, int]
-    curves: dict[str, SavedCurve]
-    readings: dict[str, ViewCopy] = {}
+
+class LibraryImport(Struct, frozen=True):
+    module: str
+    environment: dict[str, str | None] = {}  # the variables that the program had set or removed
 
 
 # To the worker.
 
 
-class Launch(Struct, frozen=True, tag=True):
-    """Join a group. Carries the descriptors of the control block, the view, the completion
-    eventfd if `notify`, the commit buffer if `restore`, and then the links."""
+class Assignment(Struct, frozen=True, tag=True):
+    """Answers `Started`. It carries the descriptors of the control block, the view, the completion
+    eventfd if `notify`, the commit store if `restore`, and then the links."""
 
     spec: Spec
     rank: int
@@ -41,9 +40,10 @@ class Launch(Struct, frozen=True, tag=True):
     spin: bool
     cores: list[int]  # those to stay on
     notify: bool
-    restore: Snapshot | None
-    counters: dict[str, int]  # where they start, if not from `restore`
-    relaunch: bool
+    restore: Snapshot | None = None
+    offsets: dict[str, int] = {}  # where the store has the pieces of `restore`, by digest
+    counters: dict[str, int] = {}  # where they start, if not from `restore`
+    check_inputs: bool = False
 
 
 class Reserved(Struct, frozen=True, tag=True):
@@ -52,8 +52,10 @@ class Reserved(Struct, frozen=True, tag=True):
     refusal: str | None = None
 
 
-class Lend(Struct, frozen=True, tag=True):
-    """Goes before a commit ticket, and carries the descriptor of the buffer to fill."""
+class Room(Struct, frozen=True, tag=True):
+    """Answers `Offer`, and carries the commit store's descriptor."""
+
+    offsets: dict[str, int]  # by digest, for the pieces that nobody else has or will write
 
 
 class Attachment(Struct, frozen=True, tag=True):
@@ -62,67 +64,100 @@ class Attachment(Struct, frozen=True, tag=True):
     data: bytes
 
 
-class Copied(Struct, frozen=True, tag=True):
-    """Answers `Read`."""
+class OtherView(Struct, frozen=True, tag=True):
+    """Answers `ReadView`."""
 
     copy: ViewCopy | None
     refusal: str | None = None
 
 
-ToWorker = Launch | Reserved | Lend | Attachment | Copied
+ToWorker = Assignment | Reserved | Room | Attachment | OtherView
 
 
 # From the worker. Whatever explains a ticket is sent before that ticket completes.
 
 
+class Started(Struct, frozen=True, tag=True):
+    """The first message. The worker is its owner's child by now, and has run no user's code."""
+
+    pid: int
+
+
 class Reserve(Struct, frozen=True, tag=True):
-    epoch: int
     view_bytes: int
 
 
-class Fetch(Struct, frozen=True, tag=True):
-    """From the node that has taken a ticket with more to it: a folder, a request or input."""
-
-    epoch: int
-    ticket: int
-
-
-class Read(Struct, frozen=True, tag=True):
-    epoch: int
-    group: str
-
-
-class Response(Struct, frozen=True, tag=True):
-    epoch: int
-    ticket: int
-    data: bytes
-
-
-class Ready(Struct, frozen=True, tag=True):
-    epoch: int
-    has_step: bool
+class Constructed(Struct, frozen=True, tag=True):
+    kind: ProgramKind
     view_bytes: int
     arrays: tuple[Array, ...]
     default_steps: int | None = None
 
 
+class Imported(Struct, frozen=True, tag=True):
+    """What the program has imported since the last such message, in order."""
+
+    libraries: list[LibraryImport]
+    own: list[str]  # the modules that came from anywhere else
+
+
+class Fetch(Struct, frozen=True, tag=True):
+    """From the node that has taken a ticket with more to it: a folder, a request or input."""
+
+    ticket: int
+
+
+class ReadView(Struct, frozen=True, tag=True):
+    group: str
+
+
+class Response(Struct, frozen=True, tag=True):
+    ticket: int
+    data: bytes
+
+
+class Offer(Struct, frozen=True, tag=True):
+    """Asks where to write the pieces that have changed since the member's last commit."""
+
+    view_pieces: list[Piece]
+    blobs: list[Piece]
+
+
 class Committed(Struct, frozen=True, tag=True):
-    epoch: int
     ticket: int
     snapshot: Snapshot
     cost_s: float
+    contents: list[bytes] = []  # the pieces that have changed, if they were too small to offer
 
 
 class Trouble(Struct, frozen=True, tag=True):
     """Why a ticket did not end well or, with no ticket, why the launch did not."""
 
-    epoch: int
     ticket: int | None
     status: int
     text: str
 
 
-FromWorker = Reserve | Fetch | Read | Response | Ready | Committed | Trouble
+FromWorker = (
+    Started | Reserve | Constructed | Imported | Fetch | ReadView | Response | Offer | Committed
+    | Trouble
+)  # fmt: skip
+
+
+# To a fork server, which never answers.
+
+
+class ForkWorker(Struct, frozen=True, tag=True):
+    """Carries the worker's ends of its channel, its output pipe and its lifeline."""
+
+
+class ForkServerFor(Struct, frozen=True, tag=True):
+    """Makes a fork server for one program. Carries that server's end of its channel."""
+
+    image: str
+
+
+ToForkServer = ForkWorker | ForkServerFor | Imported
 
 
 def name_exit(status: int) -> str:

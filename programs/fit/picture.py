@@ -39,7 +39,7 @@ def _confusion(axes: Axes, true: Array, predicted: Array, classes: list[Label]) 
     axes.imshow(counts, cmap="Blues", origin="lower")
     if len(classes) <= MAX_NAMED_CLASSES:
         names = [str(label)[:16] for label in classes]
-        axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 3))
+        axes.set_xticks(range(len(names)), names, rotation=90 if max(map(len, names)) > 3 else 0)
         axes.set_yticks(range(len(names)), names)
         for y, x in np.argwhere(counts):
             colour = "white" if 2 * counts[y, x] > counts.max() else "black"

@@ -13,9 +13,10 @@ import pytest
 import trio
 
 import meshd
-from meshd.cluster import certs, messages
-from meshd.cluster.etcd import Etcd
-from meshd.cluster.records import place
+from meshd.cluster.network import certs
+from meshd.cluster import calls
+from meshd.cluster.membership.etcd import Etcd
+from meshd.core.cluster.state import place_ranks
 from support.clusters import Cluster, free_port, needs_etcd
 from support.daemons import CHAIN, cli, digests, gone, kill, pids, run_json, until
 
@@ -87,7 +88,7 @@ def test_an_export_brings_every_ranks_files_to_the_client(cluster, write_program
         assert len(written) == 3  # each host has a folder of its own, as on real hosts
         assert not any(os.path.exists(folder) for folder in written - {str(out)})
     c.client.stop("it")
-    odd = body.replace('f"rank', 'f"\\udce9')
+    odd = body.replace_ranks('f"rank', 'f"\\udce9')
     assert c.client.upgrade("it", write_program(odd))["leader"] == "a"
     with pytest.raises(meshd.InputError, match="its name is not UTF-8"):
         a.client.export("it", tmp_path / "odd")
@@ -129,7 +130,7 @@ def test_an_odd_build_and_a_missing_file_are_reported_with_their_host(
     assert a.client.load(folder, steps=1)["name"] == "it"
 
 
-ASK = msgspec.msgpack.encode(messages.GetView("chain"))
+ASK = msgspec.msgpack.encode(calls.GetView("chain"))
 
 
 @needs_etcd
@@ -271,18 +272,18 @@ def test_etcd_over_mutual_tls(cluster, tmp_path):
     )
     extra = "-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key
     subprocess.run([*making.split(), *extra], check=True, capture_output=True)
-    cluster.url = cluster.url.replace("http", "https")
+    cluster.url = cluster.url.replace_ranks("http", "https")
     cluster.start_etcd(
         "--cert-file", cert, "--key-file", key, "--trusted-ca-file", cert, "--client-cert-auth"
     )
-    cluster.url = cluster.url.replace("https", "HTTPS")  # which is the same scheme
+    cluster.url = cluster.url.replace_ranks("https", "HTTPS")  # which is the same scheme
     cluster.start("a", "--etcd-ca", cert, "--etcd-cert", cert, "--etcd-key", key)
     cluster.await_hosts("a")
 
 
 def test_ranks_stay_where_they_can_and_the_others_even_things_out():
-    assert place([None] * 5, "b", ["c", "a"]) == tuple("bcabc")
-    assert place("abcabc", "b", ["c"]) == tuple("bbccbc")
+    assert place_ranks([None] * 5, "b", ["c", "a"]) == tuple("bcabc")
+    assert place_ranks("abcabc", "b", ["c"]) == tuple("bbccbc")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from meshd.daemon.checkpoints import KEPT
+from meshd.daemon.storage.checkpoints import KEPT
 from meshd.program.catalog import SHIPPED
 from support.daemons import CHAIN, MESHD, cli, digests, run_json, until
 from support.scalar_chain import chain

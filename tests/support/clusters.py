@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from meshd.cluster import certs
+from meshd.cluster.network import certs
 from support.daemons import Daemon, until
 
 needs_etcd = pytest.mark.skipif(

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from meshd.core.status import State
 from meshd.daemon.driver import Driver
-from meshd.daemon.roster import Seat
+from meshd.daemon.entry import GroupEntry
 
 _RATE_WINDOW_S = 0.5
 
@@ -30,34 +30,29 @@ class Listing:
     def __init__(self) -> None:
         self._readings: WeakKeyDictionary[Driver, _Reading] = WeakKeyDictionary()
 
-    def lines(self, seats: Iterable[Seat]) -> list[str]:
-        return [
-            line for seat in sorted(seats, key=lambda s: s.number) for line in self._three(seat)
-        ]
+    def lines(self, entries: Iterable[GroupEntry]) -> list[str]:
+        in_order = sorted(entries, key=lambda entry: entry.number)
+        return [line for entry in in_order for line in self._three(entry)]
 
-    def _three(self, seat: Seat) -> list[str]:
-        driver, crew = seat.driver, seat.driver.crew
-        status, spec, manifest = driver.status(), driver.group.spec, driver.group.spec.manifest
+    def _three(self, entry: GroupEntry) -> list[str]:
+        driver, workers = entry.driver, entry.driver.local
+        status, spec, manifest = driver.status(), driver.spec, driver.spec.manifest
         pid, crashes = status.members[0].pid or 0, sum(member.restarts for member in status.members)
         cpu_s, rss_mb = _usage(pid)
-        if driver.group.has_step:
-            tasks = status.step / manifest.steps_per_task
-        else:
-            mailbox = crew.mailboxes.get(0)
-            tasks = sum(edges // 2 for edges in mailbox.task_edges()) if mailbox else 0
-        rates = self._measure(driver, tasks, cpu_s)
+        rates = self._measure(driver, driver.group.tasks_done, cpu_s)
         state = {State.FAILED: "failed", State.STOPPED: "loaded", State.DONE: "loaded"}.get(
             status.state, "running" if driver.group.running else "stopping"
         )
+        view_bytes = workers.layouts[0].size_bytes if 0 in workers.layouts else manifest.view_bytes
         fields = (f"{field.name}:{field.kind}:{field.offset:#x}" for field in manifest.field_list)
         counters = (name or "-" for name in (*manifest.counters, "", "", "", "")[:4])
         return [
-            f"{seat.number} {spec.name} {state} {manifest.nodes} {manifest.warps} "
-            f"{driver.group.policy or 'on_demand'} {rates.tasks_per_s:.1f} "
-            f"{spec.image_digest[:16]} 0 0x0+{crew.view_bytes.get(0, manifest.view_bytes):#x} "
+            f"{entry.number} {spec.name} {state} {manifest.nodes} {manifest.warps} "
+            f"{driver.group.kind.policy or 'on_demand'} {rates.tasks_per_s:.1f} "
+            f"{spec.image_digest[:16]} 0 0x0+{view_bytes:#x} "
             f"kind native pid {pid} "
             f"cpu {rates.cores:.2f} rss_mb {rss_mb:.1f} spawns {1 + crashes} crashes {crashes} "
-            f"exit {max(crew.last_exit, 0)}/{max(-crew.last_exit, 0)} limits 0x0",
+            f"exit {max(workers.last_exit, 0)}/{max(-workers.last_exit, 0)} limits 0x0",
             " ".join(["fields", spec.name, *fields]),
             " ".join(["counters", spec.name, *counters]),
         ]

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections import deque
 from typing import Any
 
 import trio
@@ -58,13 +59,13 @@ class TextPort:
         while data:
             for item in parser.feed(data := await stream.receive_some()):
                 if isinstance(item, wire.Request):
-                    await stream.send_all(await self._answer(item))
+                    await _send(stream, await self._answer(item))
                     continue
                 await stream.send_all(item.reply)
                 if item.final:
                     return
 
-    async def _answer(self, request: wire.Request) -> bytes:
+    async def _answer(self, request: wire.Request) -> wire.Response:
         if request.verb == "train-reset":
             request = wire.Request("reset", ("train",))
         try:
@@ -85,7 +86,7 @@ class TextPort:
             raise InputError(f'no program "{program}" in the catalog')
         return program
 
-    async def _carry_out(self, request: wire.Request) -> bytes:
+    async def _carry_out(self, request: wire.Request) -> wire.Response:
         daemon, began_ns = self._dispatcher.daemon, time.monotonic_ns()
 
         def took_us() -> int:
@@ -95,9 +96,7 @@ class TextPort:
             case ("load", str(program)):
                 manifest = read_manifest(catalog(daemon.programs)[self._in_catalog(program)])
                 status = await self._call("load", running=manifest.autostart, program=program)
-                slots = {
-                    seat.driver.group.spec.name: seat.number for seat in self._dispatcher.seats()
-                }
+                slots = {it.driver.spec.name: it.number for it in self._dispatcher.entries()}
                 return wire.line(f"ok slot {slots.get(status['name'], 0)} blink {took_us()}")
             case ("upgrade" | "rollback" as verb, name, *program):
                 params: dict[str, Any] = {}
@@ -124,8 +123,8 @@ class TextPort:
                     (await self._call("req", name=name, body=request.body))["response"]
                 )
             case ("peek", name, offset, length):
-                result = await self._call("peek", name=name, offset=offset, length=length)
-                return wire.frame(result["data"])
+                data = (await self._call("peek", name=name, offset=offset, length=length))["data"]
+                return wire.frame_of_chunks(data) if isinstance(data, deque) else wire.frame(data)
             case ("groups",):
                 if not (await self._call("hosts"))["hosts"]:
                     return wire.line("err not in a fleet (this daemon runs on one host)")
@@ -140,5 +139,11 @@ class TextPort:
                 result = await self._call("logs", lines=count[0] if count else 50)
                 lines = [log_line(**line) for line in result["lines"]]
             case _:
-                lines = self._listing.lines(self._dispatcher.seats())
+                lines = self._listing.lines(self._dispatcher.entries())
         return wire.frame("".join(f"{line}\n" for line in lines).encode(errors="replace"))
+
+
+async def _send(stream: trio.SocketStream, answer: wire.Response) -> None:
+    parts = answer if isinstance(answer, deque) else deque([answer])
+    while parts:
+        await stream.send_all(parts.popleft())

@@ -2,12 +2,15 @@
 
 import re
 import struct
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshd.program.manifest import MAX_BODY_BYTES
 
 MAX_LINE_BYTES = 4096
+
+Response = bytes | deque[bytes]
 
 _HTTP = re.compile(rb"\S+ \S+ HTTP/\d|(?i:host|origin|user-agent|content-length):")
 _NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,20}")
@@ -56,6 +59,11 @@ def line(text: str) -> bytes:
 
 def frame(data: bytes) -> bytes:
     return struct.pack("<I", len(data)) + data
+
+
+def frame_of_chunks(chunks: deque[bytes]) -> deque[bytes]:
+    chunks.appendleft(struct.pack("<I", sum(map(len, chunks))))
+    return chunks
 
 
 def error(verb: str, text: str) -> bytes:

@@ -1,0 +1,76 @@
+"""What a host can ask of another. A connection starts with an `Opening`."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from meshd.core.cluster.state import HostId
+
+Files = dict[str, bytes]  # by relative path
+
+
+class PeerMessage(Struct, frozen=True, tag=True):
+    pass
+
+
+# Each of these gets an `Answer`, and the connection can then be used again.
+
+
+class ForwardedCall(PeerMessage, frozen=True):
+    """A client's call, for the group's leader."""
+
+    group: str
+    method: str
+    params: dict[str, Any]
+    program: Files | None = None  # for an upgrade: the folder, as the client's host has it
+
+
+class GetImage(PeerMessage, frozen=True):
+    digest: str
+
+
+class GetView(PeerMessage, frozen=True):
+    group: str
+
+
+class FolderChanges(Struct, frozen=True):
+    names: list[str]  # every file that the folder should have
+    appended: dict[str, tuple[int, bytes]]  # to a file of this size
+    replaced: Files
+
+
+class UpdateCopy(PeerMessage, frozen=True):
+    """To a deputy. The answer says whether its copy of the group's folder is up to date now."""
+
+    group_id: str
+    term: int
+    deputy: HostId
+    changes: FolderChanges
+
+
+class Answer(Struct, frozen=True):
+    result: Any = None
+    error: tuple[str, str] | None = None  # a code and a message
+    deposed: bool = False  # one of the two does not lead that group
+
+
+# These take the connection over.
+
+
+class OpenWorkers(PeerMessage, frozen=True):
+    """From a leader to a host of its ranks. The answer is the count that the host has received."""
+
+    connection_id: str
+    group_id: str
+    term: int
+    leader: str
+    received: int | None  # None the first time
+
+
+class OpenRounds(PeerMessage, frozen=True):
+    epoch_id: str
+    host: str
+
+
+PeerCall = ForwardedCall | GetImage | GetView | UpdateCopy
+Opening = PeerCall | OpenWorkers | OpenRounds

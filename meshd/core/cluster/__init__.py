@@ -1,0 +1,1 @@
+"""Decisions about a group in a cluster: who leads it, who holds its copy, where its ranks are."""

@@ -1,0 +1,104 @@
+"""What etcd holds, and the decisions that follow from it alone."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from msgspec import Struct
+
+VERSION = 1  # of the records
+PROTOCOL = 2  # of what hosts say to each other
+
+
+class Build(Struct, frozen=True):
+    """What a result may depend on, beside the program."""
+
+    numpy: str
+    cpu: tuple[str, ...]
+
+    def differences(self, other: "Build") -> list[str]:
+        found = []
+        if self.numpy != other.numpy:
+            found.append(f"numpy is {self.numpy}, not {other.numpy}")
+        if features := sorted(set(self.cpu) ^ set(other.cpu)):
+            found.append(f"CPU features differ in {', '.join(features)}")
+        return found
+
+
+class HostId(Struct, frozen=True):
+    """A host with its files. One that restarts without --state is another holder."""
+
+    name: str
+    disk: str
+
+
+class HostRecord(Struct, frozen=True):
+    holder: HostId
+    address: str
+    build: Build
+    version: int
+    protocol: int = 1
+
+    def differences(self, other: "HostRecord") -> list[str]:
+        """Why the two cannot share a group."""
+        found = self.build.differences(other.build)
+        if self.protocol != other.protocol:
+            found.append(f"meshd speaks protocol {self.protocol}, not {other.protocol}")
+        return found
+
+
+class GroupRecord(Struct, frozen=True):
+    name: str
+    id: str  # tells it from earlier groups of that name
+    term: int  # rises with each new leader
+    leader: HostId
+    deputy: HostId | None  # has all that was ever acknowledged
+    placement: tuple[str, ...]  # each rank's host
+    build: Build
+    version: int
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    """etcd's contents at one revision."""
+
+    revision: int = 0
+    cluster: str = ""  # tells this etcd's cluster from any other
+    hosts: dict[str, HostRecord] = field(default_factory=dict)
+    groups: dict[str, GroupRecord] = field(default_factory=dict)
+    revisions: dict[str, int] = field(default_factory=dict)  # by key
+
+    @cached_property
+    def by_id(self) -> dict[str, GroupRecord]:
+        return {group.id: group for group in self.groups.values()}
+
+    def has(self, holder: HostId | None) -> bool:
+        return any(host.holder == holder for host in self.hosts.values())
+
+    @cached_property
+    def members_by_host(self) -> Counter[str]:
+        return Counter(host for group in self.groups.values() for host in group.placement)
+
+    def fit_for(self, build: Build) -> list[str]:
+        """The hosts that would give this build's bits, the least busy first."""
+        busy = self.members_by_host
+        hosts = self.hosts.items()
+        alike = (name for name, it in hosts if (it.build, it.protocol) == (build, PROTOCOL))
+        return sorted(alike, key=lambda name: (busy[name], name))
+
+    def passes_to(self, group: GroupRecord) -> HostId | None:
+        """Who should lead it."""
+        fit = [self.hosts[name].holder for name in self.fit_for(group.build)]
+        return next((holder for holder in (group.leader, group.deputy) if holder in fit), None)
+
+
+def place_ranks(before: Sequence[str | None], leader: str, hosts: Sequence[str]) -> tuple[str, ...]:
+    """Ranks stay where they can, and the others even things out. Rank 0 is with the leader."""
+    kept = [leader, *(host if host in (leader, *hosts) else None for host in before[1:])]
+    load, placement = Counter(kept), []
+    for host in kept:
+        if host is None:
+            load[host := min((leader, *hosts), key=load.__getitem__)] += 1
+        placement.append(host)
+    return tuple(placement)

@@ -1,0 +1,88 @@
+"""Which commit counts, and which one is on disk."""
+
+import math
+from dataclasses import dataclass
+
+from meshd.core import pacing
+from meshd.core.actions import Action, Keep, Log, Save
+from meshd.core.commits import Commit, check_agreement
+from meshd.core.events import Completed, Saved
+from meshd.core.invariant import invariant
+from meshd.core.origin import Origin, Persistence
+from meshd.errors import Error
+
+
+@dataclass
+class _Saving:
+    commit: Commit
+    looked_s: float
+    cost_s: float = 0.0
+
+    def tick(self, now_s: float) -> None:
+        self.cost_s += pacing.time_present_s(self.looked_s, now_s)
+        self.looked_s = now_s
+
+
+class CommitTracker:
+    def __init__(self, origin: Origin, persistence: Persistence, actions: list[Action]) -> None:
+        self.last = origin.commit
+        self.saves = persistence.checkpoints
+        self.copies = 3 if self.saves else 2  # the last commit, the next, and one being saved
+        self.spacing = pacing.commit_spacing()
+        self.save_error: str | None = None
+        self._save_spacing = pacing.checkpoint_spacing(persistence.checkpoint_gap_s)
+        self._saving: _Saving | None = None
+        self._tried = None if origin.inherited_from else origin.commit  # the last given to `Save`
+        self._actions = actions
+
+    def accept(self, tasks: int, completions: list[Completed], now_s: float) -> Commit:
+        snapshots = tuple(one.snapshot for one in completions if one.snapshot)
+        if len(snapshots) < len(completions):
+            raise Error("a member completed a commit without sending its snapshot")
+        check_agreement(snapshots, self.last)
+        commit, last = Commit(tasks, snapshots), self.last
+        invariant(not last or last.tasks <= tasks, "a commit holds the tasks of the one before")
+        self.last = commit
+        self._actions.append(Keep(commit))
+        self.spacing.done(max(one.cost_s for one in completions), now_s)
+        return commit
+
+    @property
+    def all_saved(self) -> bool:
+        """A save that failed counts: it is reported, and must not hold up the run."""
+        return not self.saves or (self._tried is self.last and not self._saving)
+
+    @property
+    def wake_at_s(self) -> float:
+        if self._saving:
+            return self._saving.looked_s + pacing.SAMPLE_S
+        return math.inf if self.all_saved else self._save_spacing.next_s
+
+    def save_if_due(self, now_s: float, *, urgent: bool) -> None:
+        if self._saving:
+            self._saving.tick(now_s)
+        elif not self.all_saved and (urgent or now_s >= self._save_spacing.next_s):
+            self.save(now_s)
+
+    def save(self, now_s: float, *, alone: bool = False) -> None:
+        """Even if the last commit has been saved before. It does nothing during another save."""
+        if self.last and self.saves and not self._saving:
+            self._saving, self._tried = _Saving(self.last, now_s), self.last
+            self._actions.append(Save(self.last, alone))
+
+    def saved(self, event: Saved, now_s: float) -> Commit | None:
+        """Returns the commit if it is on disk now."""
+        saving, self._saving = self._saving, None
+        invariant(saving is not None, "only a save that was asked for ends")
+        if event.error and not self.save_error:
+            self._actions.append(Log(event.error))
+        self.save_error = event.error
+        if not saving:
+            return None
+        saving.tick(now_s)
+        self._save_spacing.done(saving.cost_s, now_s)
+        return saving.commit if not event.error and saving.commit is self._tried else None
+
+    def files_lost(self) -> None:
+        """That goes for a checkpoint that is being written, too."""
+        self._tried = None

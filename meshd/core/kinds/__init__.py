@@ -1,0 +1,20 @@
+"""What to publish, for each kind of program. Outside this folder, nothing asks which kind it has.
+
+To add a kind, implement `base.Kind` and list it here.
+"""
+
+from meshd.core.events import Ready
+from meshd.core.kinds.base import Kind, KindDependencies
+from meshd.core.kinds.step import StepKind
+from meshd.core.kinds.task import TaskKind
+from meshd.worker.messages import ProgramKind
+
+_KINDS: dict[ProgramKind, type[StepKind | TaskKind]] = {
+    ProgramKind.STEP: StepKind,
+    ProgramKind.TASK: TaskKind,
+}
+
+
+def kind_for(ready: Ready, dependencies: KindDependencies) -> Kind:
+    """From the first worker that has constructed the program."""
+    return _KINDS[ready.kind](dependencies, ready)

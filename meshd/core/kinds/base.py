@@ -1,0 +1,206 @@
+"""What a group needs of a kind of program."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+from meshd.core.actions import Action, Reply
+from meshd.core.commits import Commit
+from meshd.core.durability import Durability
+from meshd.core.events import Call, ClientRequest, Completed, RunExport, RunTask, Sample, Saved
+from meshd.core.faults import Fault
+from meshd.core.journal import Progress
+from meshd.core.kinds.beats import Beats
+from meshd.core.origin import Origin, Persistence
+from meshd.core.tickets import Tickets
+from meshd.errors import Code, Error, InputError
+from meshd.mailbox.tickets import TicketStatus
+from meshd.program.spec import Spec
+from meshd.worker.messages import ProgramKind
+
+MAX_QUEUED_REQUESTS = 1024
+
+
+@dataclass(frozen=True)
+class KindDependencies:
+    spec: Spec
+    origin: Origin
+    persistence: Persistence
+    durability: Durability
+    actions: list[Action]
+
+
+@dataclass(frozen=True)
+class Init:
+    """The purpose of an epoch's first ticket, if the view is fresh."""
+
+
+class Verdict(Enum):
+    """What a completion means for the epoch."""
+
+    GO_ON = auto()
+    FAULT = auto()  # the member has failed
+    ROLL_BACK = auto()  # a client has been refused, and what its request did must be undone
+
+
+class Kind(ABC):
+    """A method that is given a client's request raises to refuse it. Any other one raises to fail
+    the group. The defaults suit a kind without commits."""
+
+    name: ClassVar[ProgramKind | None] = None
+    spans_hosts: ClassVar[bool] = True
+    takes_readings: ClassVar[bool] = False  # other groups' views reach it as tasks
+    outlives_workers: ClassVar[bool] = False  # a new worker takes over a dead one's mailbox
+
+    def __init__(self, dependencies: KindDependencies) -> None:
+        self.spec = spec = dependencies.spec
+        self.actions = dependencies.actions
+        self.origin = dependencies.origin
+        self.durability = dependencies.durability
+        self.policy = spec.manifest.policy
+        self.steps = spec.steps
+        self.live = False  # every member has joined the current epoch
+        self.queue: deque[RunTask | RunExport] = deque()
+        self.tickets: Tickets[Any] = Tickets(spec.size, self.actions)
+        self._beats = Beats(spec.manifest.hz or 1)
+
+    # What the group reads.
+
+    @property
+    @abstractmethod
+    def initialised(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def settled(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def done(self) -> bool: ...
+
+    @property
+    def needs_clients(self) -> bool:
+        """Whether it has nothing to do unless it is asked."""
+        return False
+
+    @property
+    def wake_at_s(self) -> float:
+        return math.inf
+
+    @property
+    def commit(self) -> Commit | None:
+        """What a launch starts from."""
+        return self.origin.commit
+
+    @property
+    def furthest_step(self) -> int:
+        return self.origin.progress.step
+
+    @property
+    def checkpoint_error(self) -> str | None:
+        return None
+
+    @property
+    def beats(self) -> tuple[int, int]:
+        """How many were published, and how many missed."""
+        return self._beats.published, self._beats.missed
+
+    def uncommitted(self) -> Progress:
+        """What was acknowledged beyond `commit`, which a successor must run again."""
+        return self.origin.progress
+
+    def tasks_done(self, samples: Sequence[Sample]) -> float:
+        return sum(edges // 2 for edges in samples[0].task_edges) if samples else 0
+
+    # Epochs.
+
+    @abstractmethod
+    def begin(self, view_bytes: int) -> None:
+        """Every member has joined a new epoch."""
+
+    def suspend(self) -> None:
+        """The epoch is over, and its open tickets with it."""
+        self.live = False
+        self.tickets = Tickets(self.spec.size, self.actions)
+
+    @abstractmethod
+    def completed(self, completion: Completed, now_s: float) -> Verdict: ...
+
+    @abstractmethod
+    def decide(self, now_s: float, running: bool) -> None:
+        """Publish whatever is due."""
+
+    def blame_caller(self, fault: Fault) -> bool:
+        """If a client's request caused the fault, fail that request instead of trying it again."""
+        return False
+
+    def blame_export(self, rank: int, error: Error) -> bool:
+        """If the rank is in an export, fail that export."""
+        return False
+
+    # Clients.
+
+    @abstractmethod
+    def submit(self, request: ClientRequest) -> None: ...
+
+    def enqueue(self, request: RunTask | RunExport) -> None:
+        if len(self.queue) >= MAX_QUEUED_REQUESTS:
+            message = f"{self.spec.name} has {MAX_QUEUED_REQUESTS} requests queued; try again later"
+            raise Error(message, Code.BUSY)
+        self.queue.append(request)
+
+    def await_fresh(self, call: Call) -> None:
+        """Reply once a reader would see everything that has been acknowledged."""
+        self.actions.append(Reply(call))
+
+    def stop(self) -> None:  # noqa: B027
+        """Start nothing more than is under way."""
+
+    def abandon_calls(self) -> list[Call]:
+        """Give up, and name the clients that will get no reply from here."""
+        self.suspend()
+        calls = [request.call for request in self.queue]
+        self.queue.clear()
+        return calls
+
+    # The disk.
+
+    def saved(self, event: Saved, now_s: float) -> None:  # noqa: B027
+        """Only a kind that asks for saves hears of them."""
+
+    def files_lost(self) -> None:  # noqa: B027
+        """Its checkpoints have been deleted."""
+
+
+class UnknownKind(Kind):
+    """Stands in until a worker has said which kind the program is. It publishes nothing."""
+
+    initialised = settled = done = False
+
+    def begin(self, view_bytes: int) -> None:
+        pass
+
+    def completed(self, completion: Completed, now_s: float) -> Verdict:
+        return Verdict.GO_ON
+
+    def decide(self, now_s: float, running: bool) -> None:
+        pass
+
+    def submit(self, request: ClientRequest) -> None:
+        raise still_starting(self.spec.name)
+
+
+def still_starting(name: str) -> Error:
+    return InputError(f"{name} is still starting; try again shortly", Code.WRONG_STATE)
+
+
+def error_of(completion: Completed) -> Error:
+    if completion.status is TicketStatus.REFUSED:
+        return InputError(completion.text)
+    if completion.status is TicketStatus.RAISED:
+        return Error(f"rank {completion.rank} raised an exception:\n{completion.text}")
+    return Error(completion.text or f"rank {completion.rank} lost the task")

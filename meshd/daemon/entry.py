@@ -1,0 +1,21 @@
+"""What stays the same from a group's load to its unload, while its driver is replaced."""
+
+from dataclasses import dataclass, field
+
+import trio
+
+from meshd.daemon.driver import Driver
+from meshd.daemon.latency import Latencies
+from meshd.daemon.storage.images import KeptImage
+from meshd.daemon.storage.state_file import Listed
+
+
+@dataclass(eq=False)
+class GroupEntry:
+    number: int
+    driver: Driver
+    previous: KeptImage | None = None  # for `rollback`
+    listed: Listed | None = None  # what the state file should say, once its load is acknowledged
+    changing: trio.Lock = field(default_factory=trio.Lock)  # held while its driver is replaced
+    pausing: trio.CancelScope = field(default_factory=trio.CancelScope)
+    latencies: Latencies = field(default_factory=Latencies)

@@ -1,0 +1,225 @@
+"""The daemon's groups by name: loading, replacing and unloading them."""
+
+import itertools
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from meshd.core import events
+from meshd.core.origin import Origin
+from meshd.daemon.commit_store import Pin
+from meshd.daemon.driver import Driver, DriverDependencies, unloaded
+from meshd.daemon.entry import GroupEntry
+from meshd.daemon.readings import ReadingsSupply
+from meshd.daemon.replacer import Replacer
+from meshd.daemon.storage.home import Home
+from meshd.daemon.storage.images import KeptImage
+from meshd.daemon.storage.state_file import Listed
+from meshd.errors import Code, Error, InputError, NoSuchGroup
+from meshd.text import suggest
+
+MAX_GROUPS = 1024
+DRAIN_S = 5.0  # how long groups get to reach a hold and save it, when the daemon is ending
+
+
+def no_such_group(name: str, known: Iterable[str]) -> Error:
+    return NoSuchGroup(f"no group named {name[:80]!r}; {suggest(name, known)}")
+
+
+def name_taken(name: str) -> Error:
+    message = f"a group named {name!r} exists; unload it, or choose another --name"
+    return InputError(message, Code.WRONG_STATE)
+
+
+class GroupRegistry:
+    def __init__(self, shared: DriverDependencies, home: Home) -> None:
+        self.entries: dict[str, GroupEntry] = {}
+        self.home = home
+        self.readings = ReadingsSupply(shared)
+        self._shared = shared
+        self._draining = False
+        if home.state:
+            home.state.groups = lambda: [it.listed for it in self.entries.values() if it.listed]
+            home.state.on_deleted = self._mend_files
+
+    def entry(self, name: str) -> GroupEntry:
+        if self._draining:
+            raise Error("the daemon is shutting down", Code.UNREACHABLE)
+        if name not in self.entries:
+            raise no_such_group(name, self.entries)
+        return self.entries[name]
+
+    def _add(self, driver: Driver) -> GroupEntry:
+        taken = {entry.number for entry in self.entries.values()}
+        number = next(number for number in itertools.count() if number not in taken)
+        entry = self.entries[driver.spec.name] = GroupEntry(number, driver)
+        self._note_readers()
+        return entry
+
+    def _note_readers(self) -> None:
+        self.readings.follow([entry.driver for entry in self.entries.values()])
+
+    # Loading and unloading.
+
+    async def load(
+        self, image: KeptImage, *, running: bool, checkpoints: Path | None = None,
+        unattended: bool = False,
+    ) -> GroupEntry:  # fmt: skip
+        """Returns once init has run. A load that fails leaves nothing behind."""
+        spec, entry = image.spec, None
+        files = self.home.files_for(image, checkpoints)
+        supply_first = running and bool(spec.manifest.reads) and not unattended
+
+        async def find_origin(kept: Pin) -> Origin:
+            log = partial(self._shared.reporter.log, spec.name)
+            found = await files.resume(kept, log, has_run=False)
+            return replace(found, running=running, paused=supply_first, unattended=unattended)
+
+        try:
+            await self.home.store_image(image)
+            if spec.name in self.entries:
+                raise name_taken(spec.name)
+            if len(self.entries) >= MAX_GROUPS:
+                raise Error(f"the daemon holds {MAX_GROUPS} groups; unload one", Code.BUSY)
+            entry = self._add(Driver(files, find_origin, self._shared))
+            await entry.driver.reach(events.Milestone.LOADED)
+            if supply_first:
+                await self.readings.supply(entry.driver)
+                entry.driver.feed([events.Resume()])
+            entry.listed = Listed(spec)
+            await self.home.write_list()
+            if self._shared.other_hosts:
+                await self._shared.other_hosts.replicate()
+        except Exception:
+            if entry:
+                with suppress(Error):
+                    await self._unlist(entry)
+                await self._remove(entry)
+            await self.home.discard(image)
+            raise
+        return entry
+
+    def bring_back(self, listed: Listed) -> None:
+        """A group that cannot come back is kept as failed, so the state file does not lose it."""
+        image = KeptImage(listed.spec, self.home.images)
+        previous = KeptImage(listed.previous, self.home.images) if listed.previous else None
+        files = self.home.files_for(image)
+
+        async def find_origin(kept: Pin) -> Origin:
+            for it in filter(None, (image, previous)):
+                await self.home.disk.offload(it.read)
+            log = partial(self._shared.reporter.log, listed.spec.name)
+            return await files.resume(kept, log, has_run=True)
+
+        entry = self._add(Driver(files, find_origin, self._shared))
+        entry.listed, entry.previous = listed, previous
+
+    async def unload(self, name: str) -> None:
+        await self._unlist(entry := self.entry(name))
+        await self._remove(entry)
+        await self.home.discard(entry.driver.files.image)
+        await self.home.discard(entry.previous)
+        if self.home.state and self.home.state.is_behind:
+            with suppress(Error):  # there may be room for it now
+                await self.home.state.catch_up()
+
+    async def _unlist(self, entry: GroupEntry) -> None:
+        listed, entry.listed = entry.listed, None
+        try:
+            if listed and self.home.state:
+                await self.home.state.unlist(listed.spec)
+        except Error:
+            entry.listed = listed
+            raise
+
+    async def _remove(self, entry: GroupEntry) -> None:
+        if self.entries.get(name := entry.driver.spec.name) is entry:
+            del self.entries[name]
+        self._note_readers()
+        await entry.driver.close()
+
+    # Replacing.
+
+    async def reset(self, entry: GroupEntry) -> None:
+        """It does not wait for a hold, so it also gets a hung group going again."""
+        entry.pausing.cancel()
+        async with entry.changing:
+            old = _changeable(entry)
+            await self._replace(entry, await self.home.copy_image(old), entry.previous, False)
+
+    async def upgrade(self, entry: GroupEntry, image: KeptImage | None) -> bool:
+        """With no `image`, a rollback. Returns whether the view was kept."""
+        name = entry.driver.spec.name
+        async with entry.changing:
+            try:
+                old = _changeable(entry)
+                if entry.driver.stranded:
+                    raise Error(
+                        f"{name} could not be brought back, and its checkpoints would be lost; "
+                        "remove the cause and restart the daemon, or reset it"
+                    )
+            except Error:
+                await self.home.discard(image)
+                raise
+            if image is None:
+                if entry.previous is None:
+                    raise InputError(f"{name} has had no upgrade to roll back", Code.WRONG_STATE)
+                image = await self.home.copy_image(entry.previous)
+            return await self._replace(entry, image, old, True)
+
+    async def _replace(
+        self, entry: GroupEntry, image: KeptImage, previous: KeptImage | None, keep_view: bool
+    ) -> bool:
+        superseded = entry.driver.files.image, entry.previous
+        replacer = Replacer(entry, image, previous, self.home, self._shared)
+        kept_view = await replacer.run(keep_view=keep_view)
+        self._note_readers()
+        try:
+            await self.readings.supply(entry.driver)
+        finally:
+            entry.driver.feed([events.Resume()])
+            for old in superseded:
+                await self.home.discard(old, keep_image=old is previous)
+        return kept_view
+
+    # Files.
+
+    def _mend_files(self) -> None:
+        for entry in self.entries.values():
+            entry.driver.mend_files()
+            if entry.previous:
+                self._shared.nursery.start_soon(self._store_again, entry.previous)
+
+    async def _store_again(self, image: KeptImage) -> None:
+        with suppress(Error):  # a rollback tries again
+            await self.home.store_image(image)
+
+    async def drain(self) -> None:
+        """Refuse further requests, and leave the next daemon as little as possible to redo."""
+        self._draining = True
+
+        async def pause(driver: Driver) -> None:
+            try:
+                await driver.files.mend()
+                await driver.ask(events.Pause)
+            except Error as error:
+                if not driver.group.error and not isinstance(error, InputError):
+                    self._shared.reporter.log(driver.spec.name, str(error))
+
+        with trio.move_on_after(DRAIN_S):
+            async with trio.open_nursery() as nursery:
+                for entry in self.entries.values() if self.home.state else ():
+                    nursery.start_soon(pause, entry.driver)
+
+
+def _changeable(entry: GroupEntry) -> KeptImage:
+    name = entry.driver.spec.name
+    if entry.driver.closed:
+        raise unloaded(name)
+    if not entry.listed:
+        raise InputError(f"{name} is still loading; wait, or unload it", Code.WRONG_STATE)
+    return entry.driver.files.image

@@ -1,0 +1,148 @@
+"""Carries out the phases of a reset, upgrade or rollback, which `core/replacement.py` orders."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import trio
+
+from meshd.core import events
+from meshd.core.origin import Origin
+from meshd.core.replacement import Outcome, Phase, Replacement
+from meshd.daemon.commit_store import Pin
+from meshd.daemon.driver import Driver, DriverDependencies, unloaded
+from meshd.daemon.entry import GroupEntry
+from meshd.daemon.storage.home import Home
+from meshd.daemon.storage.images import KeptImage
+from meshd.daemon.storage.state_file import Listed
+from meshd.errors import Code, Error, InputError, Reshaped
+from meshd.worker.messages import ProgramKind
+
+
+class Replacer:
+    def __init__(
+        self, entry: GroupEntry, image: KeptImage, previous: KeptImage | None, home: Home,
+        shared: DriverDependencies,
+    ) -> None:  # fmt: skip
+        """The group will run `image`, and a rollback will lead to `previous`."""
+        self._entry = entry
+        self._image = image
+        self._previous = previous
+        self._home = home
+        self._shared = shared
+        self._old, self._old_listed = entry.driver, entry.listed
+        self._new: Driver | None = None
+        self._may_be_listed = False
+
+    async def run(self, *, keep_view: bool) -> bool:
+        """Returns whether the view was kept. The successor is left paused."""
+        phases: dict[Phase, Callable[[], Awaitable[Outcome | None]]] = {
+            Phase.STORE_IMAGE: self._store_image,
+            Phase.PAUSE: self._pause,
+            Phase.INHERIT: self._inherit,
+            Phase.START_FRESH: self._start_fresh,
+            Phase.LIST: self._list,
+            Phase.REPLICATE: self._replicate,
+            Phase.SWITCH: self._switch,
+            Phase.UNLIST: self._unlist,
+            Phase.ABANDON: self._abandon,
+        }
+        old, new = self._old.spec.manifest, self._image.spec.manifest
+        replacement, failure = Replacement(old, new, keep_view=keep_view), None
+        while not replacement.over:
+            try:
+                outcome = await phases[replacement.phase]() or Outcome.DONE
+            except Exception as error:
+                outcome, failure = Outcome.FAILED, failure or error
+            replacement.advance(outcome)
+        if failure:
+            raise failure
+        return replacement.kept_view
+
+    async def _store_image(self) -> None:
+        await self._home.store_image(self._image)
+
+    async def _pause(self) -> Outcome | None:
+        if self._old.group.error:
+            return None if self._old.group.commit else Outcome.VIEW_UNUSABLE
+        with trio.CancelScope() as self._entry.pausing:
+            await self._old.ask(events.Pause)
+            return None
+        raise Error(f"{self._old.spec.name} was reset before it came to a hold")
+
+    async def _inherit(self) -> Outcome | None:
+        old, fresh = self._old, self._fresh_origin()
+
+        async def find_origin(kept: Pin) -> Origin:
+            return replace(
+                fresh,
+                commit=await old.views.commit_for(kept, fresh.counters),
+                progress=old.group.kind.uncommitted(),
+                # A group that failed before it knew its kind has a checkpoint's commit.
+                inherited_from=old.group.kind.name or ProgramKind.STEP,
+            )
+
+        files = self._home.files_for(self._image)
+        try:
+            await self._start(Driver(files, find_origin, self._shared, old.local.kept.store))
+        except Reshaped:
+            await self._end_successor()
+            await self._home.discard(self._image, keep_image=True)
+            return Outcome.VIEW_UNUSABLE
+        return None
+
+    async def _start_fresh(self) -> None:
+        origin = self._fresh_origin()
+
+        async def find_origin(kept: Pin) -> Origin:
+            return origin
+
+        await self._start(Driver(self._home.files_for(self._image), find_origin, self._shared))
+
+    def _fresh_origin(self) -> Origin:
+        counters = tuple(member.counters for member in self._old.status().members)
+        return Origin(self._old.group.running, paused=True, counters=counters)
+
+    async def _start(self, successor: Driver) -> None:
+        """Returns with its first commit on disk."""
+        self._new = successor
+        await successor.reach(events.Milestone.SETTLED)
+        if error := successor.group.kind.checkpoint_error:
+            raise Error(error)
+
+    async def _list(self) -> None:
+        self._check_loaded()
+        self._may_be_listed = True
+        previous = self._previous.spec if self._previous else None
+        self._entry.listed = Listed(self._image.spec, previous)
+        await self._home.write_list()
+
+    async def _replicate(self) -> None:
+        if self._shared.other_hosts:
+            await self._shared.other_hosts.replicate()
+
+    async def _switch(self) -> None:
+        self._check_loaded()
+        self._entry.driver, self._entry.previous = self._new or self._old, self._previous
+        name = self._old.spec.name
+        await self._old.close(InputError(f"{name} was reset or upgraded", Code.WRONG_STATE))
+
+    def _check_loaded(self) -> None:
+        if self._old.closed or not self._entry.listed:
+            raise unloaded(self._old.spec.name)
+
+    async def _unlist(self) -> None:
+        if self._entry.listed:
+            self._entry.listed = self._old_listed
+        await self._home.write_list()
+        self._may_be_listed = False
+
+    async def _abandon(self) -> None:
+        await self._end_successor()
+        self._old.feed([events.Resume()])
+        if not self._may_be_listed or self._old.closed:  # else the next daemon decides
+            await self._home.discard(self._image)
+
+    async def _end_successor(self) -> None:
+        if self._new:
+            await self._new.close()
+            self._new = None

@@ -1,0 +1,179 @@
+"""One group's folder of checkpoints: saving commits, and choosing the one to resume from."""
+
+import re
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from meshd import limits
+from meshd.core.commits import Commit
+from meshd.core.events import Saved
+from meshd.daemon.commit_store import CommitStore, Draft, Pin, pieces_of
+from meshd.daemon.storage.checkpoint_format import (
+    CheckpointContents,
+    CheckpointReader,
+    StoredPiece,
+    stored_pieces,
+    write_checkpoint,
+)
+from meshd.daemon.storage.disk import PARTIAL, ClaimedFolder, Disk
+from meshd.errors import Code, Error, InputError
+from meshd.program.catalog import SHIPPED
+from meshd.program.settings import flatten
+from meshd.program.spec import Spec
+from meshd.worker.snapshot import Snapshot
+
+KEPT = 3
+_NAME = re.compile(r"step-(\d+)(?:-tasks-(\d+))?\.npz")
+
+
+class Checkpoints:
+    """Except for `load`, its methods wait for the disk."""
+
+    def __init__(self, folder: Path, spec: Spec, disk: Disk) -> None:
+        self._disk = disk
+        self._spec = spec
+        try:
+            complaint = f"another meshd is using {folder}; wait for it, or choose another folder"
+            self._folder = ClaimedFolder(folder, disk, complaint, 0o777)
+        except OSError as error:
+            reason = limits.explain(error)
+            raise InputError(f"cannot keep checkpoints in {folder}: {reason}") from None
+        found = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
+        # Oldest first, each with the number of client tasks that it holds.
+        in_order = sorted((int(m[1]), int(m[2] or 0), path) for m, path in found if m)
+        self._kept = {path: tasks for _, tasks, path in in_order}
+
+    def close(self) -> None:
+        self._folder.close()
+
+    @property
+    def intact(self) -> bool:
+        return not (kept := list(self._kept)) or kept[-1].exists() or kept != list(self._kept)
+
+    def forget_deleted(self) -> None:
+        self._kept = {path: tasks for path, tasks in self._kept.items() if path.exists()}
+
+    def save(self, commit: Commit, store: CommitStore, *, alone: bool) -> Saved:
+        spec, folder = self._spec, self._folder.path
+        tasks = f"-tasks-{commit.tasks}" if commit.tasks else ""
+        path = folder / f"step-{commit.step:012d}{tasks}.npz"
+        contents = CheckpointContents(
+            spec.manifest.name, spec.files, spec.settings, spec.inputs, spec.steps, commit.tasks,
+            commit.snapshots,
+        )  # fmt: skip
+        try:
+            self._folder.mend()
+            with self._disk.replacing(path, folder / PARTIAL) as file:
+                write_checkpoint(file, contents, store.chunks)
+        except (OSError, Error) as error:
+            reason = limits.explain(error) if isinstance(error, OSError) else error
+            return Saved(
+                f"cannot write the checkpoint {path}: {reason}; the run goes on, and older "
+                "checkpoints are kept"
+            )
+        in_order = [*(it for it in self._kept.items() if it[0] != path), (path, commit.tasks)]
+        count = 1 if alone else KEPT
+        self._kept = dict(in_order[-count:])
+        for old, _ in in_order[:-count]:
+            with suppress(OSError):
+                old.unlink()
+        return Saved(None, min(self._kept.values()))
+
+    async def load(self, kept: Pin, warn: Callable[[str], None]) -> Commit | None:
+        """Read the newest sound checkpoint into the commit store."""
+        for path in reversed(list(self._kept)):
+            draft = Draft(kept.store)
+            try:
+                commit = await self._read(path, draft, warn)
+            except (Error, MemoryError):
+                raise
+            except Exception as error:
+                reason = str(error) or type(error).__name__
+                warn(f"passing over the damaged checkpoint {path}: {reason}")
+                del self._kept[path]
+            else:
+                draft.publish(kept, pieces_of(commit.snapshots))
+                return commit
+            finally:
+                draft.discard()
+        return None
+
+    async def _read(self, path: Path, draft: Draft, warn: Callable[[str], None]) -> Commit:
+        offload = self._disk.offload
+        with await offload(partial(zipfile.ZipFile, path)) as archive:
+            reader = await offload(partial(CheckpointReader, archive))
+            members = self._fit(self._modernised(reader.contents, warn), path)
+            stored = stored_pieces(members)
+            with Pin(draft.store) as room:
+                room.reserve(sum(piece.size_bytes for piece in pieces_of(members)))
+                for it in stored:
+                    draft.allot(it.piece, varies=it.is_blob)
+            await offload(partial(_fill, draft, reader, stored))
+        return Commit(reader.contents.tasks, members)
+
+    def _modernised(
+        self, old: CheckpointContents, warn: Callable[[str], None]
+    ) -> CheckpointContents:
+        """A shipped program changes with meshd, and its user cannot put the old one back."""
+        spec = self._spec
+        if Path(spec.source).parent != SHIPPED or old.files == spec.files:
+            return old
+        if old.program == spec.manifest.name:
+            warn(f"another meshd's {old.program} wrote the checkpoint, so later bits may differ")
+        new = {k: v for k, v in flatten(spec.settings).items() if k not in spec.given}
+        return replace(old, files=spec.files, settings=new | flatten(old.settings))
+
+    def _fit(self, old: CheckpointContents, path: Path) -> tuple[Snapshot, ...]:
+        """The snapshots for our members, unless the checkpoint belongs to another run."""
+        spec, first = self._spec, old.members[0]
+        if old.program != spec.manifest.name:
+            differences = [f"the program was {old.program!r} and is {spec.manifest.name!r}"]
+        else:
+            was, now = flatten(old.settings), flatten(spec.settings)
+            moved = old.inputs.keys() & spec.inputs.keys()  # only their contents matter
+            differences = [
+                *(f"{name} has changed" for name in _differing(old.files, spec.files)),
+                *(f"{now.get(key)} has changed" for key in _differing(old.inputs, spec.inputs)),
+                *(
+                    f"{key} was {was.get(key)!r} and is {now.get(key)!r}"
+                    for key in _differing(was, now)
+                    if key not in moved
+                ),
+            ]
+        if len(old.members) != spec.size and not spec.manifest.resizable:
+            differences.append(f"-n was {len(old.members)} and is {spec.size}")
+        if old.steps != spec.steps and any(member.reads_steps for member in old.members):
+            differences.append(
+                f"--steps, which the program reads, was {old.steps} and is {spec.steps}"
+            )
+        if spec.steps is not None and first.step > spec.steps:
+            differences.append(f"it is at step {first.step}, past --steps {spec.steps}")
+        if differences:
+            raise InputError(
+                f"{path} belongs to another run: {'; '.join(differences[:10])}\n"
+                "Run as before, or give --checkpoints another folder.",
+                Code.WRONG_STATE,
+            )
+        return old.members if len(old.members) == spec.size else (first,) * spec.size
+
+
+def _fill(draft: Draft, reader: CheckpointReader, stored: list[StoredPiece]) -> None:
+    for it in stored:
+        at = 0
+        for chunk in reader.chunks(it):
+            try:
+                draft.write(it.piece, chunk, at)
+            except OSError as error:  # which says nothing against the file
+                raise Error(f"cannot write to the commit store: {limits.explain(error)}") from None
+            at += len(chunk)
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """By spelling, so that 1 differs from 1.0 and NaN equals NaN."""
+    return [key for key in sorted(old | new) if repr(old.get(key)) != repr(new.get(key))]

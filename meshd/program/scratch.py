@@ -1,0 +1,69 @@
+"""A private temporary folder, for images."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+_PREFIX = "meshd-images-"
+
+
+class Scratch:
+    """Its lock shows that its owner lives, so the folders of killed processes can be swept up."""
+
+    def __init__(self) -> None:
+        for stale in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+            with suppress(OSError), _locked_if_free(stale):
+                if stale.lstat().st_uid == os.getuid():
+                    shutil.rmtree(stale)
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self._fd = self._lock()
+
+    def _lock(self) -> int:
+        """Another process may sweep the folder away before we have locked it."""
+        while True:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                if os.fstat(fd).st_uid != os.getuid():
+                    os.close(fd)
+                    raise PermissionError(f"another user has made {self.path}")
+                fcntl.flock(fd, fcntl.LOCK_EX)
+                if self._is_at_path(fd):
+                    return fd
+                os.close(fd)
+
+    def _is_at_path(self, fd: int) -> bool:
+        try:
+            return os.path.samestat(os.fstat(fd), self.path.lstat())
+        except FileNotFoundError:
+            return False
+
+    def mend(self) -> bool:
+        """Make it again if it is gone. Returns whether it was."""
+        if self._is_at_path(self._fd):
+            return False
+        lost_fd, self._fd = self._fd, self._lock()
+        os.close(lost_fd)
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        os.close(self._fd)
+
+
+@contextmanager
+def _locked_if_free(folder: Path) -> Iterator[None]:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(fd)

@@ -1,0 +1,1 @@
+"""Several simulated hosts, with a network between them and a model of etcd."""

@@ -1,0 +1,1 @@
+"""Trying seeds, judging what they give, and saying what went wrong."""

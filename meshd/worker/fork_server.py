@@ -1,0 +1,168 @@
+"""A warm process that workers are forked from, so that a launch waits for no import.
+
+The daemon starts one, which imports numpy and the runtime. For each group it forks another, which
+imports that program's libraries too. A fork server runs no user's code and has a single thread.
+"""
+
+import gc
+import mmap
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from meshd import limits, native
+from meshd.worker import messages
+from meshd.worker.channel import Channel, close_all
+from meshd.worker.imports import is_library, leading_imports
+from meshd.worker.main import work
+from meshd.worker.messages import LibraryImport
+
+_MAX_TRIALS = 8  # of one list of imports, each without the module that spoiled the one before
+
+
+def serve_forks(channel_fd: int, image: str | None = None) -> NoReturn:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps our children
+    server = _ForkServer(channel_fd)
+    if image:
+        server.preload(leading_imports(Path(image)))
+    with suppress(EOFError):
+        while True:
+            server.serve_one()
+    os._exit(0)
+
+
+class _ForkServer:
+    def __init__(self, channel_fd: int) -> None:
+        sock = socket.socket(fileno=channel_fd)
+        self._channel = Channel[messages.ToForkServer](sock, messages.ToForkServer)
+        self._own: set[str] = set()  # modules that the program has its own versions of
+        self._unfit: set[str] = set()
+
+    def serve_one(self) -> None:
+        message, fds = self._channel.receive()
+        try:
+            match message:
+                case messages.ForkWorker():
+                    self._fork(lambda: _fork_worker(*fds))
+                case messages.ForkServerFor(image):
+                    self._fork(lambda: serve_forks(fds[0], image))
+                case messages.Imported():
+                    self.preload(message)
+        except OSError as error:
+            if isinstance(message, messages.ForkWorker):
+                _complain(fds[1], error)
+        finally:
+            close_all(fds)
+
+    def _fork(self, child: Callable[[], NoReturn]) -> None:
+        if os.fork() == 0:
+            try:
+                self._channel.socket.close()
+                child()
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+
+    def preload(self, imported: messages.Imported) -> None:
+        """An import cannot be undone, so a fork tries it. If all goes well, the fork takes over."""
+        self._own.update(imported.own)
+        for _ in range(_MAX_TRIALS):
+            wanted = [one for one in imported.libraries if self._is_wanted(one.module)]
+            if not wanted or (culprit := self._try_in_a_fork(wanted)) is None:
+                return
+            self._unfit.add(culprit)
+
+    def _is_wanted(self, module: str) -> bool:
+        unfit = any(f"{module}.".startswith(f"{name}.") for name in self._unfit)
+        return module not in sys.modules and not unfit
+
+    def _try_in_a_fork(self, wanted: list[LibraryImport]) -> str | None:
+        """Returns None in the fork if it succeeds. Otherwise it returns the culprit, here."""
+        verdict, verdict_end = os.pipe()
+        position = memoryview(mmap.mmap(-1, 8)).cast("Q")  # shared with the fork
+        if os.fork() == 0:
+            os.close(verdict)
+            try:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an import may run a command
+                for index, one in enumerate(wanted):
+                    position[0] = index
+                    self._import(one)
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+                os.write(verdict_end, b"!")
+            except BaseException:  # a worker will import it, and report what goes wrong
+                os._exit(1)
+            os.close(verdict_end)
+            gc.freeze()
+            return None
+        os.close(verdict_end)
+        if os.read(verdict, 1):
+            os._exit(0)
+        os.close(verdict)
+        return wanted[position[0]].module
+
+    def _import(self, one: LibraryImport) -> None:
+        """Raises if a worker that is forked afterwards would differ from one that imports it."""
+        if one.module in sys.modules:
+            return
+        unseen = self._own - sys.modules.keys()
+        changes = {k: v for k, v in one.environment.items() if os.environ.get(k) != v}
+        before = {key: os.environ.get(key) for key in changes}
+        _set_variables(changes)
+        import_module(one.module)
+        _set_variables(before)
+        if len(os.listdir("/proc/self/task")) > 1:
+            raise ImportError("it starts a thread, which a fork would lack")
+        if any(map(is_library, unseen)):
+            raise ImportError("it imports a module that the program has its own version of")
+
+
+def _set_variables(variables: dict[str, str | None]) -> None:
+    for key, value in variables.items():
+        if value is None:
+            os.environ.pop(key, None)
+        else:
+            os.environ[key] = value
+
+
+def _fork_worker(channel_fd: int, output_fd: int, lifeline_fd: int) -> NoReturn:
+    """Fork once more and exit. That makes the worker a child of the daemon, the subreaper."""
+    try:
+        parent_exit_fd = native.open_pidfd(os.getpid())
+        if os.fork():
+            os._exit(0)
+    except OSError as error:
+        _complain(output_fd, error)
+        os._exit(1)
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.dup2(output_fd, 1)
+    os.dup2(output_fd, 2)
+    os.close(output_fd)
+    _reseed()
+    orphaned = select.poll()
+    orphaned.register(parent_exit_fd, select.POLLIN)
+    orphaned.poll()
+    os.close(parent_exit_fd)
+    work(channel_fd, lifeline_fd)
+
+
+def _reseed() -> None:
+    """Or every rank would draw the same numbers. `random` reseeds itself after a fork."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _complain(output_fd: int, error: OSError) -> None:
+    with suppress(OSError):
+        os.write(output_fd, f"cannot start a worker: {limits.explain(error)}\n".encode())

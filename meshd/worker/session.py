@@ -1,0 +1,381 @@
+"""A worker's one epoch: it constructs the program, and serves its ring until that closes.
+
+A recovery starts new workers on fresh memory. So nothing that an abandoned step still does can
+reach the next epoch.
+"""
+
+import mmap
+import os
+import resource
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from meshd import limits, native
+from meshd.errors import InputError, Reshaped
+from meshd.mailbox.gauges import STEP, Gauges
+from meshd.mailbox.region import allocate, map_whole
+from meshd.mailbox.tickets import (
+    NO_LIMIT,
+    OP_INIT,
+    OP_TASK,
+    R_NONE,
+    TicketKind,
+    TicketStatus,
+    kind_of,
+)
+from meshd.mailbox.view import Layout, ViewCopy
+from meshd.program.base import Program
+from meshd.program.context import MemberState
+from meshd.program.curves import Curves
+from meshd.program.loader import load_class
+from meshd.relay import rounds
+from meshd.text import name_bytes
+from meshd.worker import commit, messages
+from meshd.worker.channel import Channel, close_all
+from meshd.worker.device import Device
+from meshd.worker.imports import ImportLog
+from meshd.worker.stepper import Work, check_parked
+
+MAX_TROUBLE_CHARS = 16_000
+_RESERVE_STEP_BYTES = 64 << 10
+_RUNTIME = str(Path(__file__).parent.parent)
+_OK, _FINISHED = int(TicketStatus.OK), int(TicketStatus.FINISHED)
+
+Expected = TypeVar("Expected")
+
+
+class Abandoned(BaseException):
+    """The owner has ended this epoch, or has gone."""
+
+
+class Ring(Protocol):
+    """What a session needs of `native.Node`."""
+
+    def take(self) -> tuple[int, int, int, int] | None: ...
+    def complete(self, ticket: int, result: int, status: int, /) -> None: ...
+    def closed(self) -> bool: ...
+
+
+class Owner:
+    """The daemon, or the test harness. It speaks only when it is asked."""
+
+    def __init__(self, channel: Channel[messages.ToWorker], imports: ImportLog) -> None:
+        self.imports = imports
+        self._channel = channel
+
+    def send(self, message: messages.FromWorker) -> None:
+        try:
+            self._channel.send(message)
+        except ConnectionError:
+            raise Abandoned from None
+
+    def ask(
+        self, question: messages.FromWorker, kind: type[Expected]
+    ) -> tuple[Expected, list[int]]:
+        self.send(question)
+        try:
+            answer, fds = self._channel.receive()
+        except EOFError:
+            raise Abandoned from None
+        if not isinstance(answer, kind):
+            raise TypeError(f"{type(answer).__name__} does not answer {type(question).__name__}")
+        return answer, fds
+
+    def await_end(self) -> None:
+        with suppress(EOFError):
+            self._channel.receive()
+
+
+def run_epoch(
+    owner: Owner,
+    pid: int,
+    make_session: Callable[[Owner, messages.Assignment, list[int]], "WorkerSession"],
+) -> None:
+    with suppress(Abandoned):
+        assignment, fds = owner.ask(messages.Started(pid), messages.Assignment)
+        try:
+            make_session(owner, assignment, fds).serve()
+        finally:
+            native.flush_subnormals(False)
+            close_all(fds)
+        owner.await_end()  # an exit of our own would look like a second fault
+
+
+class WorkerSession:
+    _PASSES_THROUGH: tuple[type[BaseException], ...] = (Abandoned, SystemExit)
+
+    def __init__(self, owner: Owner, assignment: messages.Assignment, fds: list[int]) -> None:
+        self._owner = owner
+        self._assignment = assignment
+        self._reserved_bytes = assignment.reserved_bytes
+        self._allocated_bytes = 0
+        self._writer = commit.CommitWriter(
+            assignment.restore, lambda offer: owner.ask(offer, messages.Room)
+        )
+        given, node = iter(fds), assignment.node
+        control = map_whole(next(given))
+        self._view_fd = next(given)
+        completion_fd = next(given) if assignment.notify else -1
+        self._store_fd = next(given) if assignment.restore else -1
+        self._link_fds = list(given)
+        self._ring = self._attach(
+            native.Node(control, node, assignment.next_ticket, completion_fd, assignment.spin)
+        )
+        self._nodes = [Gauges(control, node) for node in range(assignment.spec.manifest.nodes)]
+        self._gauges = self._nodes[node]
+
+    def serve(self) -> None:
+        try:
+            device = self._construct()
+        except self._PASSES_THROUGH:
+            raise
+        except BaseException as error:
+            self._report(None, error)
+            return
+        layout, steps = device.state.layout, device.state.default_steps
+        arrays = tuple(layout.arrays.values())
+        self._report_imports()
+        self._owner.send(messages.Constructed(device.kind, layout.size_bytes, arrays, steps))
+        try:
+            self._take_tickets(device)
+        finally:
+            if device.stepper:
+                device.stepper.close()
+
+    # Where it meets the machine. The simulator puts its own in place of these six.
+
+    def _attach(self, node: native.Node) -> Ring:
+        return node
+
+    def _join(self, exchange: native.Exchange) -> rounds.Exchange:
+        return exchange
+
+    def _confine(self) -> None:
+        manifest = self._assignment.spec.manifest
+        with suppress(OSError):  # they have been taken from us meanwhile
+            os.sched_setaffinity(0, self._assignment.cores)
+        if manifest.mem_mb is not None:
+            resource.setrlimit(resource.RLIMIT_DATA, (manifest.mem_mb << 20,) * 2)
+        if manifest.nice is not None:
+            try:
+                os.setpriority(os.PRIO_PROCESS, 0, manifest.nice)
+            except PermissionError:
+                raise InputError("program.toml: this user may not lower `nice` that far") from None
+
+    def _allocate(self, start: int, end: int) -> None:
+        allocate(self._view_fd, start, end, "view")
+
+    def _make_device(
+        self, cls: type[Program], exchange: rounds.Exchange, state: MemberState
+    ) -> Device:
+        return Device(cls, self._assignment.spec, self._assignment.rank, exchange, state)
+
+    def _cpu_s(self) -> float:
+        return time.thread_time()  # not the clock: a pause must not look like a cost
+
+    # Launching.
+
+    def _construct(self) -> Device:
+        assignment = self._assignment
+        spec, saved = assignment.spec, assignment.restore
+        self._confine()
+        if assignment.check_inputs:
+            spec.check_inputs()
+        cls = load_class(spec.image, spec.source)
+        state = self._prepare_state()
+        exchange = rounds.join(
+            self._link_fds,
+            assignment.rank,
+            spec.size,
+            spec.link,
+            assignment.epoch,
+            spin=assignment.spin,
+            slot=assignment.slot_bytes,
+        )
+        native.flush_subnormals(spec.manifest.flushes_subnormals)
+        try:
+            device = self._make_device(cls, self._join(exchange), state)
+        finally:
+            native.flush_subnormals(False)
+        if saved and (changed := set(saved.arrays) ^ set(state.layout.arrays.values())):
+            raise Reshaped(
+                f"array {min(array.name for array in changed)!r} is not declared as it was at step "
+                f"{saved.step}; __init__ must declare the same arrays at every launch"
+            )
+        return device
+
+    def _prepare_state(self) -> MemberState:
+        assignment = self._assignment
+        manifest, saved = assignment.spec.manifest, assignment.restore
+        # Under `ulimit -v`, a third of what is left stays free for the program's other memory.
+        span_bytes = min(os.fstat(self._view_fd).st_size, limits.free_address_bytes() * 2 // 3)
+        self._view = mmap.mmap(self._view_fd, max(span_bytes, self._reserved_bytes))
+        state = MemberState(
+            view=self._view,
+            reserve=self._reserve,
+            layout=Layout(manifest.view_bytes, manifest.progress),
+            gauges=self._gauges,
+            curves=Curves(self._gauges, saved.curves if saved else {}),
+            look_up=self._look_up,
+        )
+        self._reserve(max(self._reserved_bytes, state.layout.size_bytes))
+        if saved:
+            commit.restore(state, saved, self._store_fd, assignment.offsets)
+            self._gauges.words[STEP] = saved.step
+        if assignment.node == 0 and (counters := saved.counters if saved else assignment.counters):
+            for index, name in enumerate(manifest.counter_names):
+                self._gauges.counters[index] = counters.get(name, 0)
+        return state
+
+    def _reserve(self, view_bytes: int) -> None:
+        """The owner counts the memory against its budget, and we have the kernel make the pages."""
+        if view_bytes > self._reserved_bytes:
+            wanted_bytes = view_bytes + -view_bytes % _RESERVE_STEP_BYTES
+            answer, _ = self._owner.ask(messages.Reserve(wanted_bytes), messages.Reserved)
+            if answer.refusal:
+                raise InputError(answer.refusal)
+            self._reserved_bytes = wanted_bytes
+        if view_bytes > len(self._view):
+            raise InputError(
+                f"the view needs {name_bytes(view_bytes)}, which leaves too little of "
+                f"{limits.name_address_limit()}"
+            )
+        if self._allocated_bytes < self._reserved_bytes:
+            self._allocate(self._allocated_bytes, self._reserved_bytes)
+            self._allocated_bytes = self._reserved_bytes
+
+    def _report_imports(self) -> None:
+        if self._owner.imports.pending:
+            self._owner.send(self._owner.imports.take())
+
+    # Tickets.
+
+    def _take_tickets(self, device: Device) -> None:
+        take, complete, imports = self._ring.take, self._ring.complete, self._owner.imports
+        flushes = self._assignment.spec.manifest.flushes_subnormals
+        state, task = device.state, device.task
+        runtime_ops = {OP_INIT, OP_TASK} if device.stepper else {OP_INIT}
+        while ticket := take():
+            number, op, arg, limit = ticket
+            if flushes:
+                native.flush_subnormals(True)
+            try:
+                if limit == NO_LIMIT and op not in runtime_ops:
+                    result = task(op, arg)
+                else:
+                    result = self._perform(device, number, kind_of(op, limit), limit)
+                status = _FINISHED if state.finished else _OK
+            except self._PASSES_THROUGH:
+                raise
+            except BaseException as error:
+                native.flush_subnormals(False)
+                status = self._report(number, error)
+                complete(number, R_NONE, status)
+                # Half a step cannot be stepped on from. Only a recovery mends that.
+                in_step = op == OP_TASK and device.stepper is not None
+                if in_step or status is TicketStatus.MISMATCH:
+                    break
+            else:
+                if flushes:
+                    native.flush_subnormals(False)
+                complete(number, result, status)
+                if imports.pending:
+                    self._report_imports()
+        while ticket := take():
+            complete(ticket[0], R_NONE, TicketStatus.LOST)
+
+    def _perform(self, device: Device, number: int, kind: TicketKind, limit: int) -> int:
+        is_first = self._assignment.rank == 0
+        match kind:
+            case TicketKind.GRANT if device.stepper:
+                return self._drive(device.run_to(device.stepper, limit, self._ring.closed))
+            case TicketKind.TASK if device.stepper:  # op 0 without a limit, from the test harness
+                return device.stepper.run_batch(limit)
+            case TicketKind.INIT:
+                return self._drive(device.init(self._nodes))
+            case TicketKind.COMMIT:
+                return self._commit(device, number)
+            case TicketKind.INPUT:
+                return device.put_input(self._fetch(number))
+            case TicketKind.READINGS:
+                return device.put_readings(self._fetch(number))
+            case TicketKind.REQUEST:
+                response = device.request(self._fetch(number))
+                if is_first:
+                    self._owner.send(messages.Response(number, response))
+                return len(response)
+            case TicketKind.EXPORT:
+                folder = Path(os.fsdecode(self._fetch(number)))
+                result = self._drive(device.export(folder, is_first))
+                self._owner.imports.take()  # no recovery waits for what only an export imports
+                return result
+        raise ValueError(f"a program without `step` cannot take a {kind.name.lower()}")
+
+    def _fetch(self, ticket: int) -> bytes:
+        return self._owner.ask(messages.Fetch(ticket), messages.Attachment)[0].data
+
+    def _look_up(self, group: str) -> ViewCopy | None:
+        answer, _ = self._owner.ask(messages.ReadView(group), messages.OtherView)
+        if answer.refusal:
+            raise InputError(answer.refusal)
+        return answer.copy
+
+    def _drive(self, work: Work) -> int:
+        """Resume `work` each time that it parks, until it ends or the epoch does."""
+        try:
+            while True:
+                check_parked(work.send(None))
+                if self._ring.closed():
+                    with suppress(Exception):
+                        work.close()
+                    raise Abandoned
+        except StopIteration as stop:
+            return int(stop.value)
+
+    def _commit(self, device: Device, ticket: int) -> int:
+        began_s = self._cpu_s()
+        snapshot, contents = device.snapshot()
+        inline = self._writer.write(snapshot, contents)
+        self._owner.send(messages.Committed(ticket, snapshot, self._cpu_s() - began_s, inline))
+        return R_NONE
+
+    def _report(self, ticket: int | None, error: BaseException) -> TicketStatus:
+        spec = self._assignment.spec
+        if isinstance(error, Reshaped):
+            status, text = TicketStatus.RESHAPED, str(error)
+        elif isinstance(error, InputError):
+            status, text = TicketStatus.REFUSED, str(error)
+        elif isinstance(error, rounds.Mismatch):
+            status, text = TicketStatus.MISMATCH, str(error)
+        else:
+            status, text = TicketStatus.RAISED, _format_traceback(error)
+            if cause := _limit_behind(error, spec.manifest.mem_mb):
+                text += f"\n{cause}."
+        text = text.replace(spec.image, spec.source).encode(errors="replace").decode()
+        if len(text) > MAX_TROUBLE_CHARS:
+            text = f"{text[: MAX_TROUBLE_CHARS // 2]}\n...\n{text[-MAX_TROUBLE_CHARS // 2 :]}"
+        self._owner.send(messages.Trouble(ticket, status, text))
+        return status
+
+
+def _limit_behind(error: BaseException, mem_mb: int | None) -> str | None:
+    if isinstance(error, MemoryError) and mem_mb is not None:
+        return f"That is past its memory cap: `mem_mb` is {mem_mb}"
+    if isinstance(error, MemoryError) and (limit := limits.name_address_limit()):
+        return f"That is past {limit}"
+    if isinstance(error, OSError) and not isinstance(error, BlockingIOError):
+        explained = limits.explain(error)
+        return explained if error.strerror not in (None, explained) else None
+    return None
+
+
+def _format_traceback(error: BaseException) -> str:
+    """Leave out the runtime's frames above the program's."""
+    frame = error.__traceback__
+    while frame and frame.tb_frame.f_code.co_filename.startswith((_RUNTIME, "<frozen ")):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame)).rstrip()
