@@ -105,10 +105,10 @@ class Group:
             return State.RECOVERING
         if self.kind.done:
             return State.DONE
-        return State.STOPPED if not self._going and self.kind.settled else State.RUNNING
+        return State.STOPPED if not self.going and self.kind.settled else State.RUNNING
 
     @property
-    def _going(self) -> bool:
+    def going(self) -> bool:
         return self.running and not self._paused
 
     @property
@@ -246,7 +246,7 @@ class Group:
             raise still_starting(name)
         if needs_running and self.state is State.DONE:
             raise InputError(f"{name} is not running: it is done", Code.WRONG_STATE)
-        if needs_running and not self._going:
+        if needs_running and not self.going:
             raise InputError(f"{name} is not running; use `meshd start {name}`", Code.WRONG_STATE)
 
     def _stop(self, call: Call) -> None:
@@ -401,7 +401,7 @@ class Group:
         if not self.error:
             self._launch_if_due(now_s)
             self._loaded |= self.kind.initialised and self.kind.live
-            self.kind.decide(now_s, self._going)
+            self.kind.decide(now_s, self.going)
             if self.kind.settled:
                 self._retries.rested()
         if self._waiters:
@@ -410,7 +410,7 @@ class Group:
             if self.error:
                 self._durability.cannot_checkpoint("its files were deleted, and it has failed")
             else:
-                self.kind.decide(now_s, self._going)  # a reply that was just held waits for it
+                self.kind.decide(now_s, self.going)  # a reply that was just held waits for it
         self._durability.decide()
 
     def _launch_if_due(self, now_s: float) -> None:
@@ -430,7 +430,7 @@ class Group:
         reached = {
             Milestone.LOADED: self._loaded,
             Milestone.FRESH: self._loaded,
-            Milestone.SETTLED: self._going or self.kind.settled,
+            Milestone.SETTLED: self.going or self.kind.settled,
             Milestone.ENDED: state is State.DONE or (unattended and state is State.STOPPED),
         }
         for call, milestone in list(self._waiters.items()):

@@ -1,6 +1,7 @@
 """The client tasks that a recovery, or the next daemon, must run again."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshd.core.commits import Commit
@@ -43,6 +44,20 @@ class Progress:
     def last_task(self, commit: Commit | None) -> int:
         serials = (entry.serial for entry in self.entries)
         return max([self.trimmed, commit.tasks if commit else 0, *serials])
+
+
+def progress_of(batches: Iterable[Batch]) -> Progress:
+    """What a journal says, even with batches missing from it."""
+    entries: dict[int, Entry] = {}
+    step = trimmed = 0
+    for batch in batches:
+        while entries and next(reversed(entries)) > batch.after_task:
+            entries.popitem()  # from a write that was reported as failed
+        if batch.after_task > next(reversed(entries), trimmed):
+            trimmed, entries = batch.after_task, {}
+        entries |= {entry.serial: entry for entry in batch.tasks}
+        step = batch.step
+    return Progress(step, trimmed, tuple(entries.values()))
 
 
 class TaskLog:

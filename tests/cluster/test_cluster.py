@@ -88,7 +88,7 @@ def test_an_export_brings_every_ranks_files_to_the_client(cluster, write_program
         assert len(written) == 3  # each host has a folder of its own, as on real hosts
         assert not any(os.path.exists(folder) for folder in written - {str(out)})
     c.client.stop("it")
-    odd = body.replace_ranks('f"rank', 'f"\\udce9')
+    odd = body.replace('f"rank', 'f"\\udce9')
     assert c.client.upgrade("it", write_program(odd))["leader"] == "a"
     with pytest.raises(meshd.InputError, match="its name is not UTF-8"):
         a.client.export("it", tmp_path / "odd")
@@ -143,7 +143,7 @@ def test_neither_a_host_short_of_memory_nor_an_emptied_etcd_ends_a_daemon(cluste
         def __init__(self, ctx): ctx.array("big", 20 << 20, np.uint8)
         async def step(self): pass
     """)
-    with pytest.raises(meshd.InputError, match=r"on host b: the commit buffer needs"):
+    with pytest.raises(meshd.InputError, match=r"on host b: the commit store needs"):
         a.client.load(big, n=2)
     assert a.client.load(CHAIN, n=2)["deputy"] == "b"
 
@@ -272,11 +272,11 @@ def test_etcd_over_mutual_tls(cluster, tmp_path):
     )
     extra = "-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key
     subprocess.run([*making.split(), *extra], check=True, capture_output=True)
-    cluster.url = cluster.url.replace_ranks("http", "https")
+    cluster.url = cluster.url.replace("http", "https")
     cluster.start_etcd(
         "--cert-file", cert, "--key-file", key, "--trusted-ca-file", cert, "--client-cert-auth"
     )
-    cluster.url = cluster.url.replace_ranks("https", "HTTPS")  # which is the same scheme
+    cluster.url = cluster.url.replace("https", "HTTPS")  # which is the same scheme
     cluster.start("a", "--etcd-ca", cert, "--etcd-cert", cert, "--etcd-key", key)
     cluster.await_hosts("a")
 

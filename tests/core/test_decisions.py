@@ -1,11 +1,13 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshd.core import journal
-from meshd.core.beats import Beats
+from meshd.core import journal, pacing
+from meshd.core.kinds.beats import Beats
 from meshd.core.events import Sample
 from meshd.core.faults import MAX_LOSSES_WITHOUT_PROGRESS, BackOff, Fault, RetryBudget
 from meshd.core.watchdog import Watchdog
+from meshd.errors import Error
 
 
 @given(st.lists(st.tuples(st.integers(1, 4000), st.booleans()), min_size=1))
@@ -33,18 +35,28 @@ def test_back_off_doubles_to_a_cap_and_is_forgotten_after_good_health():
 
 
 def test_kills_from_outside_count_only_while_nothing_moves():
-    strikes, kill = RetryBudget(), Fault(0, 5, False, "was killed")
+    retries, kill = RetryBudget(), Fault(0, 5, False, "was killed")
     for step in range(1, 100):
-        strikes.progressed(step)
-        assert not strikes.reason_to_give_up(kill, new_epoch=True)
-    reasons = [strikes.reason_to_give_up(kill, new_epoch=True) for _ in range(30)]
-    assert reasons.count(None) == MAX_LOSSES_WITHOUT_PROGRESS - 2
+        retries.progressed(step)
+        retries.spend(kill, ends_epoch=True)
+    for _ in range(MAX_LOSSES_WITHOUT_PROGRESS - 2):
+        retries.spend(kill, ends_epoch=True)
+    with pytest.raises(Error, match="25 times with no progress"):
+        retries.spend(kill, ends_epoch=True)
+
+
+def test_a_chore_that_costs_much_is_still_done_once_a_minute():
+    spacing = pacing.checkpoint_spacing(1.0)
+    spacing.done(cost_s=0.5, now_s=100)
+    assert spacing.next_s == 110
+    spacing.done(cost_s=500, now_s=100)
+    assert spacing.next_s == 160
 
 
 def watched(rounds, times):
     watch = Watchdog()
     for now in times:
-        members = [Sample(round, 0, (1,), (1,), {}, {}) for round in rounds]
+        members = [Sample(round, 0, (1,), {}, {}) for round in rounds]
         watch.observe(members, [1] * len(rounds), set(), now)
     return watch
 
@@ -61,7 +73,7 @@ def test_time_that_the_daemon_was_away_counts_against_nobody():
 
 def test_the_journal_counts_only_the_bytes_that_it_holds(monkeypatch):
     monkeypatch.setattr(journal, "MAX_DATA_BYTES", 10)
-    kept = journal.Journal(journal.Progress(entries=(journal.Entry(1, 0, 2, 0, bytes(6)),)), None)
+    kept = journal.TaskLog(journal.Progress(entries=(journal.Entry(1, 0, 2, 0, bytes(6)),)), None)
     failed = kept.add(0, 2, 0, bytes(6))
     assert kept.full
     kept.drop(failed.serial)

@@ -1,120 +1,202 @@
-"""The core against model members, with no process and no clock, in orders drawn from a seed."""
-
-import random
-from collections import deque
-from dataclasses import dataclass, field
+"""The core against a model, with no process and no clock, in orders drawn from a seed."""
 
 import pytest
 
-from meshd.core import actions, events
-from meshd.core.group import Group
-from meshd.core.origin import Origin
-from meshd.errors import Error
-from meshd.mailbox.tickets import OP_COMMIT, OP_TASK, Status
-from meshd.mailbox.view import Array
-from meshd.program.manifest import Manifest, Policy
-from meshd.program.spec import Spec
-from meshd.relay.links import Link
-from meshd.worker.messages import Snapshot
+from meshd.core import actions, events, journal
+from meshd.core.actions import TaskResult, Ticket
+from meshd.core.origin import Persistence
+from meshd.core.tickets import Tickets
+from meshd.errors import Code, Error, InputError
+from meshd.mailbox.tickets import TicketStatus
+from meshd.program.manifest import Policy
+from meshd.worker.messages import ProgramKind
+from support.model_group import (
+    RAISES_ON_ONE,
+    REFUSED_BY_ALL,
+    REFUSED_BY_ONE,
+    SIZE,
+    TAKEN,
+    Files,
+    ModelGroup,
+)
 
-ARRAYS = (Array("history", "uint8", 1, (1,), 0, False),)
-
-
-@dataclass
-class Member:
-    """Its state is the list of tasks that it has run, each with its step."""
-
-    step: int = 0
-    history: tuple = ()
-    ready: bool = False
-    ring: deque = field(default_factory=deque)
-    completed: int = 0
+IN_MEMORY, ON_DISK = Persistence(), Persistence(True, True, checkpoint_gap_s=0.3)
+ON_TWO_HOSTS = Persistence(True, True, True, 0.1)
+PERSISTENCES = [IN_MEMORY, Persistence(checkpoints=True), ON_DISK, ON_TWO_HOSTS]
 
 
-class World:
-    def __init__(self, seed):
-        self.random, self.now = random.Random(seed), 0.0
-        policy = self.random.choice(list(Policy))
-        manifest = Manifest("it", policy=policy, hz=100 if policy is Policy.PERIODIC else None)
-        spec = Spec("it", manifest, 3, None, Link.RELAY, {}, (), "", "", {}, {})
-        self.group = Group(spec, Origin(durable=seed % 2 == 0), running=True, unattended=False)
-        self.members, self.buffers, self.saving, self.replies, self.calls = [], {}, None, {}, 0
-        self.feed()
-
-    def feed(self, *batch):
-        self.now += self.random.random() / 100
-        for action in self.group.handle(batch, self.now):
-            match action:
-                case actions.Launch(_, commit):
-                    saved = [self.buffers[commit.buffer, r] if commit else () for r in range(3)]
-                    self.members = [Member(*state) for state in saved]
-                case actions.Publish(buffer=buffer):
-                    in_use = {
-                        commit.buffer for commit in (self.group.commit, self.saving) if commit
-                    }
-                    assert buffer not in in_use
-                    for member in self.members:
-                        member.ring.append(action)
-                        assert len(member.ring) <= 64
-                case actions.Save(commit):
-                    self.saving = commit
-                case actions.Reply(call, outcome):
-                    assert call not in self.replies
-                    self.replies[call] = outcome
-
-    def ask(self, command, *args):
-        self.calls += 1
-        self.feed(command(self.calls, *args))
-
-    def work(self):
-        rank = self.random.randrange(3)
-        member = self.members[rank]
-        if self.saving and self.random.random() < 0.2:
-            tasks, self.saving = self.saving.tasks, None
-            self.feed(events.Saved(None, tasks))
-        elif not member.ready:
-            member.ready = True
-            self.feed(events.Ready((rank, 0), True, 1))
-        elif member.ring:
-            order, result, snapshot = member.ring.popleft(), 0, None
-            if order.op == OP_TASK:
-                assert order.limit > member.step
-                result, member.step = order.limit - member.step, order.limit
-            elif order.op == OP_COMMIT:
-                self.buffers[order.buffer, rank] = member.step, member.history
-                digests = {"history": str(member.history)}
-                snapshot = Snapshot(member.step, 0, False, False, 1, ARRAYS, digests, {}, {})
-            elif order.op == 3:
-                member.history += ((member.step, order.arg),)
-            member.completed += 1
-            self.feed(events.Completed(rank, member.completed - 1, result, Status.OK, "", snapshot))
+def loaded(*args, **options):
+    world = ModelGroup(*args, **options)
+    call = world.ask(events.Await, events.Milestone.LOADED)
+    while call not in world.replies:
+        world.work()
+    return world
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_every_call_is_answered_once_and_exactly_the_acknowledged_tasks_survive(seed):
-    world, tasks = World(seed), []
+def storm(world, *, crashes):
+    """Returns each task's op by its call, which is its argument too."""
+    ops, draw = {}, world.random
     for turn in range(1500):
-        chance = world.random.random()
-        if turn % 40 == 0 and chance < 0.6:
-            world.feed(events.Exited((world.random.randrange(3), 0), -9, ""))
+        chance = draw.random()
+        if turn % 60 == 0 and chance < 0.5:
+            world.kill(draw.randrange(SIZE))
+        elif turn % 200 == 100 and chance < 0.5 and crashes:
+            world.crash()
         elif chance < 0.04:
-            world.ask(events.Task, 3, world.calls + 1)
-            tasks.append(world.calls)
+            op = draw.choice([TAKEN] * 6 + [REFUSED_BY_ALL, REFUSED_BY_ONE, RAISES_ON_ONE])
+            ops[world.ask(events.RunTask, op, world.calls + 1)] = op
         elif chance < 0.05:
-            world.ask(events.Switch, world.random.random() < 0.7)
+            world.ask(events.SetRunning, draw.random() < 0.8)
         elif chance < 0.06:
-            world.ask(events.Advance, world.random.randrange(200))
+            world.ask(events.RunSteps, draw.randrange(200))
         elif chance < 0.07:
             world.ask(events.Await, events.Milestone.FRESH)
+        elif chance < 0.073:
+            world.ask(events.RunExport, "folder")
+        elif chance < 0.076:
+            world.ask(events.Confirm)
         else:
             world.work()
-    world.ask(events.Switch, False)
-    for _ in range(5000):
-        world.work()
-
+    world.failing_share = 0.0
+    world.work(300)
+    world.ask(events.SetRunning, False)
+    for _ in range(100):
+        world.work(200)
+        if world.group.state == "stopped" and not world.chores:
+            break
     assert world.group.state == "stopped"
-    assert len(world.replies) == world.calls
-    granted = [call for call in tasks if not isinstance(world.replies[call], Error)]
-    history = tuple((world.replies[call].step, call) for call in granted)
-    assert history and all(member.history == history for member in world.members)
-    assert world.group.commit.snapshots[0].digests["history"] == str(history)
+    assert world.replies.keys() | world.cut_off == set(range(1, world.calls + 1))
+    return ops
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_exactly_the_acknowledged_tasks_survive_and_every_call_is_answered_once(seed, monkeypatch):
+    if seed % 3 == 0:
+        monkeypatch.setattr(journal, "MAX_ENTRIES", 4)
+    world = loaded(seed, persistence=PERSISTENCES[seed % 4])
+    world.failing_share = 0.1 if seed % 5 == 0 else 0.0
+    ops = storm(world, crashes=world.persistence.journal)
+
+    (history,) = {member.history for member in world.members}
+    step_of = {call: step for step, call in history}
+    assert len(step_of) == len(history), "a task ran twice"
+    for call, op in ops.items():
+        reply = world.replies.get(call)
+        if isinstance(reply, TaskResult):
+            assert op == TAKEN and step_of[call] == reply.step
+        elif op in (REFUSED_BY_ONE, RAISES_ON_ONE):
+            assert call not in step_of
+        elif reply and reply.code in (Code.WRONG_STATE, Code.BUSY):
+            assert call not in step_of
+        elif isinstance(reply, InputError):
+            assert op == REFUSED_BY_ALL and call in step_of
+    assert any(isinstance(world.replies.get(call), TaskResult) for call in ops)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_program_without_steps_runs_each_task_once_and_in_order(seed):
+    world = loaded(seed, ProgramKind.TASK, PERSISTENCES[2 * (seed % 2)])
+    ops = storm(world, crashes=False)
+    ran = [call for call in ops if getattr(world.replies[call], "code", 0) != Code.WRONG_STATE]
+    assert ran and all([call for _, call in member.history] == ran for member in world.members)
+    for call in ran:
+        assert isinstance(world.replies[call], TaskResult) == (ops[call] == TAKEN)
+
+
+def resting(persistence):
+    world = loaded(0, persistence=persistence, policy=Policy.ON_DEMAND)
+    world.work(500)
+    return world
+
+
+def run_members_alone(world):
+    """The disk and the deputy stand still."""
+    for turn in range(60):
+        world._run_member(turn % SIZE)
+
+
+def end_chore(world, kind):
+    (chore,) = [chore for chore in world.chores if isinstance(chore[0], kind)]
+    world.chores.remove(chore)
+    world._end_chore(*chore)
+    return chore[0]
+
+
+def test_a_reply_waits_for_the_journal_and_then_for_the_deputy():
+    world = resting(ON_TWO_HOSTS)
+    call = world.ask(events.RunTask, TAKEN, 1)
+    run_members_alone(world)
+    end_chore(world, actions.Append)
+    assert call not in world.replies
+    end_chore(world, actions.Replicate)
+    assert world.replies[call] == TaskResult(0, 0)
+
+
+def test_tasks_that_end_during_a_write_share_the_next():
+    world = resting(ON_DISK)
+    for arg in range(5):
+        world.ask(events.RunTask, TAKEN, arg)
+    run_members_alone(world)
+    batches = [end_chore(world, actions.Append).batch for _ in range(2)]
+    assert [[task.arg for task in batch.tasks] for batch in batches] == [[0], [1, 2, 3, 4]]
+
+
+def test_a_full_journal_forces_a_checkpoint_and_refuses_only_while_that_fails(monkeypatch):
+    monkeypatch.setattr(journal, "MAX_ENTRIES", 2)
+    world = resting(Persistence(True, True, checkpoint_gap_s=1e9))
+    calls = [world.ask(events.RunTask, TAKEN, arg) for arg in range(10)]
+    world.work(2000)
+    assert all(isinstance(world.replies[call], TaskResult) for call in calls)
+
+    world.failing_share = 1.0
+    refused = world.ask(events.RunTask, TAKEN, 10)
+    world.work(200)
+    assert world.replies[refused].code is Code.BUSY
+    world.failing_share = 0.0
+    taken = world.ask(events.RunTask, TAKEN, 11)
+    world.work(200)
+    assert isinstance(world.replies[taken], TaskResult)
+
+
+def test_after_its_files_are_deleted_nothing_is_acknowledged_until_all_is_saved_again():
+    world = resting(Persistence(True, True, checkpoint_gap_s=1e9))
+    world.ask(events.RunTask, TAKEN, 1)
+    world.work(200)
+    world.files = Files()
+    world.feed(events.FilesLost())
+    call = world.ask(events.RunTask, TAKEN, 2)
+    while call not in world.replies:
+        world.work()
+    world.crash()
+    world.work(200)
+    assert world.members[0].history == ((0, 1), (0, 2))
+
+
+def test_a_pause_during_a_save_is_not_taken_for_its_cost():
+    world = resting(Persistence(checkpoints=True))
+    for pause_s in (3.0, 0.0):
+        world.ask(events.RunSteps, 1)
+        began_s = world.now_s
+        while not world.chores:
+            world.work()
+        assert world.now_s - began_s < 1.1
+        world.now_s += pause_s
+        end_chore(world, actions.Save)
+
+
+def test_a_ticket_for_some_ranks_closes_without_the_others():
+    published = []
+    tickets = Tickets(3, published)
+    tickets.publish("for two", Ticket.task(TAKEN, 0, None), (0, 2))
+    assert published[0].ranks == (0, 2) and tickets.owed == [1, 0, 1]
+    assert tickets.complete(events.Completed(2, 0, 0, TicketStatus.OK)) is None
+    with pytest.raises(AssertionError, match="a rank completes each of its tickets once"):
+        tickets.complete(events.Completed(1, 0, 0, TicketStatus.OK))
+    assert tickets.complete(events.Completed(0, 0, 0, TicketStatus.OK)).purpose == "for two"
+
+
+def test_a_group_that_fails_answers_everybody_who_waits():
+    world = resting(IN_MEMORY)
+    calls = [world.ask(events.RunTask, TAKEN, 1), world.ask(events.RunSteps, 5)]
+    world.feed(events.Abort(Error("the end")))
+    assert [str(world.replies[call]) for call in calls] == ["the end"] * 2

@@ -44,10 +44,12 @@ TRAP = """
 import os, signal
 from pathlib import Path
 from meshd.relay import rounds
-from meshd.worker import device, loop, messages
+from meshd.worker import commit, device, session
+
+MARK = {mark!r}
 
 def die(now):
-    mark = Path({mark!r})
+    mark = Path(MARK)
     if now and not mark.exists():
         mark.touch()
         os.kill(os.getpid(), signal.SIGKILL)
@@ -75,17 +77,22 @@ trap(rounds, 'park', lambda: True)""",
     "after a fold": "trap(meshd.Context, 'count', lambda ctx, *_: here(ctx))",
     "in init": "Chain.init = lambda self: die(self.ctx.rank == 1)",
     "in the constructor": "trap(Chain, '__init__', lambda p, ctx: ctx.rank == 1)",
-    "before a commit": "trap(device.Device, 'commit', lambda d, _: here(d._ctx, 1))",
-    "in the first commit": "trap(device.Device, 'commit', lambda d, _: here(d._ctx, 0), True)",
-    "with a buffer half written": """
-def torn(d, fd):
-    if here(d._ctx, 1): os.pwrite(fd, b'torn', 0)
-    return here(d._ctx, 1)
-trap(device.Device, 'commit', torn)""",
+    "before a commit": "trap(device.Device, 'snapshot', lambda d: here(d._ctx, 1))",
+    "in the first commit": "trap(device.Device, 'snapshot', lambda d: here(d._ctx, 0), True)",
+    "with a piece half written": """
+commit._INLINE_BYTES = 0
+write_from = commit.write_from
+def torn(fd, data, offset):
+    if Chain.made.ctx.step >= 1 and not Path(MARK).exists() and Chain.made.ctx.rank == 1:
+        os.pwrite(fd, b'torn', offset)
+        die(True)
+    write_from(fd, data, offset)
+commit.write_from = torn
+trap(Chain, '__init__', lambda p, ctx: setattr(Chain, 'made', p))""",
     "with a commit sent, not completed": (
-        "trap(loop.WorkerSession, '_commit', lambda r, d, _: here(d._ctx, 1), True)"
+        "trap(session.WorkerSession, '_commit', lambda r, d, _: here(d._ctx, 1), True)"
     ),
-    "in the last commit": "trap(device.Device, 'commit', lambda d, _: here(d._ctx, 300), True)",
+    "in the last commit": "trap(device.Device, 'snapshot', lambda d: here(d._ctx, 300), True)",
 }
 
 

@@ -57,7 +57,8 @@ def test_the_journal_mends_a_damaged_newest_checkpoint(serve, tmp_path):
 
 def test_a_group_that_cannot_come_back_is_kept_for_a_later_daemon(serve, write_program):
     daemon = serve("--state", "state")
-    daemon.client.load(write_program("async def step(self): pass", "view_bytes = 2_000_000"))
+    body = "def __init__(self, ctx): ctx.array('a', 2_000_000, 'B')\nasync def step(self): pass"
+    daemon.client.load(write_program(body))
     daemon.close()
     daemon = serve("--state", "state", "--memory-mb", 1)
     assert "shared memory" in daemon.client.wait("it")["error"]
@@ -70,12 +71,14 @@ def test_a_group_that_cannot_come_back_is_kept_for_a_later_daemon(serve, write_p
 def test_what_cannot_be_written_is_not_acknowledged(serve, tmp_path):
     client = serve("--state", "state").client
     client.load(CHAIN)
-    (tmp_path / "state.d/.partial").symlink_to("/dev/full")
+    (segment,) = tmp_path.glob("state.d/journals/*/*")
+    segment.unlink()
+    segment.symlink_to("/dev/full")
     with pytest.raises(meshd.Error, match=r"a crash would undo that.*No space left"):
         client.task("chain", 3, 1)
 
 
-@pytest.mark.parametrize("text", ['{"version": 1, "gro', '{"version": 2, "groups": []}', "[]"])
+@pytest.mark.parametrize("text", ['{"version": 1, "gro', '{"version": 3, "groups": []}', "[]"])
 def test_an_unreadable_state_file_is_left_as_it_is(tmp_path, text):
     (tmp_path / "state").write_text(text)
     done = cli("serve", "--state", tmp_path / "state")

@@ -38,7 +38,7 @@ def test_a_dead_node_loses_only_the_tickets_that_it_took():
         nodes = node_of(mailbox, 0), node_of(mailbox, 1)
         tickets = [mailbox.publish(0, 0) for _ in range(3)]
         assert [node.claim()[0] for node in nodes] == tickets[:2]
-        assert mailbox.bury(1) == [tickets[1]]
+        assert mailbox.forget_node(1) == [tickets[1]]
         assert nodes[0].claim()[0] == tickets[2]
 
 

@@ -41,7 +41,7 @@ class Listing:
         cpu_s, rss_mb = _usage(pid)
         rates = self._measure(driver, driver.group.tasks_done, cpu_s)
         state = {State.FAILED: "failed", State.STOPPED: "loaded", State.DONE: "loaded"}.get(
-            status.state, "running" if driver.group.running else "stopping"
+            status.state, "running" if driver.group.going else "stopping"
         )
         view_bytes = workers.layouts[0].size_bytes if 0 in workers.layouts else manifest.view_bytes
         fields = (f"{field.name}:{field.kind}:{field.offset:#x}" for field in manifest.field_list)

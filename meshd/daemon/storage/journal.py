@@ -12,7 +12,7 @@ from pathlib import Path
 import xxhash
 from msgspec import msgpack
 
-from meshd.core.journal import Batch, Entry, Progress
+from meshd.core.journal import Batch, Progress, progress_of
 from meshd.daemon.storage.disk import Disk
 from meshd.errors import Error
 
@@ -87,23 +87,18 @@ class Journal:
 
     def read(self, warn: Callable[[str], None]) -> tuple[Progress, bool]:
         """Returns what was acknowledged, and whether the group was running."""
-        entries: dict[int, Entry] = {}
-        trimmed, last = 0, None
+        batches = []
         for path in sorted(self.folder.glob(f"{'[0-9]' * 12}{SUFFIX}")):
             self._disk.sync(path)  # a daemon that was killed may not have
             self._segments.append(segment := _Segment(path))
             self._next_number = int(path.stem) + 1
-            for last in _read_records(path, warn):
-                while entries and next(reversed(entries)) > last.after_task:
-                    entries.popitem()  # from a write that was reported as failed
-                if last.after_task > next(reversed(entries), trimmed):
-                    trimmed, entries = last.after_task, {}
-                entries |= {entry.serial: entry for entry in last.tasks}
-                self._note(segment, last)
-        if last is None:
+            for batch in _read_records(path, warn):
+                batches.append(batch)
+                self._note(segment, batch)
+        if not batches:
             raise Error(f"its journal is missing from {self.folder}, or is damaged throughout")
         self._disk.sync(self.folder)
-        return Progress(last.step, trimmed, tuple(entries.values())), last.running
+        return progress_of(batches), batches[-1].running
 
     def _note(self, segment: _Segment, batch: Batch) -> None:
         segment.last_task = max([segment.last_task, *(entry.serial for entry in batch.tasks)])
