@@ -57,7 +57,9 @@ def test_the_clients_follow_the_table_of_methods(client):
         assert keywords == list(params.__struct_fields__)
 
 
-@pytest.mark.parametrize(("module", "heavy"), [("worker.fork_server", "trio"), ("cli.run", "numpy")])
+@pytest.mark.parametrize(
+    ("module", "heavy"), [("worker.fork_server", "trio"), ("cli.run", "numpy")]
+)
 def test_imports_stay_light(module, heavy):
     code = f"import sys, meshd.{module}; sys.exit({heavy!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -47,8 +47,8 @@ class Spacing:
 
 
 def commit_spacing() -> Spacing:
-    """A small view is committed after every other grant, so a recovery has little to redo."""
-    return Spacing(least_gap_s=1.5 * GRANT_S, share=0.015)
+    """A small view is committed after every grant, so a recovery has little to redo."""
+    return Spacing(least_gap_s=0.75 * GRANT_S, share=0.015)
 
 
 def checkpoint_spacing(least_gap_s: float) -> Spacing:

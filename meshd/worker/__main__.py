@@ -11,10 +11,14 @@ def main() -> None:
     role, channel_fd, lifeline_fd = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     os.set_inheritable(channel_fd, False)
     gc.disable()  # imports make no garbage, and collections would only look for some
+    from msgspec import msgpack
+
     from meshd.worker.fork_server import serve_forks
     from meshd.worker.main import work
+    from meshd.worker.messages import ToWorker
     from meshd.worker.process import Role
 
+    msgpack.Decoder(ToWorker)  # msgspec keeps what it learns of the types, so no fork has to
     gc.freeze()  # what is imported so far stays for good, which makes later collections quick
     gc.enable()
     faulthandler.enable()  # a crash in native code leaves a traceback among the last words

@@ -61,16 +61,17 @@ def until(condition, timeout_s=60):
 
 
 @contextmanager
-def daemon(prelude=""):
+def daemon(prelude="", state=None, settle_s=0.5):
     """Gives a client and the daemon's pid. `prelude` is Python that the daemon runs first."""
     with tempfile.TemporaryDirectory() as folder:
         socket = Path(folder, "socket")
         code = f"{prelude}\nfrom meshd.cli import main; main()"
         command = [sys.executable, "-c", code, "serve", "--socket", socket]
+        command += ["--state", state] if state else []
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
             try:
                 until(socket.exists)
-                time.sleep(0.5)  # for the spare worker's imports
+                time.sleep(settle_s)  # for the fork server's imports
                 with meshd.Client(socket) as client:
                     yield client, process.pid
             finally:

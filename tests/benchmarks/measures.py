@@ -3,8 +3,6 @@
 import itertools
 import os
 import signal
-import subprocess
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -13,15 +11,17 @@ from time import perf_counter_ns
 import numpy as np
 import psutil
 import trio
-from bench import PROGRAMS, TURNS, Row, daemon, in_turns, mpi_turns, until, warm
+from bench import PROGRAMS, TURNS, Row, daemon, in_turns, mpi_turns, warm
 from fit import fit
 from hosts import hosts
 from ppo import ppo
 from rans import rans
+from recovery import recovery, torch_recovery
 from rounds import allreduce, growth, train
 from simulator import sim
 from spike import spike
 from start import start
+from state import journal, large, memory
 
 import meshd
 
@@ -56,7 +56,7 @@ def _cpu_ns(processes):
 
 def _cpu_percent(pid, activity, seconds=4):
     """Of one core, for the daemon and all its workers, while `activity(seconds)` runs."""
-    processes = [psutil.Process(pid), *psutil.Process(pid).children()]
+    processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
     before, began = _cpu_ns(processes), perf_counter_ns()
     activity(seconds)
     return 100 * (_cpu_ns(processes) - before) / (perf_counter_ns() - began)
@@ -83,42 +83,6 @@ def cpu():
         os.kill(pids[1], signal.SIGSTOP)
         client.start("train")
         yield row("the same while a member is late", _cpu_percent(pid, time.sleep), 2)
-
-
-def recovery():
-    def ours():
-        times = []
-        for rank in (0, 1, 0):
-            time.sleep(0.7)  # until the next spare is warm
-            before = client.status("train")
-            began = perf_counter_ns()
-            os.kill(before["members"][rank]["pid"], signal.SIGKILL)
-            killed_at = client.status("train")["step"]
-
-            def progressed(before=before, killed_at=killed_at):
-                now = client.status("train")
-                recovered = now["recoveries"] > before["recoveries"] and now["state"] == "running"
-                return recovered and now["step"] > (killed_at if beyond else now["committed_step"])
-
-            until(progressed)
-            times.append(perf_counter_ns() - began)
-        return times
-
-    def peer():
-        client.stop("train")
-        time.sleep(0.5)
-        began = perf_counter_ns()
-        subprocess.run([sys.executable, "-c", "import numpy"], check=True)
-        took = perf_counter_ns() - began
-        client.start("train")
-        return [took]
-
-    with daemon() as (client, _):
-        client.load("train", n=2)
-        for beyond, target in ((False, 0.5), (True, 0.5)):
-            until_what = "a step never reached before" if beyond else "stepping again"
-            measure = f"train, SIGKILL to {until_what}; python -c 'import numpy'"
-            yield in_turns(measure, ours, peer, target, "ms")
 
 
 # SIGUSR1 switches the commits that nobody waits for off and on, so that the very same processes,
@@ -170,7 +134,6 @@ def task():
         pool.submit(int).result()
         with daemon() as (client, _):
             client.load("hello")
-            time.sleep(0.7)
             ours = partial(timed, lambda: client.task("hello", 0, 5))
             peer = partial(timed, lambda: pool.submit(int).result())
             yield in_turns("task through the socket; ProcessPoolExecutor", ours, peer, 0.7)
@@ -224,7 +187,11 @@ MEASURES = (
     start,
     cpu,
     recovery,
+    torch_recovery,
     commits,
+    memory,
+    journal,
+    large,
     task,
     scale,
     sim,

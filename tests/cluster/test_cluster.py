@@ -13,9 +13,9 @@ import pytest
 import trio
 
 import meshd
-from meshd.cluster.network import certs
 from meshd.cluster import calls
 from meshd.cluster.membership.etcd import Etcd
+from meshd.cluster.network import certs
 from meshd.core.cluster.state import place_ranks
 from support.clusters import Cluster, free_port, needs_etcd
 from support.daemons import CHAIN, cli, digests, gone, kill, pids, run_json, until

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meshd.core import journal, pacing
-from meshd.core.kinds.beats import Beats
 from meshd.core.events import Sample
 from meshd.core.faults import MAX_LOSSES_WITHOUT_PROGRESS, BackOff, Fault, RetryBudget
+from meshd.core.kinds.beats import Beats
 from meshd.core.watchdog import Watchdog
 from meshd.errors import Error
 

@@ -13,11 +13,12 @@ GROUPS = [(1, "relay"), (2, "relay"), (2, "direct"), (3, "direct"), (4, "relay")
 
 
 def footprint(daemon):
-    """Of the daemon and of its largest worker, once the spare is there."""
-    workers = sum(len(group["members"]) for group in daemon.client.status()["groups"])
+    """Of the daemon and of its largest worker."""
+    groups = daemon.client.status()["groups"]
     parent = psutil.Process(daemon.process.pid)
-    until(lambda: len(parent.children()) == workers + 1)
-    children = parent.children()
+    children = [psutil.Process(pid) for group in groups for pid in pids(group)]
+    # Each worker has a spare, and there are two fork servers.
+    until(lambda: len(parent.children(recursive=True)) == 2 * len(children) + 2)
     return {
         "descriptors": parent.num_fds(),
         "mappings": sum("memfd" in m.path for m in parent.memory_maps(grouped=False)),

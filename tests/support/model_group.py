@@ -67,7 +67,9 @@ class ModelGroup:
         commit = checkpoints[-1] if checkpoints else None
         progress = progress_of(batches)
         assert progress.trimmed <= (commit.tasks if commit else 0)
-        self._start(Origin(batches[-1].running, commit=commit, progress=progress, from_journal=True))
+        self._start(
+            Origin(batches[-1].running, commit=commit, progress=progress, from_journal=True)
+        )
 
     def ask(self, command, *args):
         self.calls += 1
@@ -154,7 +156,12 @@ class ModelGroup:
             assert ticket.limit == member.step
             self._states[digest := str(hash(member.history))] = member.history
             digests = {"history": digest}
-            return 0, status, "", Snapshot(member.step, 0, False, False, 1, _ARRAYS, digests, {}, {})
+            return (
+                0,
+                status,
+                "",
+                Snapshot(member.step, 0, False, False, 1, _ARRAYS, digests, {}, {}),
+            )
         if ticket.op >= TAKEN and ticket.kind is not TicketKind.EXPORT:
             member.history += ((member.step, ticket.arg),)
             is_the_one = rank == ticket.arg % SIZE

@@ -338,7 +338,7 @@ class StepKind(Kind):
     def _publish_next(self, now_s: float, running: bool) -> bool:
         if self._exporting:  # ranks may leave it at different rounds, and must not meet in the next
             return False
-        due = now_s >= self._commits.spacing.next_s
+        due = now_s + self._grants_ahead * pacing.GRANT_S >= self._commits.spacing.next_s
         if self._can_commit and (due or self._needs_commit(running)):
             self.tickets.publish(_CommitOf(self._published_tasks), Ticket.commit(self._limit))
         elif not self.initialised:
@@ -373,8 +373,10 @@ class StepKind(Kind):
             target = self._horizon
         else:
             target = self._end if running and self.policy is Policy.CONTINUOUS else self._goal
-        ahead = sum(isinstance(purpose, _Grant) for purpose in self.tickets.purposes())
-        if self._limit >= min(target, self._end) or ahead >= pacing.GRANTS_AHEAD:
+        ahead, purposes = self._grants_ahead, self.tickets.purposes()
+        # The next commit may belong before this grant, and only one can be open.
+        in_commit = ahead and isinstance(purposes[0], _CommitOf)
+        if self._limit >= min(target, self._end) or ahead >= pacing.GRANTS_AHEAD or in_commit:
             return False
         if not ahead:
             self._grant.started(now_s)
@@ -383,6 +385,10 @@ class StepKind(Kind):
         self._goal = max(self._goal, self._limit)
         self.tickets.publish(_Grant(), Ticket.grant(self._limit))
         return True
+
+    @property
+    def _grants_ahead(self) -> int:
+        return sum(isinstance(purpose, _Grant) for purpose in self.tickets.purposes())
 
     @property
     def _exporting(self) -> bool:

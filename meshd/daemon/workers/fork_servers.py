@@ -17,6 +17,8 @@ from meshd.worker.channel import Channel, close_all
 from meshd.worker.process import Interpreter, Role, kill_group
 
 MAX_LEARNED_MODULES = 20_000
+MAX_SPARES = 8  # for one group
+_REFILL_DELAY_S = 0.06  # or forking would take a core from the steps that a recovery redoes
 _DESCRIPTORS_IN_FLIGHT_S = 0.01  # the kernel limits them, and has no event for when there is room
 
 
@@ -105,7 +107,7 @@ class ForkServers:
             interpreter.close()
 
     def for_program(self, spec: Spec) -> "_ProgramForkServer":
-        return _ProgramForkServer(self, spec.image)
+        return _ProgramForkServer(self, spec, self._nursery)
 
     def fork_server_for(self, image: str) -> _Requests:
         first = self._first[1] if self._first and self._first[1].open else self._start_first()
@@ -140,21 +142,47 @@ class ForkServers:
 
 
 class _ProgramForkServer:
-    """One that has died is replaced, and the new one is taught what the old one had learned."""
+    """One that has died is replaced, and the new one is taught what the old one had learned.
 
-    def __init__(self, servers: ForkServers, image: str) -> None:
+    Forking is half of a small program's recovery, so the next workers are forked ahead of time.
+    """
+
+    def __init__(self, servers: ForkServers, spec: Spec, nursery: trio.Nursery) -> None:
         self._servers = servers
-        self._image = image
+        self._image = spec.image
+        self._nursery = nursery
         self._requests: _Requests | None = None
         self._libraries: dict[str, messages.LibraryImport] = {}
         self._own: dict[str, None] = {}
+        self._spares: deque[_ForkedWorker] = deque()
+        self._spares_wanted = min(spec.size * spec.manifest.nodes, MAX_SPARES)
+        self._refilling = trio.CancelScope()
 
     def spawn(self) -> "_ForkedWorker":
+        return self._spares.popleft() if self._spares else self._fork()
+
+    def _fork(self) -> "_ForkedWorker":
         if not (self._requests and self._requests.open):
             self._requests = self._servers.fork_server_for(self._image)
             if self._libraries:
                 self._requests.send(messages.Imported([*self._libraries.values()], [*self._own]))
-        return _ForkedWorker(self._servers, self._requests.send)
+        return _ForkedWorker(self._servers, self._requests.send, self._refill_soon)
+
+    def _refill_soon(self) -> None:
+        async def refill(scope: trio.CancelScope) -> None:
+            with scope, suppress(OSError):  # without spares, a recovery is only slower
+                await trio.sleep(_REFILL_DELAY_S)
+                while len(self._spares) < self._spares_wanted:
+                    self._spares.append(self._fork())
+
+        self._refilling.cancel()
+        self._refilling = trio.CancelScope()
+        self._nursery.start_soon(refill, self._refilling)
+
+    def _end_spares(self) -> None:
+        self._refilling.cancel()
+        while self._spares:
+            self._spares.pop().close()
 
     def learn(self, imported: messages.Imported) -> None:
         libraries = [one for one in imported.libraries if one.module not in self._libraries]
@@ -165,16 +193,23 @@ class _ProgramForkServer:
             self._own |= dict.fromkeys(own)
             if self._requests:
                 self._requests.send(messages.Imported(libraries, own))
+            self._end_spares()
+            self._refill_soon()
 
     def close(self) -> None:
+        self._end_spares()
         if self._requests:
             self._requests.close()
 
 
 class _ForkedWorker:
     def __init__(
-        self, servers: ForkServers, ask: Callable[[messages.ForkWorker, Sequence[int]], None]
+        self,
+        servers: ForkServers,
+        ask: Callable[[messages.ForkWorker, Sequence[int]], None],
+        on_start: Callable[[], None],
     ) -> None:
+        self._on_start = on_start
         self._servers = servers
         self._pid: int | None = None
         with ExitStack() as ours, ExitStack() as theirs:
@@ -199,6 +234,7 @@ class _ForkedWorker:
         self._cleanup.callback(os.close, exit_fd)
         self._servers.workers.add(pid)
         self._pid = pid
+        self._on_start()
         return exit_fd
 
     def kill(self) -> None:

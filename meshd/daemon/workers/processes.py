@@ -23,7 +23,7 @@ from meshd.worker.channel import close_all
 _MESSAGES_PER_TURN = 256  # more than a full ring can need explained
 _READ_BYTES = 64 << 10
 _LAST_READS = 32  # enough to empty a pipe, even if a stray grandchild keeps writing to it
-_MAX_FORK_ATTEMPTS = 4  # a program's fork server may be dead, and so may the first one
+_MAX_FORK_ATTEMPTS = 12  # every spare may be dead, and so may both fork servers
 
 
 class ProcessListener(Protocol):
