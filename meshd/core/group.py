@@ -11,7 +11,6 @@ Its state is never stored, only derived, by the first rule that applies:
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import product
 
@@ -25,7 +24,8 @@ from meshd.core.kinds import kind_for
 from meshd.core.kinds.base import Kind, KindDependencies, UnknownKind, Verdict, still_starting
 from meshd.core.origin import Origin, Persistence
 from meshd.core.pacing import SAMPLE_S
-from meshd.core.status import GroupStatus, MemberStatus, State
+from meshd.core.status import GroupStatus, State
+from meshd.core.tally import Tally
 from meshd.core.watchdog import Watchdog
 from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped
 from meshd.mailbox.tickets import OP_READINGS, TicketStatus
@@ -63,12 +63,7 @@ class Group:
         self._watchdog = Watchdog()
         self._retries = RetryBudget()
         self._back_off = BackOff()
-        self._samples: tuple[Sample, ...] = ()
-        self._waited_s = [0.0] * spec.size  # for rounds, by rank, in all epochs
-        self._waited_before_s = self._waited_s  # in those before this one
-        self._restarts: Counter[int] = Counter()
-        self._recoveries = 0
-        self._last_fault: str | None = None
+        self._tally = Tally(spec.size)
 
     def handle(self, batch: Iterable[events.Event], now_s: float) -> list[Action]:
         """Call this with no events to begin with, and with `Sampled` whenever `wake_at_s` comes."""
@@ -117,7 +112,7 @@ class Group:
 
     @property
     def tasks_done(self) -> float:
-        return self.kind.tasks_done(self._samples)
+        return self.kind.tasks_done(self._tally.samples)
 
     @property
     def wake_at_s(self) -> float:
@@ -132,7 +127,7 @@ class Group:
     def status(
         self, pids: Mapping[int, int], fields: dict[str, float], hosts: Mapping[int, str]
     ) -> GroupStatus:
-        commit, samples = self.commit, self._samples
+        commit, samples = self.commit, self._tally.samples
         published, missed = self.kind.beats
         late = [] if self.error else self._watchdog.late
         return GroupStatus(
@@ -143,9 +138,9 @@ class Group:
             steps=self.kind.steps,
             committed_step=commit.step if commit else None,
             link=self.spec.link,
-            recoveries=self._recoveries,
+            recoveries=self._tally.recoveries,
             error=str(self.error) if self.error else None,
-            last_fault=self._last_fault,
+            last_fault=self._tally.last_fault,
             checkpoint_error=self.kind.checkpoint_error,
             waiting_for=late,
             waited_s=round(self._watchdog.waited_s, 1) if late else 0.0,
@@ -153,19 +148,7 @@ class Group:
             missed=missed,
             metrics=samples[0].metrics if samples else {},
             fields=fields,
-            members=[
-                MemberStatus(
-                    rank=rank,
-                    host=hosts.get(rank),
-                    pid=pids.get(rank),
-                    restarts=self._restarts[rank],
-                    digest=commit.digest(rank, local=False) if commit else None,
-                    local_digest=commit.digest(rank, local=True) if commit else None,
-                    counters=samples[rank].counters if samples else {},
-                    round_wait_s=round(self._waited_s[rank], 6),
-                )
-                for rank in range(self.spec.size)
-            ],
+            members=self._tally.members(commit, pids, hosts),
         )
 
     # Events.
@@ -317,9 +300,7 @@ class Group:
                 self._condemn(place, f"{doing} (`task_ms` is {task_ms}) and was killed")
         if not self.kind.live:
             return
-        self._samples = members
-        waits = zip(self._waited_before_s, members, strict=True)
-        self._waited_s = [before_s + member.round_wait_s for before_s, member in waits]
+        self._tally.sampled(members)
         self._retries.progressed(min(member.step for member in members))
 
         front = max(range(self.spec.size), key=lambda rank: members[rank].round)
@@ -349,7 +330,7 @@ class Group:
             return None
         if self._joining:
             return self.commit.step
-        return self._samples[rank].step if self._samples else 0
+        return self._tally.samples[rank].step if self._tally.samples else 0
 
     def _condemn(self, place: Place, reason: str) -> None:
         """Its exit is handled like any other, and so comes with its last output."""
@@ -360,10 +341,10 @@ class Group:
     def _exited(self, event: events.Exited, now_s: float) -> None:
         place = event.place
         fault = fault_of(event, self._step_of(place[0]), self._condemned.pop(place, None))
-        self._restarts[fault.rank] += 1
+        self._tally.restarts[fault.rank] += 1
         if self._keeps_mailboxes:
             self._joining.add(place)
-            self._last_fault = str(fault)
+            self._tally.last_fault = str(fault)
             delay_s = self._back_off.schedule(place, now_s)
             self._actions.append(Log(f"restarting in {delay_s:g} s, because {fault}"))
         else:
@@ -375,7 +356,7 @@ class Group:
         is_a_clients = fault.own and self.kind.blame_caller(fault)
         if not is_a_clients:
             self._retries.spend(fault, ends_epoch=not self._launch_due)
-        self._last_fault = str(fault)
+        self._tally.last_fault = str(fault)
         self._go_back(fault.headline)
 
     def _go_back(self, reason: str) -> None:
@@ -385,9 +366,9 @@ class Group:
 
     def _end_epoch(self) -> None:
         if not self._joining:
-            self._recoveries += 1
+            self._tally.recoveries += 1
         self._launch_due, self._joining = True, set(self._places)
-        self._waited_before_s = self._waited_s
+        self._tally.end_epoch()
         self.kind.suspend()
 
     def _fail(self, error: Error) -> None:

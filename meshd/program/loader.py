@@ -1,11 +1,14 @@
-"""Importing a program's code. Only workers do."""
+"""Importing a program's code. Only workers run it."""
 
 import inspect
 import sys
+import warnings
+from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
 from meshd.errors import InputError
 from meshd.program.base import Program
@@ -25,6 +28,17 @@ def take_modules(image: str) -> dict[str, ModuleType]:
     return taken
 
 
+@lru_cache(maxsize=8)
+def _compile(file: str, source: bytes) -> CodeType:
+    return compile(source, file, "exec", dont_inherit=True)
+
+
+def compile_ahead(image: Path) -> None:
+    """For a fork server. This runs nothing, and leaves errors and warnings to the workers."""
+    with suppress(Exception), warnings.catch_warnings(action="error"):
+        _compile(str(file := image / "program.py"), file.read_bytes())
+
+
 def _import_package(name: str, file: Path) -> ModuleType:
     """As a package, so that `from .sibling import ...` works too."""
     spec = spec_from_file_location(name, file, submodule_search_locations=[str(file.parent)])
@@ -32,7 +46,7 @@ def _import_package(name: str, file: Path) -> ModuleType:
         raise InputError(f"{file} cannot be imported")
     module = sys.modules[name] = module_from_spec(spec)
     _libraries.discard(name)
-    spec.loader.exec_module(module)
+    exec(_compile(str(file), file.read_bytes()), vars(module))
     return module
 
 

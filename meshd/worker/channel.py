@@ -13,30 +13,61 @@ from meshd import native
 
 MAX_MESSAGE_BYTES = 64 << 20
 _INLINE_BYTES = 8 << 10  # a longer message travels in a memfd, so no send waits for a reader
+_KEPT_SPILL_BYTES = 2 << 20  # new pages for each request would hold up the daemon's loop
 _MAX_FDS = 128
-_SPILLED = b"\0"
+_SPILLED = b"\0"  # and then the length
 
 Incoming = TypeVar("Incoming")
 
 
+class _Spill:
+    """It is filled through a mapping, since a write would count as bytes written to disk."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.fd = native.create_memfd("meshd message")
+        try:
+            os.posix_fallocate(self.fd, 0, size_bytes)
+            self.memory = mmap.mmap(self.fd, size_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        except BaseException:
+            os.close(self.fd)
+            raise
+
+    def close(self) -> None:
+        self.memory.close()
+        os.close(self.fd)
+
+
 class Channel(Generic[Incoming]):
-    def __init__(self, sock: socket.socket, incoming: Any) -> None:
+    def __init__(self, sock: socket.socket, incoming: Any, *, only_answers: bool = False) -> None:
+        """If it `only_answers`, the other end has read each message before the next is sent."""
         self.socket = sock
         self._decoder: msgpack.Decoder[Incoming] = msgpack.Decoder(incoming)
+        self._kept_spill_bytes = _KEPT_SPILL_BYTES if only_answers else 0
+        self._spill: _Spill | None = None
+
+    def close(self) -> None:
+        self._drop_spill()
+        self.socket.close()
+
+    def _drop_spill(self) -> None:
+        if self._spill:
+            self._spill.close()
+            self._spill = None
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
         data = msgpack.encode(message)
         if len(data) <= _INLINE_BYTES:
             self._send(data, fds)
             return
-        spill = native.create_memfd("meshd message")
+        if not self._spill or len(self._spill.memory) < len(data):
+            self._drop_spill()
+            self._spill = _Spill(len(data))
         try:
-            os.posix_fallocate(spill, 0, len(data))
-            with mmap.mmap(spill, len(data), mmap.MAP_SHARED | mmap.MAP_POPULATE) as memory:
-                memory[:] = data  # a write would count among the daemon's bytes written to disk
-            self._send(_SPILLED, [*fds, spill])
+            self._spill.memory[: len(data)] = data
+            self._send(_SPILLED + len(data).to_bytes(8), [*fds, self._spill.fd])
         finally:
-            os.close(spill)
+            if len(data) > self._kept_spill_bytes:
+                self._drop_spill()
 
     def _send(self, data: bytes, fds: Sequence[int]) -> None:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
@@ -51,9 +82,9 @@ class Channel(Generic[Incoming]):
         if not data:
             raise EOFError
         try:
-            if data == _SPILLED and fds:
+            if data.startswith(_SPILLED) and fds:
                 with open(fds.pop(), "rb", buffering=0) as spill:
-                    size_bytes = min(os.fstat(spill.fileno()).st_size, MAX_MESSAGE_BYTES)
+                    size_bytes = min(int.from_bytes(data[1:]), MAX_MESSAGE_BYTES)
                     data = os.pread(spill.fileno(), size_bytes, 0)
             return self._decoder.decode(data), fds
         except (DecodeError, OSError, RecursionError) as error:

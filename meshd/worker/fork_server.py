@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from meshd import limits, native
+from meshd.program.loader import compile_ahead
 from meshd.worker import messages
 from meshd.worker.channel import Channel, close_all
 from meshd.worker.imports import is_library, leading_imports
@@ -32,6 +33,7 @@ def serve_forks(channel_fd: int, image: str | None = None) -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps our children
     server = _ForkServer(channel_fd)
     if image:
+        compile_ahead(Path(image))
         server.preload(leading_imports(Path(image)))
     with suppress(EOFError):
         while True:

@@ -9,6 +9,7 @@ import os
 import site
 import sys
 import sysconfig
+import warnings
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -65,7 +66,7 @@ class ImportLog:
 def leading_imports(image: Path) -> Imported:
     """The libraries that `program.py` imports before it does anything else."""
     found = Imported([], [])
-    with suppress(OSError, SyntaxError, ValueError, RecursionError):  # a worker will report it
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # a worker will report it
         found.own.extend(path.stem for path in image.iterdir())
         for statement in ast.parse((image / "program.py").read_bytes()).body:
             match statement:

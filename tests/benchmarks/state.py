@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -11,8 +10,6 @@ from pathlib import Path
 from time import perf_counter_ns
 
 from bench import PROGRAMS, Row, daemon, in_turns, warm
-
-import meshd
 
 HOLDER = PROGRAMS / "holder"
 
@@ -23,12 +20,18 @@ def _stateful_daemon():
         yield started
 
 
+def _other_client(client, work, **options):
+    """In a process of its own, so that it takes no lock of this one's."""
+    code = f"import meshd\nclient = meshd.Client({str(client._path)!r})\n{work}"
+    return subprocess.Popen([sys.executable, "-c", code], **options)
+
+
 def _shared_bytes(pid):
-    """The pages behind every memfd that the daemon has. It has all of its groups'."""
+    """The pages behind the daemon's views and commit stores."""
     sizes = {}
     for fd in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
-            if "memfd:" in str(fd.readlink()):
+            if str(fd.readlink()).startswith(("/memfd:meshd view", "/memfd:meshd commit")):
                 found = fd.stat()
                 sizes[found.st_ino] = found.st_blocks * 512
     return sum(sizes.values())
@@ -51,7 +54,7 @@ def memory():
             time.sleep(0.01)
         busy.result()
     measure = "peak shared memory, 4 members with a 128 MiB replicated view; one view"
-    yield Row(measure, f"{peak / 2**20:.0f} MiB", "128 MiB", round(peak / 2**27, 1), 7)
+    yield Row(measure, f"{peak / 2**20:.0f} MiB", "128 MiB", round(peak / 2**27, 2), 7)
 
 
 def _written_bytes(pid):
@@ -68,22 +71,14 @@ def journal():
             times.append(perf_counter_ns() - began)
         return warm(times)
 
-    def send_requests(started, enough):
-        with meshd.Client(client._path) as own:
-            while not enough.is_set():
-                own.req("other", bytes(1 << 20))
-                started.set()
-
     def tasks_beside_requests():
-        with ThreadPoolExecutor() as pool:
-            started, enough = threading.Event(), threading.Event()
-            sending = pool.submit(send_requests, started, enough)
+        work = "while True: client.req('other', bytes(1 << 20)); print(flush=True)"
+        with _other_client(client, work, stdout=subprocess.PIPE) as sender:
             try:
-                started.wait(60)
+                sender.stdout.readline()
                 return tasks()
             finally:
-                enough.set()
-                sending.result()
+                sender.kill()
 
     with _stateful_daemon() as (client, pid):
         client.load(HOLDER)
@@ -101,10 +96,8 @@ def journal():
 
 def large():
     def row(doing, work):
-        """`work` runs in a process of its own, so that it takes no lock of this one's."""
         longest = 0
-        code = f"import meshd; client = meshd.Client({str(client._path)!r}); {work}"
-        with subprocess.Popen([sys.executable, "-c", code]) as process:
+        with _other_client(client, work) as process:
             while process.poll() is None:
                 began = perf_counter_ns()
                 client.status()

@@ -12,6 +12,9 @@ import pytest
 import meshd
 from support.daemons import cli
 
+_JOURNAL_SEARCH = "--seeds=400", "--faults=task,daemon_kill,torn_write"
+
+# The file, the sound code, the planted code, the kind of finding, and any further flags.
 CANARIES = {
     "a relay that copies only the newest round": (
         "native/relay.c",
@@ -43,25 +46,48 @@ CANARIES = {
         "                    continue\n",
         "result",
     ),
-    "a recovery to different commits": (
-        "daemon/crew.py",
-        "self._buffers.get(commit.buffer, rank)",
-        "(self._buffers._regions.get((commit.buffer ^ rank, rank))"
-        " or self._buffers.get(commit.buffer, rank))",
+    "a recovery that gives a rank other bytes than it committed": (
+        "daemon/commit_store.py",
+        "if not extent.pins:\n                self.store._give_back(self.store._pieces.pop(piece))",
+        "if not extent.pins:\n                self.store._give_back(self.store._pieces.pop(piece))\n"
+        "            for kept in self.pieces.values():\n"
+        "                self.store._free[kept.room_bytes].append(kept.offset)",
         "runtime",
     ),
     "an acknowledged task lost in a recovery": (
-        "core/lockstep.py",
-        "deque(self._journal.after(self._published_tasks))",
-        "deque(e for e in self._journal.after(self._published_tasks) if e.serial in self._callers)",
+        "core/kinds/step.py",
+        "deque(self._log.uncommitted.values())",
+        "deque(e for e in self._log.uncommitted.values() if e.serial in self._callers)",
         "runtime",
     ),
     "an answer before the deputy holds it": (
-        "cluster/lead.py",
-        "        await self._lead.replicate()\n",
-        "        if not self._lead.dispatcher or self._lead.loading:\n"
-        "            await self._lead.replicate()\n",
+        "core/durability.py",
+        "if not self._persistence.replicated:\n            self._safe = self._appended",
+        "if True:\n            self._safe = self._appended",
         "runtime",
+        "--hosts=3",
+        "--faults=task,host_kill",
+    ),
+    "a reply before its record is written": (
+        "core/durability.py",
+        "self._held[0].version <= self._safe and",
+        "self._held[0].version <= self._version and",
+        "runtime",
+        *_JOURNAL_SEARCH,
+    ),
+    "a reply before its record is synced": (
+        "daemon/storage/disk.py",
+        "        self.sync(path)\n        if not at:",
+        "        if not at:\n            self.sync(path)",
+        "runtime",
+        *_JOURNAL_SEARCH,
+    ),
+    "a torn last record that is believed": (
+        "daemon/storage/journal.py",
+        "return record if checksum == _checksum(record, offset) else None",
+        "return record",
+        "runtime",
+        *_JOURNAL_SEARCH,
     ),
 }
 
@@ -69,7 +95,7 @@ CANARIES = {
 @pytest.mark.parametrize("canary", CANARIES)
 @pytest.mark.slow
 def test_it_is_found(canary, tmp_path):
-    file, sound, planted, kind = CANARIES[canary]
+    file, sound, planted, kind, *more = CANARIES[canary]
     copy = shutil.copytree(Path(meshd.__file__).parent, tmp_path / "meshd")
     source = (copy / file).read_text()
     assert source.count(sound) == 1
@@ -80,8 +106,7 @@ def test_it_is_found(canary, tmp_path):
         compiler = os.environ.get("CC", "cc")
         subprocess.run([compiler, *flags, *copy.glob("native/*.c"), "-o", library], check=True)
 
-    hosts = ("--hosts=3", "--faults=task,host_kill") if file.startswith("cluster") else ()
-    flags = "-n3", "--steps=30", "--seeds=60", "--json", *hosts
+    flags = "-n3", "--steps=30", "--seeds=60", "--json", *more
     done = cli("sim", "train", *flags, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 1, done.stderr
     assert kind in [finding["kind"] for finding in json.loads(done.stdout)["findings"]]

@@ -226,7 +226,10 @@ class _ForkedWorker:
             self._cleanup = ours.pop_all()
         near_end.setblocking(False)
         os.set_blocking(self.output_fd, False)
-        self.channel = Channel[messages.FromWorker](near_end, messages.FromWorker)
+        self.channel = Channel[messages.FromWorker](
+            near_end, messages.FromWorker, only_answers=True
+        )
+        self._cleanup.callback(self.channel.close)
 
     def adopt(self, pid: int) -> int:
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises unless it is ours
