@@ -3,7 +3,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
 
-.PHONY: run test test-slow lint sanitize arm install-check soak learn fuzz bench clean
+.PHONY: run test test-slow lint sanitize arm install-check conda-check soak learn fuzz bench clean
 
 run: .venv/installed  ## Train a group of two
 	@$(BIN)/meshd run train -n 2 --steps 20000
@@ -28,6 +28,9 @@ arm:  ## The C code, cross-compiled and run under qemu
 
 install-check: .venv/installed-dev  ## A wheel and a git URL, each run outside the checkout
 	bash tests/install_check.sh
+
+conda-check:  ## conda-forge's Python lacks several system calls that other builds have
+	bash tests/conda_check.sh
 
 soak: .venv/installed-dev  ## 1,000 worker kills, 50 daemon kills and 10,000 simulated seeds
 	$(BIN)/pytest -m soak -s

@@ -147,9 +147,9 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Log:
+class WriteLog:
     text: str
 
 
 WorkerAction = Launch | Respawn | Kill | Release | Publish | ReserveCommits | Keep
-Action = WorkerAction | Save | Append | Replicate | Reply | Log
+Action = WorkerAction | Save | Append | Replicate | Reply | WriteLog

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from meshd.core import pacing
-from meshd.core.actions import Action, Keep, Log, Save
+from meshd.core.actions import Action, Keep, Save, WriteLog
 from meshd.core.commits import Commit, check_agreement
 from meshd.core.events import Completed, Saved
 from meshd.core.invariant import invariant
@@ -75,7 +75,7 @@ class CommitTracker:
         saving, self._saving = self._saving, None
         invariant(saving is not None, "only a save that was asked for ends")
         if event.error and not self.save_error:
-            self._actions.append(Log(event.error))
+            self._actions.append(WriteLog(event.error))
         self.save_error = event.error
         if not saving:
             return None

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from itertools import product
 
 from meshd.core import events
-from meshd.core.actions import Action, Keep, Kill, Launch, Log, Release, Reply, Respawn
+from meshd.core.actions import Action, Keep, Kill, Launch, Release, Reply, Respawn, WriteLog
 from meshd.core.commits import Commit
 from meshd.core.durability import Durability
 from meshd.core.events import Call, Milestone, Place, Sample
@@ -346,7 +346,7 @@ class Group:
             self._joining.add(place)
             self._tally.last_fault = str(fault)
             delay_s = self._back_off.schedule(place, now_s)
-            self._actions.append(Log(f"restarting in {delay_s:g} s, because {fault}"))
+            self._actions.append(WriteLog(f"restarting in {delay_s:g} s, because {fault}"))
         else:
             self._recover(fault)
 
@@ -361,7 +361,7 @@ class Group:
 
     def _go_back(self, reason: str) -> None:
         step = self.commit.step if self.commit else 0
-        self._actions.append(Log(f"{reason}; going back to step {step}"))
+        self._actions.append(WriteLog(f"{reason}; going back to step {step}"))
         self._end_epoch()
 
     def _end_epoch(self) -> None:

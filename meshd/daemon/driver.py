@@ -313,7 +313,7 @@ class Driver:
                 self._start(self._replicate)
             case actions.Save(commit):
                 self._start(self._save, action, Pin(self._kept.store, pieces_of(commit.snapshots)))
-            case actions.Log(text):
+            case actions.WriteLog(text):
                 self._shared.reporter.log(self.spec.name, text)
             case actions.Launch() | actions.Respawn():
                 self.files.image.restore()

@@ -6,7 +6,7 @@ import pytest
 
 import meshd
 from support.clusters import Cluster, needs_etcd
-from support.daemons import CHAIN, gone, pids, until
+from support.daemons import CHAIN, gone, kill, pids, until
 from support.scalar_chain import check_chain
 
 pytestmark = needs_etcd
@@ -100,3 +100,32 @@ def test_a_cluster_that_is_shut_down_comes_back_from_its_state(tmp_path):
         until(b.answers)
         run.goes_on(b, without="a")
         run.check(b)
+
+
+@pytest.mark.parametrize("cluster", ["loopback"], indirect=True)
+def test_large_and_empty_arrays_follow_their_ranks_from_host_to_host(cluster, write_program):
+    body = """
+        def __init__(self, ctx):
+            self.ctx, self.shared = ctx, ctx.array("shared", 300_000, np.int64)
+            self.own = ctx.array("own", 300_001, np.int64, local=True)
+            self.alike = ctx.array("alike", 5000, np.int64, local=True)
+            ctx.array("empty", 0, np.int64, local=True)
+        async def step(self):
+            self.own += np.arange(len(self.own)) * self.ctx.rank
+            self.shared += await self.ctx.allreduce(self.own[1])
+            self.alike -= 1
+    """
+    a, b, c = cluster.form()
+    status = a.client.load(write_program(body, "policy = 'on_demand'"), n=5)
+    for blow in (lambda: kill(pids(status)[1]), a.kill):
+        c.client.advance("it", 2)
+        c.client.get("it", "own")
+        blow()
+        c.status_when("it", lambda now: now["state"] == "running" and pids(now) != pids(status))
+    c.status_when("it", lambda now: "a" not in hosts(now) and now["state"] == "running")
+    b.client.advance("it", 1)
+    for rank in range(5):
+        own = c.client.get("it", "own", rank)["values"]
+        assert own.tolist() == [5 * rank * index for index in range(300_001)]
+        assert set(b.client.get("it", "shared", rank)["values"]) == {150}
+        assert set(b.client.get("it", "alike", rank)["values"]) == {-5}

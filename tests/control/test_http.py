@@ -8,6 +8,8 @@ from contextlib import closing
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.daemons import kill, pids, until
+
 AWKWARD = 'a"b\\\n{x}'
 
 
@@ -41,9 +43,41 @@ def test_it_reads_and_only_reads(daemon):
     assert (fetch(daemon, "/status", "POST")[0], fetch(daemon, "/load")[0]) == (405, 404)
 
 
-def test_metrics_tell_who_waits_and_keep_names_as_text(daemon):
+def scrape(daemon):
     families = text_string_to_metric_families(fetch(daemon, "/metrics")[1])
-    values = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def test_no_counter_falls_in_a_recovery_or_a_reset(serve, write_program, tmp_path):
+    body = """
+        async def step(self):
+            if self.ctx.step == 0 and (TMP / "killed").exists():
+                while not (TMP / "go").exists(): time.sleep(0.005)
+            if self.ctx.step == 1 and not (TMP / "killed").exists(): time.sleep(1000)
+    """
+    daemon, highest = serve("--http", "127.0.0.1:0"), {}
+
+    def check():
+        for series, value in scrape(daemon).items():
+            if series[0].startswith("meshd") and series[0].endswith("_total"):
+                assert value >= highest.get(series, 0), series
+                highest[series] = value
+        return highest
+
+    daemon.client.load(write_program(body, "view_bytes = 50_000_000"))  # so it commits seldom
+    until(lambda: check()["meshd_steps_total", "it", "0"] == 1)
+    (tmp_path / "killed").touch()
+    kill(pids(daemon.client.status("it"))[0])
+    status = daemon.status_when("it", lambda now: now["recoveries"] and now["state"] == "running")
+    assert status["members"][0]["counters"]["steps"] == 0
+    assert check()["meshd_recoveries_total", "it"] == 1
+    (tmp_path / "go").touch()
+    daemon.client.reset("it")
+    until(lambda: check()["meshd_steps_total", "it", "0"] > 1)
+
+
+def test_metrics_tell_who_waits_and_keep_names_as_text(daemon):
+    values = scrape(daemon)
     assert values["meshd_step", "it"] == values["meshd_steps_total", "it", "1"] == 10
     assert values["meshd_round_wait_seconds_total", "it", "0"] > 0
     assert values["meshd_program_metric", "it", AWKWARD] == 1.5

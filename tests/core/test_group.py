@@ -84,9 +84,9 @@ def test_exactly_the_acknowledged_tasks_survive_and_every_call_is_answered_once(
         reply = world.replies.get(call)
         if isinstance(reply, TaskResult):
             assert op == TAKEN and step_of[call] == reply.step
-        elif op in (REFUSED_BY_ONE, RAISES_ON_ONE):
-            assert call not in step_of
-        elif reply and reply.code in (Code.WRONG_STATE, Code.BUSY):
+        elif op in (REFUSED_BY_ONE, RAISES_ON_ONE) or (
+            reply and reply.code in (Code.WRONG_STATE, Code.BUSY)
+        ):
             assert call not in step_of
         elif isinstance(reply, InputError):
             assert op == REFUSED_BY_ALL and call in step_of

@@ -312,7 +312,7 @@ def test_unload_does_not_wait_for_a_back_off(daemon, client, write_program, tmp_
     assert client.status() == {"groups": []}
 
 
-def test_survivors_run_the_programs_module_anew_as_replacements_do(client, write_program):
+def test_every_member_runs_the_programs_module_anew(client, write_program):
     body = """
         shared = np.random.default_rng(0)
         def __init__(self, ctx):

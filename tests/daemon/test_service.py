@@ -81,7 +81,8 @@ def test_a_thousand_connections_and_some_groups_leave_nothing_behind(serve):
 
     def footprint():
         shared = sum("memfd" in mapping.path for mapping in process.memory_maps(grouped=False))
-        return process.num_fds(), shared, process.num_threads(), len(process.children())
+        descendants = len(process.children(recursive=True))
+        return process.num_fds(), shared, process.num_threads(), descendants
 
     def cycle(turn):
         if turn % 100 == 0:
@@ -100,7 +101,7 @@ def test_a_thousand_connections_and_some_groups_leave_nothing_behind(serve):
 
     port = daemon.port("text port")
     client.load("hello")
-    until(lambda: len(process.children()) == 3)
+    until(lambda: footprint()[3] == 6)  # two nodes, a spare for each, and two fork servers
     client.status()
     before = footprint()
     for turn in range(1000):

@@ -1,3 +1,4 @@
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -101,14 +102,35 @@ def test_get_waits_for_the_tasks_to_be_run_again(serve, write_program):
     assert serve("--state", "state").client.get("it", "v")["values"][0] == 7
 
 
-def test_files_of_format_version_1_still_open(serve, tmp_path):
+@pytest.mark.parametrize("sample", ["v1", "v1-reads", "v2"])
+def test_files_of_every_released_format_still_open(serve, tmp_path, sample):
     """Left by a killed daemon. Users have files like these, so never write them anew."""
-    shutil.copytree(Path(__file__).parent / "released/v1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parent / "released" / sample, tmp_path, dirs_exist_ok=True)
+    for _ in range(2):  # the second daemon reads what the first has converted
+        daemon = serve("--state", "state")
+        assert daemon.client.get("tally", "total")["values"][0] == 15 * 10 + 1000 + 7
+        assert daemon.client.get("tally", "own", 1)["values"][0] == 15
+        assert daemon.client.status("tally")["members"][0]["counters"]["adds"] == 2
+        if sample != "v1":  # two of its steps are run again, with the checkpoint's copy of tally
+            assert daemon.client.get("watch", "seen")["values"][0] == 3 * 1100 + 5
+        until(lambda daemon=daemon: "resuming from the checkpoint of step 10" in daemon.log)
+        daemon.kill()
+    assert json.loads((tmp_path / "state").read_text())["version"] == 2
+
+
+def test_an_upgrade_that_cannot_be_listed_leaves_the_old_group_and_its_tasks(serve, tmp_path):
     daemon = serve("--state", "state")
-    assert daemon.client.get("tally", "total")["values"][0] == 15 * 10 + 1000 + 7
-    assert daemon.client.get("tally", "own", 1)["values"][0] == 15
-    assert daemon.client.status("tally")["members"][0]["counters"]["adds"] == 2
-    until(lambda: "resuming from the checkpoint of step 10" in daemon.log)
+    daemon.client.load(CHAIN)
+    (tmp_path / "state.d/.partial").mkdir()
+    with pytest.raises(meshd.Error, match="cannot write the state file"):
+        daemon.client.reset("chain")
+    (tmp_path / "state.d/.partial").rmdir()
+    tasks = [(daemon.client.task("chain", 3, 5)["step"], 5)]
+    daemon.kill()
+    client = serve("--state", "state").client
+    client.stop("chain")
+    check_chain(client, tasks=tasks)
+    assert len(list(tmp_path.glob("state.d/*/chain-*"))) == 3
 
 
 def test_a_group_comes_back_with_the_kit_that_it_was_loaded_with(serve, write_program, tmp_path):

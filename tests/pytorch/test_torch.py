@@ -130,7 +130,7 @@ def test_a_buffer_can_take_over_anothers_value():
 
 
 def test_nothing_else_imports_torch():
-    code = "import sys, meshd.cli, meshd.testing, meshd.sim.search.search; exit('torch' in sys.modules)"
+    code = "import sys, meshd.cli, meshd.testing, meshd.sim.play; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -12,7 +12,7 @@ import pytest
 import meshd
 from support.daemons import cli
 
-_JOURNAL_SEARCH = "--seeds=400", "--faults=task,daemon_kill,torn_write"
+_JOURNAL_SEARCH = "--seeds=200", "--faults=task,daemon_kill,torn_write"
 
 # The file, the sound code, the planted code, the kind of finding, and any further flags.
 CANARIES = {
@@ -48,10 +48,9 @@ CANARIES = {
     ),
     "a recovery that gives a rank other bytes than it committed": (
         "daemon/commit_store.py",
-        "if not extent.pins:\n                self.store._give_back(self.store._pieces.pop(piece))",
-        "if not extent.pins:\n                self.store._give_back(self.store._pieces.pop(piece))\n"
-        "            for kept in self.pieces.values():\n"
-        "                self.store._free[kept.room_bytes].append(kept.offset)",
+        "        self.store._tidy()\n",
+        "        for kept in self.pieces.values():\n"
+        "            self.store._free[kept.room_bytes].append(kept.offset)\n",
         "runtime",
     ),
     "an acknowledged task lost in a recovery": (

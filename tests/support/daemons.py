@@ -60,6 +60,8 @@ def kill(pid, number=signal.SIGKILL):
 
 
 class Daemon:
+    expects_a_bug = False
+
     def __init__(self, folder, *flags, wait=True, socket=None, prefix=(), env=None):
         self.socket = socket or folder / "sock"
         self._log = folder / "daemon.log"
@@ -104,4 +106,4 @@ class Daemon:
                 assert self.process.wait(30) == 0, self.log
             finally:
                 self.kill()
-        assert "internal error" not in self.log
+        assert self.expects_a_bug or "internal error" not in self.log

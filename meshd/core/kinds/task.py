@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from meshd.core.actions import Keep, Log, Reply, TaskResult, Ticket
+from meshd.core.actions import Keep, Reply, TaskResult, Ticket, WriteLog
 from meshd.core.commits import Commit
 from meshd.core.events import Call, ClientRequest, Completed, Ready, RunExport, RunSteps, RunTask
 from meshd.core.kinds.base import Init, Kind, KindDependencies, Verdict, error_of
@@ -114,7 +114,7 @@ class TaskKind(Kind):
             case Init():
                 self._initialised = True
             case _Beat() if error and self._resting_until_s == math.inf and not self._finished:
-                self.actions.append(Log(f"a beat failed: {error}"))
+                self.actions.append(WriteLog(f"a beat failed: {error}"))
                 self._resting_until_s = now_s + _REST_AFTER_FAILED_BEAT_S
             case RunTask(call):
                 result = TaskResult(completions[0].result, 0, completions[0].response)

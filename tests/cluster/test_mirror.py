@@ -1,0 +1,41 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from meshd.cluster.leading.mirror import Mirror, apply_changes
+from meshd.daemon.storage.disk import Disk
+
+JOURNAL = "state.d/journals/it/000000000000.journal"
+
+
+def contents(folder):
+    return {
+        str(it.relative_to(folder)): it.read_bytes() for it in folder.rglob("*") if it.is_file()
+    }
+
+
+@pytest.mark.parametrize("mishap", [None, "deleted", "cut short"])
+async def test_only_a_journals_new_bytes_travel_unless_the_deputy_lacks_the_old(tmp_path, mishap):
+    leader, deputy, sent = tmp_path / "leader", tmp_path / "deputy", []
+
+    async def send(changes):
+        sent.append(changes)
+        return apply_changes(deputy, changes, SimpleNamespace(mend=bool), Disk())
+
+    (leader / JOURNAL).parent.mkdir(parents=True)
+    for name in (JOURNAL, "state", "state.d/old.npz"):
+        (leader / name).write_bytes(b"first")
+    mirror = Mirror(leader, Disk())
+    await mirror.update(send)
+
+    with (leader / JOURNAL).open("ab") as journal:
+        journal.write(b"second")
+    (leader / "state.d/old.npz").unlink()
+    if mishap == "deleted":
+        shutil.rmtree(deputy)
+    elif mishap:
+        (deputy / JOURNAL).write_bytes(b"fir")
+    await mirror.update(send)
+    assert (sent[1].appended, sent[1].replaced) == ({JOURNAL: (5, b"second")}, {})
+    assert len(sent) == (3 if mishap else 2) and contents(deputy) == contents(leader)
