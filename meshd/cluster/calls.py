@@ -7,6 +7,7 @@ from msgspec import Struct
 from meshd.core.cluster.state import HostId
 
 Files = dict[str, bytes]  # by relative path
+Tail = tuple[int, bytes]  # an offset, and all of a file from there on
 
 
 class PeerMessage(Struct, frozen=True, tag=True):
@@ -34,9 +35,8 @@ class GetView(PeerMessage, frozen=True):
 
 
 class FolderChanges(Struct, frozen=True):
-    names: list[str]  # every file that the folder should have
-    appended: dict[str, tuple[int, bytes]]  # to a file of this size
-    replaced: Files
+    names: list[bytes]  # every file that the folder should have
+    tails: dict[bytes, Tail]  # of those that have changed
 
 
 class UpdateCopy(PeerMessage, frozen=True):

@@ -24,6 +24,7 @@ from meshd.control.dispatch import Dispatcher, load_request_of, parse, upgraded
 from meshd.core import events
 from meshd.core.cluster.state import VERSION, ClusterState, GroupRecord, place_ranks
 from meshd.core.status import GroupStatus, MemberStatus, State
+from meshd.daemon.driver import Driver
 from meshd.daemon.entry import GroupEntry
 from meshd.daemon.registry import MAX_GROUPS, no_such_group
 from meshd.daemon.storage.disk import make_output_folder
@@ -41,9 +42,7 @@ _REPEATABLE = (
     methods.Status, methods.Wait, methods.Get, methods.Peek, methods.Logs, methods.Export,
     methods.Start, methods.Stop,
 )  # fmt: skip
-_CHANGING = (
-    methods.Task, methods.Req, methods.Input, methods.Advance, methods.Start, methods.Stop,
-)  # fmt: skip
+_WORK = methods.Task, methods.Req, methods.Input, methods.Advance
 
 
 class ClusterDispatcher(Dispatcher):
@@ -245,12 +244,17 @@ class ClusterDispatcher(Dispatcher):
     async def _perform_here(self, name: str, call: methods.Params) -> Result:
         leader = await self._leader(name)
         with leader.serving() as dispatcher:
-            if isinstance(call, _CHANGING):
+            if isinstance(call, _WORK):
                 await leader.fetch_readings()
-                if self._membership.in_doubt:  # a deputy that has taken over will say so
-                    await dispatcher.daemon.driver(name).ask(events.Confirm)
+                await self._confirm_if_in_doubt(dispatcher.daemon.driver(name))
             result = await dispatcher.carry_out(call, True)
+            if isinstance(call, methods.Start | methods.Stop):  # even if it changed nothing here
+                await self._confirm_if_in_doubt(dispatcher.daemon.driver(name))
         return _with_record(result, leader.record) if "recoveries" in result else result
+
+    async def _confirm_if_in_doubt(self, driver: Driver) -> None:
+        if self._membership.in_doubt:  # a deputy that has taken over will say so
+            await driver.ask(events.Confirm)
 
 
 def _with_record(status: Result, record: GroupRecord) -> Result:

@@ -12,7 +12,6 @@ from meshd.errors import Error, InputError
 from meshd.program import image
 from meshd.text import name_bytes
 
-ARRIVING = ".arriving"
 MAX_BYTES = 1 << 30
 
 
@@ -51,7 +50,7 @@ def unpack(folder: Path, files: Files, disk: Disk) -> None:
                 raise Error(f"another host sent a file outside its folder: {name[:200]!r}")
             disk.make_folder((path := folder / name).parent)
             # Several hosts' exports may land in one folder at once.
-            partial = path.with_name(f".{threading.get_ident()}{ARRIVING}")
+            partial = path.with_name(f".{threading.get_ident()}.arriving")
             with disk.replacing(path, partial) as file:
                 file.write(data)
     except OSError as error:

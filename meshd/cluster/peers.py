@@ -73,4 +73,5 @@ def result_of(answer: calls.Answer) -> Any:
 
 
 def answer_for(error: Error) -> calls.Answer:
-    return calls.Answer(error=(error.code, str(error)), deposed=isinstance(error, Deposed))
+    text = str(error).encode(errors="replace").decode()  # it may quote a path that is not UTF-8
+    return calls.Answer(error=(error.code, text), deposed=isinstance(error, Deposed))

@@ -30,15 +30,22 @@ class PeerServer:
         self._dispatcher = dispatcher
 
     async def serve(self, connection: Connection) -> None:
-        with suppress(Unreachable, msgspec.DecodeError):
-            while True:
-                match _OPENINGS.decode(await connection.receive()):
-                    case calls.OpenRounds() as opening:
-                        return await self._host.peer_links.answer(connection, opening)
-                    case calls.OpenWorkers() as opening:
-                        return await self._open_workers(connection, opening)
-                    case call:
-                        await connection.send(msgpack.encode(await self._answer(connection, call)))
+        try:
+            await self._converse(connection)
+        except* (Unreachable, msgspec.DecodeError):
+            pass
+        except* Exception:  # it ends this connection, and not the host
+            self._host.log.internal_error("meshd")
+
+    async def _converse(self, connection: Connection) -> None:
+        while True:
+            match _OPENINGS.decode(await connection.receive()):
+                case calls.OpenRounds() as opening:
+                    return await self._host.peer_links.answer(connection, opening)
+                case calls.OpenWorkers() as opening:
+                    return await self._open_workers(connection, opening)
+                case call:
+                    await connection.send(msgpack.encode(await self._answer(connection, call)))
 
     async def _open_workers(self, connection: Connection, opening: calls.OpenWorkers) -> None:
         try:

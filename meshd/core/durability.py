@@ -35,11 +35,13 @@ class Durability:
         self._persistence = persistence
         self._actions = actions
         self._held: deque[_Held] = deque()
-        self._version = self._appended = self._safe = 0
+        self._version = self._appended = 1  # a deputy may lack the last write of an earlier daemon
+        self._safe = 0
         self._appending: tuple[int, Batch] | None = None
         self._replicating: int | None = None
         self._has_new_checkpoint = False  # which the deputy lacks
         self._lost_up_to: int | None = None  # tasks that only a new checkpoint can put on disk
+        self._lost_at = 0  # the version that puts a deleted journal back
 
         progress = origin.progress
         self._position = progress.step, origin.running  # as of `_version`
@@ -60,6 +62,11 @@ class Durability:
     def awaited_checkpoint(self) -> int | None:
         """The tasks that a checkpoint must hold before the waiting replies can be sent."""
         return self._lost_up_to if self._held else None
+
+    @property
+    def is_rewriting(self) -> bool:
+        """Files were deleted, and those on disk do not yet have all that was acknowledged."""
+        return self._lost_up_to is not None or self._appended < self._lost_at
 
     def _change(self) -> None:
         self._version = self._changed_at = self._version + 1
@@ -125,10 +132,13 @@ class Durability:
         if self._lost_up_to is not None:
             self._refuse(self._version, reason)
 
-    def files_lost(self) -> None:
+    def files_lost(self, *, checkpoint_follows: bool) -> None:
         written = self._appending[1].tasks if self._appending else ()
-        self._lost_up_to = (written[-1].serial if written else self._last_written) or None
+        lost_up_to = written[-1].serial if written else self._last_written
+        if (lost_up_to or checkpoint_follows) and self._persistence.journal:
+            self._lost_up_to = lost_up_to
         self._change()
+        self._lost_at = self._version
         self._held = deque(_Held(self._version, one.reply, one.deed) for one in self._held)
 
     def _forget_up_to(self, serial: int) -> None:

@@ -111,6 +111,10 @@ class Group:
         return self.kind.commit
 
     @property
+    def is_rewriting_files(self) -> bool:
+        return self._durability.is_rewriting
+
+    @property
     def tasks_done(self) -> float:
         return self.kind.tasks_done(self._tally.samples)
 
@@ -201,8 +205,7 @@ class Group:
             case events.Saved():
                 self.kind.saved(event, now_s)
             case events.FilesLost():
-                self._durability.files_lost()
-                self.kind.files_lost()
+                self._durability.files_lost(checkpoint_follows=self.kind.files_lost())
 
     def _hear_workers(self, event: events.WorkerEvent | events.Sampled, now_s: float) -> None:
         match event:
@@ -404,7 +407,9 @@ class Group:
         if self._watchdog.sampled_s is None or self._launch_due:
             self._watchdog.sampled_s = now_s
         if self._back_off.due_s:
-            self._actions += map(Respawn, self._back_off.take_due(now_s))
+            for place in self._back_off.take_due(now_s):
+                self._watchdog.forget(place)
+                self._actions.append(Respawn(place))
 
     def _answer_waiters(self) -> None:
         state, unattended = self.state, self._origin.unattended

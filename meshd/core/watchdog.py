@@ -51,6 +51,10 @@ class Watchdog:
                         paused.add((rank, node))
         self._busy = _tick(self._busy, busy, gap_s, paused)
 
+    def forget(self, place: Place) -> None:
+        """A new worker there gets the whole of its time."""
+        self._busy.pop(place, None)
+
     def busy_s(self) -> dict[Place, float]:
         """How long each node has spent on its current launch, step or task."""
         return {place: seconds for place, (_, seconds) in self._busy.items()}

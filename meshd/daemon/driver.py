@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -199,10 +200,11 @@ class Driver:
             self.opened.set()
             self._answer_all(self._farewell)
             try:
-                await self._workers.aclose()
+                with closing(self.files), self._kept:
+                    await self._workers.aclose()
+            except Exception:
+                self._shared.reporter.internal_error(self.spec.name)
             finally:
-                self._kept.release()
-                self.files.close()
                 self._ended.set()
 
     async def _open(self, find_origin: Callable[[Pin], Awaitable[Origin]]) -> list[events.Event]:

@@ -18,4 +18,6 @@ class GroupEntry:
     listed: Listed | None = None  # what the state file should say, once its load is acknowledged
     changing: trio.Lock = field(default_factory=trio.Lock)  # held while its driver is replaced
     pausing: trio.CancelScope = field(default_factory=trio.CancelScope)
+    resets_waiting: int = 0  # they overtake an upgrade that waits for a hold
+    unlisting: trio.Lock = field(default_factory=trio.Lock)
     latencies: Latencies = field(default_factory=Latencies)

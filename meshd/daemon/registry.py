@@ -76,7 +76,7 @@ class GroupRegistry:
 
         async def find_origin(kept: Pin) -> Origin:
             log = partial(self._shared.reporter.log, spec.name)
-            found = await files.resume(kept, log, has_run=False)
+            found = await files.resume(kept, log, None)
             return replace(found, running=running, paused=supply_first, unattended=unattended)
 
         try:
@@ -113,7 +113,7 @@ class GroupRegistry:
             for it in filter(None, (image, previous)):
                 await self.home.disk.offload(it.read)
             log = partial(self._shared.reporter.log, listed.spec.name)
-            return await files.resume(kept, log, has_run=True)
+            return await files.resume(kept, log, listed)
 
         entry = self._add(Driver(files, find_origin, self._shared))
         entry.listed, entry.previous = listed, previous
@@ -128,13 +128,14 @@ class GroupRegistry:
                 await self.home.state.catch_up()
 
     async def _unlist(self, entry: GroupEntry) -> None:
-        listed, entry.listed = entry.listed, None
-        try:
-            if listed and self.home.state:
-                await self.home.state.unlist(listed.spec)
-        except Error:
-            entry.listed = listed
-            raise
+        async with entry.unlisting:
+            listed, entry.listed = entry.listed, None
+            try:
+                if listed and self.home.state:  # during an upgrade, these two differ
+                    await self.home.state.unlist([listed.spec, entry.driver.spec])
+            except Error:
+                entry.listed = listed
+                raise
 
     async def _remove(self, entry: GroupEntry) -> None:
         if self.entries.get(name := entry.driver.spec.name) is entry:
@@ -147,9 +148,16 @@ class GroupRegistry:
     async def reset(self, entry: GroupEntry) -> None:
         """It does not wait for a hold, so it also gets a hung group going again."""
         entry.pausing.cancel()
-        async with entry.changing:
-            old = _changeable(entry)
-            await self._replace(entry, await self.home.copy_image(old), entry.previous, False)
+        entry.resets_waiting += 1
+        try:
+            await entry.changing.acquire()
+        finally:
+            entry.resets_waiting -= 1
+        try:
+            image = await self.home.copy_image(_changeable(entry))
+            await self._replace(entry, image, entry.previous, keep_view=False)
+        finally:
+            entry.changing.release()
 
     async def upgrade(self, entry: GroupEntry, image: KeptImage | None) -> bool:
         """With no `image`, a rollback. Returns whether the view was kept."""
@@ -169,10 +177,10 @@ class GroupRegistry:
                 if entry.previous is None:
                     raise InputError(f"{name} has had no upgrade to roll back", Code.WRONG_STATE)
                 image = await self.home.copy_image(entry.previous)
-            return await self._replace(entry, image, old, True)
+            return await self._replace(entry, image, old, keep_view=True)
 
     async def _replace(
-        self, entry: GroupEntry, image: KeptImage, previous: KeptImage | None, keep_view: bool
+        self, entry: GroupEntry, image: KeptImage, previous: KeptImage | None, *, keep_view: bool
     ) -> bool:
         superseded = entry.driver.files.image, entry.previous
         replacer = Replacer(entry, image, previous, self.home, self._shared)
@@ -194,6 +202,17 @@ class GroupRegistry:
             if entry.previous:
                 self._shared.nursery.start_soon(self._store_again, entry.previous)
 
+    async def count_repairs(self) -> int:
+        """Mend whatever has been deleted. Raises until it has all been written again."""
+        listed = [
+            it for it in self.entries.values() if it.listed and it.listed.spec == it.driver.spec
+        ]
+        for entry in listed:
+            await entry.driver.files.mend()
+            if entry.driver.group.is_rewriting_files:
+                raise Error(f"{entry.driver.spec.name}'s files were deleted, and are not whole yet")
+        return sum(entry.driver.files.repairs for entry in listed)
+
     async def _store_again(self, image: KeptImage) -> None:
         with suppress(Error):  # a rollback tries again
             await self.home.store_image(image)
@@ -202,8 +221,11 @@ class GroupRegistry:
         """Refuse further requests, and leave the next daemon as little as possible to redo."""
         self._draining = True
 
-        async def pause(driver: Driver) -> None:
+        async def pause(entry: GroupEntry) -> None:
+            driver = entry.driver
             try:
+                if entry.previous and not entry.previous.intact:
+                    await self._store_again(entry.previous)
                 await driver.files.mend()
                 await driver.ask(events.Pause)
             except Error as error:
@@ -213,7 +235,7 @@ class GroupRegistry:
         with trio.move_on_after(DRAIN_S):
             async with trio.open_nursery() as nursery:
                 for entry in self.entries.values() if self.home.state else ():
-                    nursery.start_soon(pause, entry.driver)
+                    nursery.start_soon(pause, entry)
 
 
 def _changeable(entry: GroupEntry) -> KeptImage:

@@ -31,7 +31,7 @@ class Replacer:
         self._shared = shared
         self._old, self._old_listed = entry.driver, entry.listed
         self._new: Driver | None = None
-        self._may_be_listed = False
+        self._may_be_listed = self._needs_checkpoint = False
 
     async def run(self, *, keep_view: bool) -> bool:
         """Returns whether the view was kept. The successor is left paused."""
@@ -65,8 +65,9 @@ class Replacer:
         if self._old.group.error:
             return None if self._old.group.commit else Outcome.VIEW_UNUSABLE
         with trio.CancelScope() as self._entry.pausing:
-            await self._old.ask(events.Pause)
-            return None
+            if not self._entry.resets_waiting:
+                await self._old.ask(events.Pause)
+                return None
         raise Error(f"{self._old.spec.name} was reset before it came to a hold")
 
     async def _inherit(self) -> Outcome | None:
@@ -88,6 +89,7 @@ class Replacer:
             await self._end_successor()
             await self._home.discard(self._image, keep_image=True)
             return Outcome.VIEW_UNUSABLE
+        self._needs_checkpoint = old.group.commit is not None
         return None
 
     async def _start_fresh(self) -> None:
@@ -113,7 +115,7 @@ class Replacer:
         self._check_loaded()
         self._may_be_listed = True
         previous = self._previous.spec if self._previous else None
-        self._entry.listed = Listed(self._image.spec, previous)
+        self._entry.listed = Listed(self._image.spec, previous, self._needs_checkpoint)
         await self._home.write_list()
 
     async def _replicate(self) -> None:

@@ -5,6 +5,7 @@ import mmap
 import os
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 
 from meshd import limits, native
 from meshd.errors import InputError
@@ -98,10 +99,11 @@ def reopen_read_only(fd: int) -> int:
 
 def close_memory(fd: int, size_bytes: int) -> None:
     """The last close frees the pages, which takes long if they are many. A thread does that."""
-    if size_bytes <= _QUICK_TO_FREE_BYTES:
-        os.close(fd)
-    else:
-        threading.Thread(target=os.close, args=(fd,), name="meshd-free", daemon=True).start()
+    if size_bytes > _QUICK_TO_FREE_BYTES:
+        with suppress(RuntimeError):  # the system has no thread to give
+            threading.Thread(target=os.close, args=(fd,), name="meshd-free", daemon=True).start()
+            return
+    os.close(fd)
 
 
 def map_whole(fd: int) -> mmap.mmap:

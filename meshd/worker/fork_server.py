@@ -7,6 +7,8 @@ imports that program's libraries too. A fork server runs no user's code and has 
 import gc
 import mmap
 import os
+import pickle
+import random
 import select
 import signal
 import socket
@@ -91,7 +93,7 @@ class _ForkServer:
         """Returns None in the fork if it succeeds. Otherwise it returns the culprit, here."""
         verdict, verdict_end = os.pipe()
         position = memoryview(mmap.mmap(-1, 8)).cast("Q")  # shared with the fork
-        if os.fork() == 0:
+        if (trial := os.fork()) == 0:
             os.close(verdict)
             try:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an import may run a command
@@ -106,6 +108,12 @@ class _ForkServer:
             gc.freeze()
             return None
         os.close(verdict_end)
+        waiting = select.poll()
+        waiting.register(verdict, select.POLLIN)
+        waiting.register(self._channel.socket, select.POLLHUP)
+        if verdict not in dict(waiting.poll()):  # the daemon has given up on an import that hangs
+            os.kill(trial, signal.SIGKILL)
+            os._exit(0)
         if os.read(verdict, 1):
             os._exit(0)
         os.close(verdict)
@@ -118,13 +126,27 @@ class _ForkServer:
         unseen = self._own - sys.modules.keys()
         changes = {k: v for k, v in one.environment.items() if os.environ.get(k) != v}
         before = {key: os.environ.get(key) for key in changes}
+        descriptors, draws = len(os.listdir("/proc/self/fd")), _generator_states()
         _set_variables(changes)
         import_module(one.module)
         _set_variables(before)
+        if len(os.listdir("/proc/self/fd")) > descriptors:
+            raise ImportError("it keeps a file open, which all forks would share")
+        if not draws.items() <= _generator_states().items():
+            raise ImportError("it seeds a global generator or draws from one")
         if len(os.listdir("/proc/self/task")) > 1:
             raise ImportError("it starts a thread, which a fork would lack")
         if any(map(is_library, unseen)):
             raise ImportError("it imports a module that the program has its own version of")
+
+
+def _generator_states() -> dict[str, bytes]:
+    states = {"random": pickle.dumps(random.getstate())}
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = pickle.dumps(numpy_random.get_state())
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state().numpy().tobytes()
+    return states
 
 
 def _set_variables(variables: dict[str, str | None]) -> None:

@@ -1,5 +1,6 @@
 """The reference's bits, whatever happens to a host, the network or etcd."""
 
+import shutil
 import signal
 
 import pytest
@@ -129,3 +130,16 @@ def test_large_and_empty_arrays_follow_their_ranks_from_host_to_host(cluster, wr
         assert own.tolist() == [5 * rank * index for index in range(300_001)]
         assert set(b.client.get("it", "shared", rank)["values"]) == {150}
         assert set(b.client.get("it", "alike", rank)["values"]) == {-5}
+
+
+@pytest.mark.parametrize("cluster", ["loopback"], indirect=True)
+def test_files_deleted_on_the_leader_do_not_cost_the_deputy_its_copy(cluster):
+    a, b = cluster.form("ab", "--state", "state")
+    a.client.load(CHAIN, n=2)
+    tasks = [(a.client.task("chain", 3, 5)["step"], 5)]
+    a.client.stop("chain")
+    shutil.rmtree(cluster.folder / "a/state.cluster")
+    a.client.get("chain", "hash")
+    a.kill()
+    b.status_when("chain", lambda status: status["state"] == "stopped")
+    check_chain(b.client, tasks=tasks)

@@ -4,7 +4,8 @@ import pytest
 
 from meshd.core import actions, events, journal
 from meshd.core.actions import TaskResult, Ticket
-from meshd.core.origin import Persistence
+from meshd.core.group import Group
+from meshd.core.origin import Origin, Persistence
 from meshd.core.tickets import Tickets
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import TicketStatus
@@ -193,6 +194,46 @@ def test_a_ticket_for_some_ranks_closes_without_the_others():
     with pytest.raises(AssertionError, match="a rank completes each of its tickets once"):
         tickets.complete(events.Completed(1, 0, 0, TicketStatus.OK))
     assert tickets.complete(events.Completed(0, 0, 0, TicketStatus.OK)).purpose == "for two"
+
+
+def test_a_restarted_leader_asks_its_deputy_even_if_the_call_changes_nothing():
+    world = resting(ON_TWO_HOSTS)
+    world.ask(events.SetRunning, False)
+    end_chore(world, actions.Append)
+    world.crash(restarts=True)
+    call = world.ask(events.Await, events.Milestone.LOADED)
+    while call not in world.replies:
+        world.work()
+    assert not world.deputys_files.batches[-1].running
+
+
+def test_an_inherited_view_outlives_a_worker_that_dies_as_the_last_one_joins():
+    world = resting(IN_MEMORY)
+    origin = Origin(commit=world.group.commit, inherited_from=ProgramKind.TASK)
+    group = Group(world.spec, origin, IN_MEMORY)
+    group.handle([], 0.0)
+    joined = [events.Ready((rank, 0), ProgramKind.TASK, 1) for rank in range(SIZE)]
+    decided = group.handle([*joined, events.Exited((0, 0), -9, "")], 0.0)
+    assert [it.commit for it in decided if isinstance(it, actions.Launch)] == [origin.commit]
+
+
+def test_steps_that_were_acknowledged_are_run_again_past_the_new_codes_default():
+    world = resting(IN_MEMORY)
+    world._start(Origin(paused=True, commit=world.group.commit, progress=journal.Progress(120)))
+    world.default_steps = 50
+    call = world.ask(events.Await, events.Milestone.SETTLED)
+    world.work(500)
+    assert world.replies[call] is None and world.group.commit.step == 120
+
+
+def test_each_restart_of_a_worker_gets_the_whole_of_its_time():
+    world = loaded(0, ProgramKind.TASK, policy=Policy.ON_DEMAND)
+    sampled = events.Sampled((events.Sample(0, 0, (0,), {}, {}),) * SIZE)
+    for _ in range(30):
+        world.kill(0)
+        for _ in range(30):
+            world.now_s += 0.2
+            assert not any(isinstance(action, actions.Kill) for action in world.feed(sampled))
 
 
 def test_a_group_that_fails_answers_everybody_who_waits():

@@ -1,6 +1,8 @@
 """Every launch gets a fresh process, forked from one that has the program's libraries."""
 
 import sys
+import sysconfig
+from pathlib import Path
 
 import psutil
 import pytest
@@ -76,6 +78,35 @@ def test_a_later_worker_finds_the_libraries_imported_and_none_of_the_users_code(
     client.advance("it", 1)
     recover(daemon)
     assert [client.task("it", 3, arg)["result"] for arg in (0, 1)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "",
+        "import threading, time; threading.Thread(target=time.sleep, args=(1000,)).start()",
+        "file = open(__file__)",
+        "import random; random.seed(1)",
+    ],
+)
+def test_a_library_that_a_fork_would_spoil_is_left_to_each_worker(
+    serve, write_program, tmp_path, source
+):
+    site = Path(sysconfig.get_path("purelib", "posix_user", {"userbase": str(tmp_path)}))
+    site.mkdir(parents=True)
+    (site / "library.py").write_text(f"import os\nPID = os.getpid()\n{source}")
+    body = """
+        async def step(self): pass
+        def task(self, op, arg):
+            import library
+            return library.PID == os.getpid()
+    """
+    daemon = serve(env={"PYTHONUSERBASE": str(tmp_path), "PYTHONPATH": str(site)})
+    daemon.client.load(write_program(body, ON_DEMAND))
+    assert daemon.client.task("it", 3)["result"]
+    daemon.client.get("it", "v")
+    recover(daemon)
+    assert daemon.client.task("it", 3)["result"] == bool(source)
 
 
 def test_a_group_outlives_its_fork_servers_and_spares(daemon, write_program):

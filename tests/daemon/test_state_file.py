@@ -118,6 +118,17 @@ def test_files_of_every_released_format_still_open(serve, tmp_path, sample):
     assert json.loads((tmp_path / "state").read_text())["version"] == 2
 
 
+def test_a_view_that_an_upgrade_kept_is_never_made_anew_by_the_new_code(serve, tmp_path):
+    daemon = serve("--state", "state")
+    daemon.client.load(CHAIN, steps=5)
+    daemon.client.wait("chain")
+    daemon.client.upgrade("chain")
+    daemon.kill()
+    shutil.rmtree(tmp_path / "state.d/checkpoints")
+    error = serve("--state", "state").client.wait("chain")["error"]
+    assert "no sound checkpoint holds the view that its last upgrade kept" in error
+
+
 def test_an_upgrade_that_cannot_be_listed_leaves_the_old_group_and_its_tasks(serve, tmp_path):
     daemon = serve("--state", "state")
     daemon.client.load(CHAIN)

@@ -37,7 +37,7 @@ def test_a_cleaned_temporary_folder_is_made_again(daemon, client):
 
 
 @pytest.mark.parametrize(
-    "deleted", ["home", "home/state", "home/state.d/journals", "home/state.d/checkpoints"]
+    "deleted", ["", "state", "state.d/journals", "state.d/checkpoints", "state.d/images"]
 )
 def test_deleted_state_is_written_again_before_the_next_reply(serve, tmp_path, deleted):
     daemon = serve("--state", "home/state")
@@ -45,7 +45,7 @@ def test_deleted_state_is_written_again_before_the_next_reply(serve, tmp_path, d
     client.load(CHAIN, n=2)
     tasks = [(client.task("chain", 3, 5)["step"], 5)]
     client.stop("chain")
-    subprocess.run(["rm", "-r", tmp_path / deleted], check=True)
+    subprocess.run(["rm", "-r", tmp_path / "home" / deleted], check=True)
     client.start("chain")
     tasks.append((client.task("chain", 3, 6)["step"], 6))
     daemon.kill()

@@ -50,6 +50,7 @@ class ModelGroup:
         self.files, self.deputys_files = Files(), Files()
         self.failing_share = 0.0  # of writes
         self.replies, self.calls, self.cut_off = {}, 0, set()
+        self.default_steps = None
         self._states = {}  # by digest
         self._start(Origin())
 
@@ -58,10 +59,10 @@ class ModelGroup:
         self.members, self.chores = [], []
         self.feed()
 
-    def crash(self):
-        """The next daemon opens the files. In a cluster it is the deputy."""
+    def crash(self, restarts=False):
+        """The next daemon opens the files: in a cluster the deputy, unless the leader restarts."""
         self.cut_off |= set(range(1, self.calls + 1)) - self.replies.keys()
-        if self.persistence.replicated:
+        if self.persistence.replicated and not restarts:
             self.files = copy.deepcopy(self.deputys_files)
         batches, checkpoints = self.files.batches, self.files.checkpoints
         commit = checkpoints[-1] if checkpoints else None
@@ -83,7 +84,7 @@ class ModelGroup:
 
     def feed(self, *batch):
         self.now_s += self.random.random() / 100
-        for action in self.group.handle(batch, self.now_s):
+        for action in (decided := self.group.handle(batch, self.now_s)):
             match action:
                 case actions.Launch(_, commit):
                     saved = commit.snapshots if commit else [None] * SIZE
@@ -100,6 +101,7 @@ class ModelGroup:
                 case actions.Reply(call, outcome):
                     assert call not in self.replies
                     self.replies[call] = outcome
+        return decided
 
     def _restored(self, snapshot):
         if not snapshot:
@@ -139,7 +141,7 @@ class ModelGroup:
         member = self.members[rank]
         if member.alive and not member.ready:
             member.ready = True
-            self.feed(events.Ready((rank, 0), self.kind, 1))
+            self.feed(events.Ready((rank, 0), self.kind, 1, self.default_steps))
         elif member.alive and member.ring:
             order = member.ring.popleft()
             self.feed(events.Completed(rank, order.number, *self._perform(rank, order.ticket)))

@@ -15,7 +15,7 @@ from meshd.cluster.calls import UpdateCopy
 from meshd.cluster.leading import mirror
 from meshd.cluster.leading.leader import Leader
 from meshd.cluster.leading.readings import ClusterReadings
-from meshd.cluster.membership.store import EtcdAway
+from meshd.cluster.membership.store import EtcdAway, WriteNotSent
 from meshd.cluster.peers import Deposed
 from meshd.cluster.ranks.dependencies import HostDependencies
 from meshd.core.cluster import messages
@@ -161,6 +161,7 @@ class _FailoverDriver:
         self._failover = Failover(host.membership.me.holder, group_id)
         self._actions: deque[messages.ClusterAction] = deque()
         self._nap = trio.CancelScope()
+        self._not_before_s = 0.0  # after a bug, so that it is not repeated without pause
         self._predecessor = ""
         self._founded, self._founding = trio.open_memory_channel[messages.Founded](1)
 
@@ -174,11 +175,15 @@ class _FailoverDriver:
             raise name_taken(record.name)
         return self.leader
 
+    @property
+    def _wake_at_s(self) -> float:
+        return max(self._failover.wake_at_s, self._not_before_s)
+
     async def keep_time(self) -> None:
         while self._failover.role is not HostRole.GONE:
-            with trio.CancelScope(deadline=self._failover.wake_at_s) as self._nap:
+            with trio.CancelScope(deadline=self._wake_at_s) as self._nap:
                 await trio.sleep_forever()
-            if trio.current_time() >= self._failover.wake_at_s:
+            if trio.current_time() >= self._wake_at_s:
                 self.tell()
 
     def tell(self, *events: messages.ClusterEvent) -> None:
@@ -188,13 +193,21 @@ class _FailoverDriver:
         if self._groups.draining and not self.leader:
             batch.append(messages.Dismissed(for_good=True))
         is_nested = bool(self._actions)
-        self._actions += self._failover.handle(batch, trio.current_time())
-        while self._actions and not is_nested:
-            self._carry_out(self._actions[0])
-            self._actions.popleft()
+        try:
+            self._actions += self._failover.handle(batch, trio.current_time())
+            while self._actions and not is_nested:
+                self._carry_out(self._actions[0])
+                self._actions.popleft()
+        except Exception:
+            self._host.log.internal_error(self.leader.record.name if self.leader else "meshd")
+            if self.leader:
+                self.leader.end()  # the next term starts from a clean state
+            if not is_nested:
+                self._actions.clear()
+            self._not_before_s = trio.current_time() + SILENCE_S
         if self._failover.role is HostRole.GONE:
             self._nap.cancel()
-        self._nap.deadline = min(self._nap.deadline, self._failover.wake_at_s)
+        self._nap.deadline = min(self._nap.deadline, self._wake_at_s)
 
     def _carry_out(self, action: messages.ClusterAction) -> None:
         match action, self.leader:
@@ -223,7 +236,9 @@ class _FailoverDriver:
         try:
             written = await self._host.membership.change(order.state, order.name, order.record)
         except EtcdAway as error:
-            self.tell(messages.RecordWritten(False, str(error)))
+            self.tell(
+                messages.RecordWritten(False, str(error), not isinstance(error, WriteNotSent))
+            )
         else:
             self.tell(messages.RecordWritten(written))
 

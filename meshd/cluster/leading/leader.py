@@ -18,6 +18,7 @@ from meshd.control.dispatch import Dispatcher
 from meshd.core.cluster import messages
 from meshd.core.cluster.leadership import SECOND_HOST_S
 from meshd.core.cluster.state import GroupRecord, HostId
+from meshd.daemon.registry import GroupRegistry
 from meshd.daemon.service import Options, open_daemon
 from meshd.daemon.workers.local import LocalWorkers
 from meshd.errors import Error
@@ -66,7 +67,7 @@ class Leader:
                         self.check_for_group()
                     tasks.start_soon(self._keep_readings_fresh)
                     async for deputy in self._deputies:
-                        self.tell(await self._copy_to(deputy))
+                        self.tell(await self._copy_to(deputy, daemon.registry))
         finally:
             self.end()
             self.opened.set()
@@ -150,8 +151,10 @@ class Leader:
     def copy_files(self, deputy: HostId) -> None:
         self._to_copy.send_nowait(deputy)
 
-    async def _copy_to(self, deputy: HostId) -> messages.ClusterEvent:
+    async def _copy_to(self, deputy: HostId, registry: GroupRegistry) -> messages.ClusterEvent:
         async def send(changes: FolderChanges) -> bool:
+            if await registry.count_repairs() != repairs:  # the deputy has the only good copy
+                raise Error("files were deleted while they were being copied")
             call = UpdateCopy(self.record.id, self.record.term, deputy, changes)
             return bool(await self._host.peers.call(deputy.name, call))
 
@@ -159,6 +162,7 @@ class Leader:
         self._mirrors = {deputy: mirror}
         try:
             with trio.fail_after(SECOND_HOST_S):
+                repairs = await registry.count_repairs()
                 await mirror.update(send)
         except Deposed:
             return messages.Dismissed()

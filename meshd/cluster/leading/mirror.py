@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from meshd import limits
 from meshd.cluster import files
-from meshd.cluster.calls import FolderChanges
-from meshd.daemon.storage import journal
-from meshd.daemon.storage.disk import LOCK, PARTIAL, Disk, Folder
+from meshd.cluster.calls import FolderChanges, Tail
+from meshd.daemon.storage.disk import LOCK, Disk, Folder
 from meshd.errors import Error
 
 STATE = "state"
+_PROGRESS = "checkpoints", "journals"
 
 
 class _Version(NamedTuple):
@@ -21,15 +21,19 @@ class _Version(NamedTuple):
     size_bytes: int
 
 
-def _names(folder: Path) -> list[str]:
-    """The state file is last, so it never names what is not there yet."""
-    found = [
+def _names(folder: Path, *parts: str) -> list[str]:
+    """The files in these parts of a state folder, without meshd's temporary ones."""
+    return sorted(
         os.path.relpath(os.path.join(parent, name), folder)
-        for parent, _, names in os.walk(folder / f"{STATE}.d")
+        for part in parts
+        for parent, _, names in os.walk(folder / f"{STATE}.d" / part)
         for name in names
-        if name != LOCK and not name.endswith((PARTIAL, files.ARRIVING))
-    ]
-    return [*sorted(found), STATE] if (folder / STATE).exists() else sorted(found)
+        if name != LOCK and not name.startswith(".")
+    )
+
+
+def _state_file(folder: Path) -> list[str]:
+    return [STATE] if (folder / STATE).exists() else []
 
 
 class Mirror:
@@ -50,55 +54,75 @@ class Mirror:
                     return
 
     def _changes(self) -> tuple[FolderChanges, dict[str, _Version]] | None:
-        """None if a file came, went or was replaced meanwhile: then they may not fit together."""
+        """None if the state file was replaced meanwhile. It is last in the list, so that it never
+        names what is not there yet."""
+        folder = self._folder
         try:
-            before = self._versions()
-            changes = FolderChanges(list(before), {}, {})
-            for name, now in before.items():
-                if (sent := self._sent.get(name)) == now:
-                    continue
-                at = sent.size_bytes if sent and sent.identity == now.identity else 0
-                with (self._folder / name).open("rb") as file:
-                    file.seek(at)
-                    data = file.read(now.size_bytes - at)
-                if at:
-                    changes.appended[name] = at, data
-                else:
-                    changes.replaced[name] = data
-            after = self._versions()
+            state = self._versions(_state_file(folder))
+            images = self._versions(_names(folder, "images"))
+            data = self._read(images) | self._read(state)
+            progress, progress_data = self._read_progress()
+            if state != self._versions(_state_file(folder)):
+                return None
         except FileNotFoundError:
             return None
         except OSError as error:
-            raise Error(f"cannot read {self._folder}: {limits.explain(error)}") from None
-        identities = [{name: it.identity for name, it in one.items()} for one in (before, after)]
-        return (changes, before) if identities[0] == identities[1] else None
+            raise Error(f"cannot read {folder}: {limits.explain(error)}") from None
+        versions = images | progress | state
+        tails = {os.fsencode(name): tail for name, tail in (data | progress_data).items()}
+        return FolderChanges(list(map(os.fsencode, versions)), tails), versions
 
-    def _versions(self) -> dict[str, _Version]:
+    def _read_progress(self) -> tuple[dict[str, _Version], dict[str, Tail]]:
+        """A journal and its checkpoints fit together only if no file came or went meanwhile."""
+        while True:
+            with suppress(FileNotFoundError):
+                versions = self._versions(names := _names(self._folder, *_PROGRESS))
+                data = self._read(versions)
+                if names == _names(self._folder, *_PROGRESS):
+                    return versions, data
+
+    def _versions(self, names: list[str]) -> dict[str, _Version]:
         versions = {}
-        for name in _names(self._folder):
+        for name in names:
             found = os.stat(self._folder / name)
-            only_grows = name.startswith(f"{STATE}.d/journals/") and name.endswith(journal.SUFFIX)
-            changed_ns = 0 if only_grows else found.st_ctime_ns
+            changed_ns = 0 if name.startswith(f"{STATE}.d/journals/") else found.st_ctime_ns
             versions[name] = _Version((found.st_ino, changed_ns), found.st_size)
         return versions
+
+    def _read(self, versions: dict[str, _Version]) -> dict[str, Tail]:
+        tails = {}
+        for name, now in versions.items():
+            if (sent := self._sent.get(name)) != now:
+                at = sent.size_bytes if sent and sent.identity == now.identity else 0
+                with (self._folder / name).open("rb") as file:
+                    file.seek(at)
+                    tails[name] = at, file.read(now.size_bytes - at)
+        return tails
 
 
 def apply_changes(folder: Path, changes: FolderChanges, home: Folder, disk: Disk) -> bool:
     """The deputy's end. False, with nothing changed, if it lacks something that it was not sent."""
+    names = list(map(os.fsdecode, changes.names))
+    tails = {os.fsdecode(name): tail for name, tail in changes.tails.items()}
     try:
         home.mend()
-        have = set(_names(folder))
-        if not {*changes.names, *changes.appended} <= have | changes.replaced.keys() or any(
-            (folder / name).stat().st_size != at for name, (at, _) in changes.appended.items()
-        ):
-            return False
-        for name in changes.names:
-            if name in changes.appended:
-                at, data = changes.appended[name]
+        have = {*_names(folder, "images", *_PROGRESS), *_state_file(folder)}
+        for name in names:
+            if name not in have and (name not in tails or tails[name][0]):
+                return False
+            if (
+                name in tails
+                and tails[name][0]
+                and tails[name][0] != (folder / name).stat().st_size
+            ):
+                return False
+        for name in filter(tails.__contains__, names):
+            at, data = tails[name]
+            if at:
                 disk.append(folder / name, data, at)
-            elif name in changes.replaced:
-                files.unpack(folder, {name: changes.replaced[name]}, disk)
-        for name in sorted(have - set(changes.names), reverse=True):  # journals before checkpoints
+            else:
+                files.unpack(folder, {name: data}, disk)
+        for name in sorted(have - set(names), reverse=True):  # journals before checkpoints
             (folder / name).unlink()
             with suppress(OSError):  # unless others are left
                 (folder / name).parent.rmdir()

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 import trio
 
-from meshd.cluster.membership.store import CALL_S, EtcdAway, Value
+from meshd.cluster.membership.store import CALL_S, EtcdAway, Value, WriteNotSent
 
 _QUIET_WATCH_S = 10.0  # a watch can break without a word, so none is trusted for longer
 
@@ -85,8 +85,8 @@ class Etcd:
                 troubles.append(f"{url}: {_reason(error)}")
                 self._urls.sort(key=url.__eq__)
                 if once and not isinstance(error, httpx.ConnectError):
-                    break
-        raise EtcdAway(f"etcd is away ({'; '.join(troubles)})")
+                    raise EtcdAway(f"etcd is away ({'; '.join(troubles)})") from None
+        raise (WriteNotSent if once else EtcdAway)(f"etcd is away ({'; '.join(troubles)})")
 
     async def _post(self, url: str, path: str, body: object, *, again: bool = True) -> Any:
         if self._login and not self._token and path != "auth/authenticate":

@@ -11,6 +11,10 @@ class EtcdAway(Error):
     """If it was a change, it may have been made all the same."""
 
 
+class WriteNotSent(EtcdAway):
+    """No connection could be made, so nothing has changed."""
+
+
 class Value(NamedTuple):
     data: bytes
     revision: int  # of its last change

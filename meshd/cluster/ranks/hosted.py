@@ -83,6 +83,9 @@ class HostedWorkers:
             await connection.send(msgspec.msgpack.encode(Answer(self._leader.received)))
             if not self.scope.cancel_called:
                 await self._leader.talk(connection, their_count)
+        except ExceptionGroup:  # a message may be lost, so the leader must not count on these
+            self.scope.cancel()
+            raise
         finally:
             if self._connection is connection:
                 self.scope.deadline = trio.current_time() + ORPHANED_S

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Container
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -22,12 +23,12 @@ class ImageCache:
         self._in_use = in_use
         self._folder = host.folder.path / "images"
         self._held: dict[str, list[str]] = {}  # each one's files, the least recently used first
-        self._fetching = trio.Lock()
+        self._fetching: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()  # by digest
         shutil.rmtree(self._folder, ignore_errors=True)
 
     async def get(self, digest: str, leader: str) -> Path:
         folder, disk = self._folder / digest, self._host.machine.disk
-        async with self._fetching:
+        async with self._fetching.setdefault(digest, trio.Lock()):
             names = self._held.pop(digest, None)
             if names is None or not all((folder / name).exists() for name in names):
                 names = list(files := await self._fetch(digest, leader))
@@ -35,7 +36,7 @@ class ImageCache:
                 await disk.offload(partial(unpack, folder, files, disk))
             self._held[digest], in_use = names, self._in_use()
             for old in [held for held in self._held if held not in in_use][:-_KEPT]:
-                del self._held[old]
+                self._held.pop(old, None)
                 await disk.offload(partial(shutil.rmtree, self._folder / old, ignore_errors=True))
         return folder
 

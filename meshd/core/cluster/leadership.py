@@ -78,7 +78,7 @@ class Leadership:
         if not event.written:
             self._write_again_s = now_s + RETRY_S
         if self._copy is _Copy.NAMING:
-            self._deputy_in_doubt = not event.written
+            self._deputy_in_doubt = bool(event.error) and (event.was_sent or self._deputy_in_doubt)
             if event.written:
                 self._copy_is_held()
             else:

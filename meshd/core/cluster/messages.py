@@ -27,7 +27,8 @@ class RecordWritten:
     """Answers `WriteRecord`, after an `Observed` that shows its effect."""
 
     written: bool
-    error: str | None = None  # etcd did not answer, so the write may still take effect
+    error: str | None = None  # etcd did not answer
+    was_sent: bool = True  # so after an error, the write may still take effect
 
 
 @dataclass(frozen=True)

@@ -172,8 +172,9 @@ class Kind(ABC):
     def saved(self, event: Saved, now_s: float) -> None:  # noqa: B027
         """Only a kind that asks for saves hears of them."""
 
-    def files_lost(self) -> None:  # noqa: B027
-        """Its checkpoints have been deleted."""
+    def files_lost(self) -> bool:
+        """Its checkpoints have been deleted. Returns whether it will save another."""
+        return False
 
 
 class UnknownKind(Kind):

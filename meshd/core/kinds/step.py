@@ -90,7 +90,7 @@ class StepKind(Kind):
         self._reached = self._limit = 0
         self._horizon = self._goal = max(origin.progress.step, committed)
         self._furthest = self._promised_step = self._horizon
-        self._end = MAX_STEPS if self.steps is None else max(self.steps, committed)
+        self._end = MAX_STEPS if self.steps is None else max(self.steps, self._horizon)
         self._published_tasks = 0
         self._promised_tasks = self._log.serial
         self._finished = False
@@ -292,8 +292,9 @@ class StepKind(Kind):
             while self._held_back:
                 self.actions.append(Reply(self.queue.popleft().call, Error(message, Code.BUSY)))
 
-    def files_lost(self) -> None:
+    def files_lost(self) -> bool:
         self._commits.files_lost()
+        return self._commits.saves
 
     @property
     def _held_back(self) -> bool:

@@ -70,8 +70,7 @@ class TaskKind(Kind):
     def begin(self, view_bytes: int) -> None:
         self.live = True
         if self._inherited:
-            self._initialised, self._inherited = True, None
-            self.actions.append(Keep(None))
+            self._initialised = True
         else:
             self.tickets.publish(Init(), Ticket.init())
 
@@ -127,6 +126,9 @@ class TaskKind(Kind):
             self._resting_until_s = math.inf
         if not self._initialised:
             return
+        if self._inherited:  # only now has the group loaded, so that a loss keeps the mailboxes
+            self._inherited = None
+            self.actions.append(Keep(None))
         while self.queue and self._can_publish(self.queue[0]):
             request = self.queue.popleft()
             if isinstance(request, RunExport):

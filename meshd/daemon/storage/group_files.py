@@ -21,7 +21,7 @@ from meshd.daemon.storage.checkpoints import Checkpoints
 from meshd.daemon.storage.disk import Disk
 from meshd.daemon.storage.images import KeptImage
 from meshd.daemon.storage.journal import Journal
-from meshd.daemon.storage.state_file import StateFile
+from meshd.daemon.storage.state_file import Listed, StateFile
 from meshd.errors import Error
 
 
@@ -32,6 +32,7 @@ class GroupFiles:
         """With a state file, that says where the checkpoints are."""
         self.image = image
         self.was_running = True  # as the journal has it
+        self.repairs = 0
         self.on_lost: Callable[[], None] = lambda: None
         self._disk = disk
         self._state = state
@@ -61,10 +62,10 @@ class GroupFiles:
 
     # Reading.
 
-    async def resume(self, kept: Pin, log: Callable[[str], None], *, has_run: bool) -> Origin:
-        """Read the newest sound checkpoint into the store and, if it `has_run`, its journal."""
+    async def resume(self, kept: Pin, log: Callable[[str], None], listed: Listed | None) -> Origin:
+        """Read the newest sound checkpoint into the store and, if it is `listed`, its journal."""
         origin, warnings = Origin(), list[str]()
-        if has_run and self._journal:
+        if listed and self._journal:
             try:
                 read = partial(self._journal.read, warnings.append)
                 progress, self.was_running = await self._disk.offload(read)
@@ -75,6 +76,8 @@ class GroupFiles:
         commit = await self._checkpoints.load(kept, log) if self._checkpoints else None
         if (commit.tasks if commit else 0) < origin.progress.trimmed:
             raise Error("no sound checkpoint holds the tasks that were acknowledged")
+        if listed and listed.needs_checkpoint and not commit:
+            raise Error("no sound checkpoint holds the view that its last upgrade kept")
         if commit:
             log(f"resuming from the checkpoint of step {commit.step}")
         return replace(origin, commit=commit)
@@ -118,7 +121,9 @@ class GroupFiles:
 
     @property
     def _intact(self) -> bool:
-        return self._progress_intact and (not self._state or self._state.intact)
+        if self._state and not (self._state.intact and self.image.seems_intact):
+            return False
+        return self._progress_intact
 
     @property
     def _progress_intact(self) -> bool:
@@ -126,15 +131,15 @@ class GroupFiles:
 
     async def mend(self) -> None:
         """If this fails, so does the next write, which reports it."""
-        async with self._using_journal:
-            if not await self._disk.offload(lambda: self._intact):
+        if not await self._disk.offload(lambda: self._intact and self.image.intact):
+            async with self._using_journal:
                 with suppress(Error, OSError):
                     await self._mend()
 
     async def _mend(self) -> None:
         def start_over() -> bool:
+            self.image.restore()
             if self._state:
-                self.image.restore()
                 self.image.sync(self._disk)
             if lost := not self._progress_intact:
                 if self._journal:
@@ -143,7 +148,10 @@ class GroupFiles:
                     self._checkpoints.forget_deleted()
             return lost
 
-        if await self._disk.offload(start_over):
-            self.on_lost()
-        if self._state and not self._state.intact:
-            await self._state.write()
+        try:
+            if await self._disk.offload(start_over):
+                self.on_lost()
+            if self._state and not self._state.intact:
+                await self._state.write()
+        finally:
+            self.repairs += 1

@@ -1,5 +1,6 @@
 """A copy of an image in memory, for when somebody deletes its folder."""
 
+from itertools import islice
 from pathlib import Path
 
 from meshd.daemon.storage.disk import Disk, Folder
@@ -22,6 +23,11 @@ class KeptImage:
     @property
     def intact(self) -> bool:
         return all(path.exists() for path in self._files)
+
+    @property
+    def seems_intact(self) -> bool:
+        """It looks at one file only, which is quick enough for every task."""
+        return all(path.exists() for path in islice(self._files, 1))
 
     def restore(self) -> None:
         if self.intact:

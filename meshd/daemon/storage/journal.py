@@ -106,17 +106,20 @@ class Journal:
 
     def append(self, batch: Batch) -> None:
         offset, self._end = self._end, 0
-        if not offset:
+        if offset:
+            segment = self._segments[-1]
+        else:
             self._disk.make_folder(self.folder)
-            self._segments.append(_Segment(self.folder / f"{self._next_number:012d}{SUFFIX}"))
+            segment = _Segment(self.folder / f"{self._next_number:012d}{SUFFIX}")
             self._next_number += 1
-        segment, record = self._segments[-1], encode_record(batch, offset)
         try:
-            self._disk.append(segment.path, record, offset)
+            self._disk.append(segment.path, record := encode_record(batch, offset), offset)
         except OSError:
             if not offset:  # or a full disk would gather an empty file for each attempt
-                self._segments.pop().path.unlink(missing_ok=True)
+                segment.path.unlink(missing_ok=True)
             raise
+        if not offset:
+            self._segments.append(segment)
         self._note(segment, batch)
         if offset + len(record) < SEGMENT_BYTES:
             self._end = offset + len(record)
@@ -130,12 +133,13 @@ class Journal:
             if segment is self._newest_sound:
                 break
             if segment.last_task <= serial:
-                segment.path.unlink(missing_ok=True)
                 self._segments.remove(segment)
+                segment.path.unlink(missing_ok=True)
 
     @property
     def intact(self) -> bool:
-        return all(segment.path.exists() for segment in self._segments[:1] + self._segments[-1:])
+        """Unlike the others, this may be asked at any time."""
+        return all(it.path.exists() or it not in self._segments for it in self._segments.copy())
 
     def start_over(self) -> None:
         """After files were deleted. What is left still counts as far as it has no gap."""

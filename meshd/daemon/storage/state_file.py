@@ -26,6 +26,7 @@ _UNLOADED = ".unloaded"  # ends the name of a journal's folder whose group is li
 class Listed(Struct, frozen=True):
     spec: Spec
     previous: Spec | None = None  # for `rollback`
+    needs_checkpoint: bool = False  # it took its view over from other code, so init cannot make it
 
 
 class _Contents(Struct, frozen=True):
@@ -166,12 +167,13 @@ class StateFile:
             file.write(json.dumps(msgspec.to_builtins(_Contents(VERSION, groups))).encode())
         self._exists = True
 
-    async def unlist(self, spec: Spec) -> None:
-        """`groups` no longer has it. On a full disk, a rename that needs no space says so."""
+    async def unlist(self, specs: list[Spec]) -> None:
+        """`groups` no longer has the group that the file may name by any of these. On a full disk,
+        a rename that needs no space says so."""
         try:
             await self.write()
         except Error:
-            if not await self._disk.offload(lambda: self._mark_unloaded(spec)):
+            if not await self._disk.offload(lambda: all(map(self._mark_unloaded, specs))):
                 raise
 
     def _mark_unloaded(self, spec: Spec) -> bool:
@@ -208,4 +210,6 @@ def _rebased(group: Listed, images: Path) -> Listed:
     def rebase(spec: Spec) -> Spec:
         return replace(spec, image=str(images / Path(spec.image).name))
 
-    return Listed(rebase(group.spec), group.previous and rebase(group.previous))
+    return replace(
+        group, spec=rebase(group.spec), previous=group.previous and rebase(group.previous)
+    )

@@ -100,7 +100,7 @@ class LocalWorkers:
             case actions.ReserveCommits(count):
                 self.kept.reserve(count * commit_bytes(list(self.layouts.values())))
             case actions.Release():
-                self._processes.dismiss()
+                self._processes.release()
                 self._end_epoch()
 
     def _publish(self, order: actions.Publish) -> None:

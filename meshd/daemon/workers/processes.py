@@ -130,11 +130,14 @@ class Processes:
                 else:
                     self._dismissed.append(worker)
 
-    def close(self) -> None:
+    def release(self) -> None:
         self.dismiss()
+        self._spawner.close()
+
+    def close(self) -> None:
+        self.release()
         while self._dismissed:
             self._close(self._dismissed.pop())
-        self._spawner.close()
         self._poll.close()
 
     def _reap(self, worker: _Worker) -> None:
