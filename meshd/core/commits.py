@@ -63,6 +63,9 @@ def check_agreement(snapshots: Sequence[Snapshot], previous: Commit | None) -> N
         )
         raise OutOfStep(f"the members are out of step: {'; '.join(where)}")
 
+    first = snapshots[0]
+    if all((it.arrays, it.digests) == (first.arrays, first.digests) for it in snapshots[1:]):
+        return
     contents = [_contents(snapshot, local=False) for snapshot in snapshots]
     differing = [
         (name, sides)

@@ -28,7 +28,7 @@ class _Extent:
 
 
 def pieces_of(snapshots: Iterable[Snapshot]) -> list[Piece]:
-    return list({piece: None for snapshot in snapshots for piece in snapshot.pieces()})
+    return list({piece: None for snapshot in snapshots for piece in snapshot.pieces})
 
 
 class CommitStore:

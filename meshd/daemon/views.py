@@ -92,7 +92,7 @@ class Views:
             (start, start + piece.size_bytes, store.offset_of(piece))
             for start, piece in saved.view_pieces()
         )
-        pieces = saved.pieces()
+        pieces = saved.pieces
         return _Source(saved.step, saved.arrays, saved.view_bytes, store.fd, stretches, pieces)
 
     async def get(self, name: str, rank: int) -> ArrayCopy:

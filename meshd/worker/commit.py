@@ -28,7 +28,7 @@ class CommitWriter:
     """The store still holds this member's previous commit whenever it is asked for the next."""
 
     def __init__(self, saved: Snapshot | None, ask: Callable[[Offer], tuple[Room, list[int]]]):
-        self._stored = set(saved.pieces() if saved else ())
+        self._stored = set(saved.pieces if saved else ())
         self._ask = ask
 
     def write(self, snapshot: Snapshot, contents: Contents) -> list[bytes]:

@@ -57,6 +57,7 @@ class Device:
         state.constructing = False
         arrays = tuple(state.layout.arrays.values())
         self._gaps = list(gaps_between(arrays, state.layout.size_bytes))
+        self._spans = [(array.name, slice(array.offset, array.end)) for array in arrays]
 
         self._task: Any = getattr(self.program, "task", None)
         self._task_ops = {OP_TASK, *PROGRAM_OPS} if self._task else set()
@@ -182,7 +183,7 @@ class Device:
             reads_steps=state.reads_steps,
             view_bytes=layout.size_bytes,
             arrays=arrays,
-            digests={array.name: add(view[array.offset : array.end]).digest for array in arrays},
+            digests={name: add(view[span]).digest for name, span in self._spans},
             counters=dict(
                 zip(self._spec.manifest.counter_names, state.gauges.counters, strict=False)
             ),

@@ -1,6 +1,7 @@
 """What a member says about its part of a commit. The bytes themselves go to the commit store."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import xxhash
 from msgspec import Struct
@@ -23,7 +24,7 @@ class Piece(Struct, frozen=True):
         return cls(xxhash.xxh3_128_hexdigest(data), len(data))
 
 
-class Snapshot(Struct, frozen=True, omit_defaults=True):
+class Snapshot(Struct, frozen=True, omit_defaults=True, dict=True):
     """It is part of the checkpoint format."""
 
     step: int
@@ -46,8 +47,9 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
         yield from ((array.offset, self.piece_of(array)) for array in self.arrays)
         yield from self.gaps
 
-    def pieces(self) -> list[Piece]:
-        return [*(piece for _, piece in self.view_pieces()), *self.blobs.values()]
+    @cached_property
+    def pieces(self) -> tuple[Piece, ...]:
+        return *(piece for _, piece in self.view_pieces()), *self.blobs.values()
 
 
 def gaps_between(arrays: tuple[Array, ...], view_bytes: int) -> Iterator[tuple[int, int]]:

@@ -313,7 +313,7 @@ class LocalWorkers:
             piece = Piece.of(data)
             if self.draft.allot(piece, varies=piece in saved.blobs.values()) is not None:
                 self.draft.write(piece, data)
-        if not all(self.draft.has(it) or it in self.kept.pieces for it in saved.pieces()):
+        if not all(self.draft.has(it) or it in self.kept.pieces for it in saved.pieces):
             raise ValueError("its commit has pieces that it never wrote")
 
     def on_nonsense(self, place: Place, text: str) -> None:

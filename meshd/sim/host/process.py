@@ -41,7 +41,6 @@ class SimulatedProcess:
         self.links: SimulatedLinks | None = None
         self.traps: dict[Point, list[PlannedFault]] = {}
         self.modules: dict[str, ModuleType] = {}  # its own copies of the program's
-        self.importing = False
         self.ambient = Ambient(
             pid, world.plan.clock, world.plan.entropy, world.subject.spec.image, world.record.uses
         )
@@ -88,7 +87,7 @@ class SimulatedProcess:
         finally:
             if torch := modules.get("torch"):
                 self.ambient.leave(torch)
-            if self.importing or len(modules) != count:
+            if len(modules) != count:
                 self.modules = take_modules(self.world.subject.spec.image)
             else:
                 for name in self.modules:

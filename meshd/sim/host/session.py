@@ -56,7 +56,6 @@ class SimulatedSession(WorkerSession):
         process.reach(Point.LAUNCH)
         if trace := self._world.trace:
             trace.mark(process, "launch", epoch=self._assignment.epoch)
-        process.importing = True
         try:
             super().serve()
         finally:
@@ -164,7 +163,6 @@ class SimulatedSession(WorkerSession):
         if process.traps:
             process.reach(Point.STEP)
         process.sleep(world.stretch(world.plan.pace.step_s))
-        process.importing = False
 
     def _sending(self, message: object) -> None:
         if isinstance(message, messages.Committed):
