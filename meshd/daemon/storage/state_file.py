@@ -83,10 +83,10 @@ class StateFile:
         """Also clears away what a load or an unload that was cut short has left."""
         remedy = "meshd left it as it is; restore it, or choose another --state"
         try:
-            if not self._file.exists() or not (text := self._file.read_bytes()).strip():
+            if not self._file.exists() or not (text := self._file.read_text("utf-8-sig")).strip():
                 return []
-            if not text.lstrip().startswith((b"{", b"[")):
-                self.imported = _read_original(text.decode("utf-8-sig"))
+            if not text.lstrip().startswith(("{", "[")):
+                self.imported = _read_original(text)
                 return []
             document = json.loads(text)
             if (version := document["version"]) == 1:
