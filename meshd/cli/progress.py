@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from meshd.cli.show import metrics_text
+from meshd.cli.show import metrics_text, silence
 from meshd.core.status import State
 from meshd.daemon.driver import Driver
 from meshd.text import name_ranks, printable
@@ -16,6 +16,13 @@ _REFRESH_S = 0.15
 
 
 async def show_progress(driver: Driver) -> None:
+    try:
+        await _keep_drawing(driver)
+    except OSError:  # the terminal has closed
+        silence(sys.stderr)
+
+
+async def _keep_drawing(driver: Driver) -> None:
     status = driver.status()
     bar = Progress(
         TextColumn("{task.description}", markup=False),

@@ -42,6 +42,9 @@ class Run:
         """Returns the exit status."""
         if self.out:
             make_output_folder(self.out)  # now, not after hours of training
+            for path in (self.out / "state.npz", self.out / "metrics.csv"):
+                if path.is_dir():
+                    raise InputError(f"cannot write to {path}: it is a folder")
         return run_trio(self._main)
 
     # As the daemon's reporter.

@@ -22,10 +22,14 @@ def say(text: str, stream: TextIO) -> None:
     try:
         print(printable(text), file=stream, flush=True)
     except OSError as error:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+        silence(stream)
         if stream is sys.stdout and error.errno not in (errno.EPIPE, errno.EIO):
             lost_output.append(error)
+
+
+def silence(stream: TextIO) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def complain(text: str) -> None:

@@ -38,11 +38,9 @@ class _Spill:
 
 
 class Channel(Generic[Incoming]):
-    def __init__(self, sock: socket.socket, incoming: Any, *, only_answers: bool = False) -> None:
-        """If it `only_answers`, the other end has read each message before the next is sent."""
+    def __init__(self, sock: socket.socket, incoming: Any) -> None:
         self.socket = sock
         self._decoder: msgpack.Decoder[Incoming] = msgpack.Decoder(incoming)
-        self._kept_spill_bytes = _KEPT_SPILL_BYTES if only_answers else 0
         self._spill: _Spill | None = None
 
     def close(self) -> None:
@@ -54,7 +52,8 @@ class Channel(Generic[Incoming]):
             self._spill.close()
             self._spill = None
 
-    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+    def send(self, message: object, fds: Sequence[int] = (), *, recurs: bool = False) -> None:
+        """One that `recurs` must be read before the next is sent, which may use its memory."""
         data = msgpack.encode(message)
         if len(data) <= _INLINE_BYTES:
             self._send(data, fds)
@@ -66,7 +65,7 @@ class Channel(Generic[Incoming]):
             self._spill.memory[: len(data)] = data
             self._send(_SPILLED + len(data).to_bytes(8), [*fds, self._spill.fd])
         finally:
-            if len(data) > self._kept_spill_bytes:
+            if not recurs or len(data) > _KEPT_SPILL_BYTES:
                 self._drop_spill()
 
     def _send(self, data: bytes, fds: Sequence[int]) -> None:

@@ -13,6 +13,7 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,7 +29,7 @@ from meshd.worker.imports import is_library, leading_imports
 from meshd.worker.main import work
 from meshd.worker.messages import LibraryImport
 
-_MAX_TRIALS = 8  # of one list of imports, each without the module that spoiled the one before
+_MAX_RETRYING_S = 10.0  # of a list of imports that has unfit ones; a launch may be waiting
 
 
 def serve_forks(channel_fd: int, image: str | None = None) -> NoReturn:
@@ -79,18 +80,21 @@ class _ForkServer:
     def preload(self, imported: messages.Imported) -> None:
         """An import cannot be undone, so a fork tries it. If all goes well, the fork takes over."""
         self._own.update(imported.own)
-        for _ in range(_MAX_TRIALS):
+        deadline_s = time.monotonic() + _MAX_RETRYING_S
+        while time.monotonic() < deadline_s:
             wanted = [one for one in imported.libraries if self._is_wanted(one.module)]
-            if not wanted or (culprit := self._try_in_a_fork(wanted)) is None:
+            if not wanted or (failed_at := self._try_in_a_fork(wanted)) is None:
                 return
-            self._unfit.add(culprit)
+            self._unfit.add(wanted[failed_at].module)
+            if failed_at:  # so that no later trial has to repeat these
+                self._try_in_a_fork(wanted[:failed_at])
 
     def _is_wanted(self, module: str) -> bool:
         unfit = any(f"{module}.".startswith(f"{name}.") for name in self._unfit)
         return module not in sys.modules and not unfit
 
-    def _try_in_a_fork(self, wanted: list[LibraryImport]) -> str | None:
-        """Returns None in the fork if it succeeds. Otherwise it returns the culprit, here."""
+    def _try_in_a_fork(self, wanted: list[LibraryImport]) -> int | None:
+        """Returns None in the fork if it succeeds. Otherwise, here, the index that it failed at."""
         verdict, verdict_end = os.pipe()
         position = memoryview(mmap.mmap(-1, 8)).cast("Q")  # shared with the fork
         if (trial := os.fork()) == 0:
@@ -117,7 +121,7 @@ class _ForkServer:
         if os.read(verdict, 1):
             os._exit(0)
         os.close(verdict)
-        return wanted[position[0]].module
+        return position[0]
 
     def _import(self, one: LibraryImport) -> None:
         """Raises if a worker that is forked afterwards would differ from one that imports it."""
@@ -126,6 +130,8 @@ class _ForkServer:
         unseen = self._own - sys.modules.keys()
         changes = {k: v for k, v in one.environment.items() if os.environ.get(k) != v}
         before = {key: os.environ.get(key) for key in changes}
+        random.seed()
+        random.random()  # the first draw changes more than the position
         descriptors, draws = len(os.listdir("/proc/self/fd")), _generator_states()
         _set_variables(changes)
         import_module(one.module)
@@ -141,7 +147,8 @@ class _ForkServer:
 
 
 def _generator_states() -> dict[str, bytes]:
-    states = {"random": pickle.dumps(random.getstate())}
+    """Several libraries draw a few identifiers from `random`, which changes only its position."""
+    states = {"random": pickle.dumps(random.getstate()[1][:-1])}
     if numpy_random := sys.modules.get("numpy.random"):
         states["numpy"] = pickle.dumps(numpy_random.get_state())
     if torch := sys.modules.get("torch"):

@@ -184,7 +184,7 @@ def test_at_rest_nothing_wakes_and_no_worker_is_killed(daemon, client):
     client.load("train", n=2)
     before = pids(client.stop("train"))
     parent = psutil.Process(daemon.process.pid)
-    until(lambda: len(parent.children()) == 5)  # with the spare
+    until(lambda: len(parent.children(recursive=True)) == 11)  # with spares and fork servers
     workers = [psutil.Process(pid) for pid in before]
     until(lambda: all(worker.status() == psutil.STATUS_SLEEPING for worker in workers))
     counts = wake_ups([parent, *workers])

@@ -90,11 +90,13 @@ def test_unload_frees_a_full_disk_and_holds_after_a_crash(serve, write_program, 
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def test_sighup_ends_a_run_as_sigterm_does(tmp_path):
+def test_a_terminal_that_closes_ends_a_run_as_sigterm_does(tmp_path):
     command = [*MESHD, "run", CHAIN, "--out", "out", "--checkpoints", "saved"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as run:
-        until(lambda: len(list(tmp_path.glob("saved/*.npz"))) > 1)
-        run.stdout.close()
+    terminal, far_end = os.openpty()
+    with subprocess.Popen(command, cwd=tmp_path, stdout=far_end, stderr=far_end) as run:
+        os.close(far_end)
+        until(lambda: os.read(terminal, 4096) and len(list(tmp_path.glob("saved/*.npz"))) > 1)
+        os.close(terminal)
         run.send_signal(signal.SIGHUP)
         run.send_signal(signal.SIGHUP)
         assert run.wait(60) == 128 + signal.SIGHUP

@@ -226,9 +226,7 @@ class _ForkedWorker:
             self._cleanup = ours.pop_all()
         near_end.setblocking(False)
         os.set_blocking(self.output_fd, False)
-        self.channel = Channel[messages.FromWorker](
-            near_end, messages.FromWorker, only_answers=True
-        )
+        self.channel = Channel[messages.FromWorker](near_end, messages.FromWorker)
         self._cleanup.callback(self.channel.close)
 
     def adopt(self, pid: int) -> int:

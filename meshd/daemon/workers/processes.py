@@ -106,7 +106,9 @@ class Processes:
         """A worker that cannot be told something is dead, or has stopped reading."""
         if worker := self._workers.get(place):
             try:
-                worker.process.channel.send(message, fds)
+                worker.process.channel.send(
+                    message, fds, recurs=isinstance(message, messages.Attachment)
+                )
             except (BlockingIOError, ConnectionError):
                 worker.process.kill()
 

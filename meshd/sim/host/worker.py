@@ -48,9 +48,9 @@ class SimulatedWorker:
         near_end, self._far_end = socket.socketpair(
             type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK
         )
-        cleanup.enter_context(near_end)
         cleanup.enter_context(self._far_end)
         self.channel = Channel[messages.FromWorker](near_end, messages.FromWorker)
+        cleanup.callback(self.channel.close)
         self.output_fd, self._last_words_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._exit_fd = os.eventfd(0, os.EFD_CLOEXEC)
         for fd in (self.output_fd, self._last_words_fd, self._exit_fd):
@@ -91,9 +91,9 @@ class _WorkersChannel(Channel[messages.ToWorker]):
         super().__init__(sock, messages.ToWorker)
         self._process = process
 
-    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+    def send(self, message: object, fds: Sequence[int] = (), *, recurs: bool = False) -> None:
         self._process.on_send(message)
-        super().send(message, fds)
+        super().send(message, fds, recurs=recurs)
         self._process.world.alert_daemon()
 
     def receive(self) -> tuple[messages.ToWorker, list[int]]:
