@@ -39,14 +39,15 @@ def test_and_that_of_the_packages_this(module, names):
     [
         (
             meshd.Context,
-            "allgather allreduce array barrier broadcast config count default_steps finish folder "
-            "given metric param rank read rng size step steps take_input",
+            "allgather allreduce alltoall array barrier broadcast config count default_steps "
+            "finish folder gather given metric param rank read recv reduce_scatter rng rows "
+            "scatter send sendrecv size step steps subgroup take_input",
         ),
         (meshd.testing.Member, "call counters metrics pid publish rank view wait"),
     ],
 )
 def test_and_that_of_the_classes_this(cls, names):
-    offered = {*dir(cls), *inspect.get_annotations(cls)}
+    offered = {*dir(cls), *(name for it in cls.__mro__ for name in inspect.get_annotations(it))}
     assert sorted(name for name in offered if not name.startswith("_")) == names.split()
 
 

@@ -83,7 +83,7 @@ def task(name: str, op: int, arg: int) -> None:
 @click.argument("array")
 @click.option("--rank", type=int, default=0, metavar="R", help="Whose copy. [default: 0]")
 def get(name: str, array: str, rank: int) -> None:
-    """Print a named array from the last commit."""
+    """Print a named array from the last commit. A split one is printed whole."""
     result = connect().get(name, array, rank)
     text = array_text(array, result["dtype"], result["shape"], result["values"].tobytes())
     report(result, f"step {result['step']}\n{text}")
@@ -147,6 +147,14 @@ def rollback(name: str) -> None:
     """Go back to the code before the last upgrade."""
     result = connect().rollback(name)
     report(result, f"view {result['view']}\n{group_text(result)}")
+
+
+@subcommand("meshd resize heat 4")
+@group_name
+@click.argument("n", type=int)
+def resize(name: str, n: int) -> None:
+    """Change a resizable group's size to N members, between two steps."""
+    report(connect().resize(name, n))
 
 
 def _bytes_of(text: str | None) -> bytes:

@@ -61,8 +61,9 @@ program_options = _all(
     click.option("-n", type=int, default=1, metavar="N", help="Members, 1 to 64. [default: 1]"),
     click.option("--steps", type=int, metavar="S", help="End after this many steps."),
     click.option(
-        "--link", type=click.Choice(["relay", "direct"]), default="relay",
-        help="How members exchange; the results are the same. [default: relay]",
+        "--link", type=click.Choice(["auto", "direct", "relay"]), default="auto",
+        help="How members exchange; the results are the same. [default: auto, which is direct on "
+        "one host]",
     ),
     settings_options,
 )  # fmt: skip

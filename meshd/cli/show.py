@@ -13,6 +13,7 @@ from meshd.text import name_ranks, printable
 Result = dict[str, Any]
 
 _FEW = 8
+_DIGEST_OF_NOTHING = "99aa06d3014798d86001c324468d497f"
 
 lost_output: list[OSError] = []  # why stdout could not be written, though somebody wanted it
 
@@ -95,7 +96,10 @@ def group_text(status: Result, *, with_error: bool = True) -> str:
         head += f", {metrics_text(status['metrics'])}"
     if recoveries := status["recoveries"]:
         head += f", after {recoveries} recover{'y' if recoveries == 1 else 'ies'}"
-    lines = [head, *(f"  rank {member['rank']}  {_member_text(member)}" for member in members)]
+    lines = [head, f"  digest {status['digest']}"] if status.get("digest") else [head]
+    if members[0]["digest"] == _DIGEST_OF_NOTHING != status.get("digest"):
+        members = [member | {"digest": None} for member in members]  # no array is replicated
+    lines += (f"  rank {member['rank']}  {_member_text(member)}" for member in members)
     if len(members) > 1 and members[0]["digest"] and len({m["digest"] for m in members}) == 1:
         lines.append(f"  all {len(members)} members hold the same bits")
     if status["fields"]:

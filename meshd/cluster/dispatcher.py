@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections import deque
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ _JOINING_S = 3.0
 _RETRY_S = 0.1
 _REPEATABLE = (
     methods.Status, methods.Wait, methods.Get, methods.Peek, methods.Logs, methods.Export,
-    methods.Start, methods.Stop,
+    methods.Start, methods.Stop, methods.Resize,
 )  # fmt: skip
 _WORK = methods.Task, methods.Req, methods.Input, methods.Advance
 
@@ -68,6 +68,9 @@ class ClusterDispatcher(Dispatcher):
             case methods.Status(None):
                 return {"groups": await self._statuses(await self._state())}
             case methods.Reset() | methods.Upgrade() | methods.Rollback():
+                await self._state_for_a_change()
+            case methods.Resize(_, size):
+                spec.check_size(size, "resize")
                 await self._state_for_a_change()
         group = getattr(call, "name", None)
         if group is None or (isinstance(call, methods.Logs) and group == "meshd"):
@@ -247,7 +250,10 @@ class ClusterDispatcher(Dispatcher):
             if isinstance(call, _WORK):
                 await leader.fetch_readings()
                 await self._confirm_if_in_doubt(dispatcher.daemon.driver(name))
-            result = await dispatcher.carry_out(call, True)
+            async with (
+                leader.resizing(call.n) if isinstance(call, methods.Resize) else nullcontext()
+            ):
+                result = await dispatcher.carry_out(call, True)
             if isinstance(call, methods.Start | methods.Stop):  # even if it changed nothing here
                 await self._confirm_if_in_doubt(dispatcher.daemon.driver(name))
         return _with_record(result, leader.record) if "recoveries" in result else result
@@ -287,7 +293,7 @@ def _absent(record: GroupRecord) -> Result:
     ]
     status = GroupStatus(
         name=record.name, program="", state=State.RECOVERING, step=0, steps=None,
-        committed_step=None, link="relay", recoveries=0, error=None,
+        committed_step=None, digest=None, link="relay", recoveries=0, error=None,
         last_fault=_leaderless(record), checkpoint_error=None, waiting_for=[], waited_s=0.0,
         published=0, missed=0, metrics={}, fields={}, members=members,
     )  # fmt: skip

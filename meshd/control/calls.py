@@ -22,7 +22,7 @@ class Calls(ABC, Generic[Result]):
         n: int = 1,
         steps: int | None = None,
         name: str | None = None,
-        link: str = "relay",
+        link: str = "auto",
         config: StrPath | Mapping[str, Any] | None = None,
         set: Sequence[str] | Mapping[str, Any] = (),
         cwd: StrPath | None = None,
@@ -66,6 +66,9 @@ class Calls(ABC, Generic[Result]):
 
     def rollback(self, name: str) -> Result:
         return self._call("rollback", name=name)
+
+    def resize(self, name: str, n: int) -> Result:
+        return self._call("resize", name=name, n=n)
 
     def req(self, name: str, body: bytes | str = b"") -> Result:
         return self._call("req", name=name, body=body)

@@ -19,7 +19,7 @@ from meshd.text import name_bytes, suggest
 
 _LOGGED = (
     methods.Load, methods.Unload, methods.Start, methods.Stop, methods.Reset, methods.Upgrade,
-    methods.Rollback,
+    methods.Rollback, methods.Resize,
 )  # fmt: skip
 
 
@@ -128,6 +128,8 @@ class Dispatcher:
                 return await daemon.set_running(name, running=isinstance(call, methods.Start))
             case methods.Reset(name):
                 return await daemon.reset(name)
+            case methods.Resize(name, size):
+                return await daemon.resize(name, size)
         raise InputError(f"{type(call).__name__.lower()} works only on the control socket")
 
 

@@ -18,7 +18,7 @@ class Load(Params, frozen=True):
     n: int = 1
     steps: int | None = None
     name: str | None = None
-    link: str = "relay"
+    link: str = "auto"
     config: str | dict[str, Any] | None = None
     set: list[str] | dict[str, Any] = []
     cwd: str | None = None
@@ -45,7 +45,7 @@ class Task(Params, frozen=True):
 
 
 class Get(Params, frozen=True):
-    """A named array from the last commit: `step`, `dtype`, `shape` and `values`."""
+    """A named array from the last commit, whole: `step`, `dtype`, `shape` and `values`."""
 
     name: str
     array: str
@@ -97,6 +97,13 @@ class Rollback(Params, frozen=True):
     """Swap with the image before the last upgrade. Returns what `upgrade` does."""
 
     name: str
+
+
+class Resize(Params, frozen=True):
+    """Change a `resizable` group's size to `n` between two steps. Returns its status."""
+
+    name: str
+    n: int
 
 
 class Req(Params, frozen=True):

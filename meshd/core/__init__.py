@@ -2,7 +2,8 @@
 
 group.py          one group's launches, losses and recoveries. Start here
 kinds/            what to publish, for each kind of program
+deadlock.py       when members will wait for ever
 durability.py     when a reply is safe to send
-replacement.py    the steps of a reset, an upgrade or a rollback
+replacement.py    the steps of a reset, an upgrade, a rollback or a resize
 cluster/          who leads a group, who holds its copy, and where its ranks are
 """

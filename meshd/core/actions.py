@@ -90,6 +90,18 @@ class Publish:
     ranks: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class RequestHold:
+    """Let no member begin another step. `Held` follows for every rank, and no ticket meanwhile."""
+
+
+@dataclass(frozen=True)
+class EndHold:
+    """No open grant goes past this limit. The members may go on."""
+
+    limit: int
+
+
 # The commit store.
 
 
@@ -151,5 +163,7 @@ class WriteLog:
     text: str
 
 
-WorkerAction = Launch | Respawn | Kill | Release | Publish | ReserveCommits | Keep
+WorkerAction = (
+    Launch | Respawn | Kill | Release | Publish | RequestHold | EndHold | ReserveCommits | Keep
+)
 Action = WorkerAction | Save | Append | Replicate | Reply | WriteLog

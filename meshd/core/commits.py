@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import xxhash
@@ -9,8 +10,9 @@ import xxhash
 from meshd.core.events import Completed
 from meshd.errors import Error, OutOfStep
 from meshd.mailbox.tickets import TicketStatus
+from meshd.mailbox.view import Array
 from meshd.text import name_ranks
-from meshd.worker.snapshot import Snapshot
+from meshd.worker.snapshot import Piece, Snapshot
 
 Value = TypeVar("Value", bound=Hashable)
 
@@ -32,17 +34,44 @@ class Commit:
     def finished(self) -> bool:
         return self.snapshots[0].finished
 
-    def digest(self, rank: int, *, local: bool) -> str:
-        arrays = sorted(_contents(self.snapshots[rank], local=local).items())
-        return xxhash.xxh3_128_hexdigest("\n".join(map(" ".join, arrays)).encode())
+    def member_digest(self, rank: int, *, replicated: bool) -> str:
+        """Of the arrays that are equal on all members, or of the others as this one holds them."""
+        return _digest(_contents(self.snapshots[rank], replicated=replicated))
+
+    def blocks(self, name: str) -> list[Piece]:
+        """Of a split array, by rank."""
+        return [it.piece_of(a) for it in self.snapshots for a in it.arrays if a.name == name]
+
+    def sum_of_rows(self, name: str) -> tuple[int, int]:
+        low, high = zip(*(snapshot.row_sums[name] for snapshot in self.snapshots), strict=True)
+        return sum(low) % 2**64, sum(high) % 2**64
+
+    @cached_property
+    def digest(self) -> str:
+        """Without local arrays it does not depend on the group's size."""
+        first = self.snapshots[0]
+        contents = _contents(first, replicated=True)
+        for array in first.arrays:
+            if array.rows is not None:
+                sums = self.sum_of_rows(array.name)
+                contents[array.name] = f"{array.dtype} {array.whole_shape} {sums}"
+        for rank, snapshot in enumerate(self.snapshots):
+            local = (array for array in snapshot.arrays if array.local)
+            contents |= {f"rank{rank}:{it.name}": _spell(snapshot, it) for it in local}
+        return _digest(contents)
 
 
-def _contents(snapshot: Snapshot, *, local: bool) -> dict[str, str]:
-    return {
-        array.name: f"{array.dtype} {array.shape} {snapshot.digests.get(array.name)}"
-        for array in snapshot.arrays
-        if array.local == local
-    }
+def _digest(contents: dict[str, str]) -> str:
+    return xxhash.xxh3_128_hexdigest("\n".join(map(" ".join, sorted(contents.items()))).encode())
+
+
+def _spell(snapshot: Snapshot, array: Array) -> str:
+    return f"{array.dtype} {array.shape} {snapshot.digests.get(array.name)}"
+
+
+def _contents(snapshot: Snapshot, *, replicated: bool) -> dict[str, str]:
+    arrays = (array for array in snapshot.arrays if array.replicated == replicated)
+    return {array.name: _spell(snapshot, array) for array in arrays}
 
 
 def ranks_by_value(values: Iterable[Value]) -> dict[Value, list[int]]:
@@ -63,10 +92,11 @@ def check_agreement(snapshots: Sequence[Snapshot], previous: Commit | None) -> N
         )
         raise OutOfStep(f"the members are out of step: {'; '.join(where)}")
 
+    _check_split_arrays(snapshots)
     first = snapshots[0]
     if all((it.arrays, it.digests) == (first.arrays, first.digests) for it in snapshots[1:]):
         return
-    contents = [_contents(snapshot, local=False) for snapshot in snapshots]
+    contents = [_contents(snapshot, replicated=True) for snapshot in snapshots]
     differing = [
         (name, sides)
         for name in {name: None for member in contents for name in member}
@@ -84,6 +114,37 @@ def check_agreement(snapshots: Sequence[Snapshot], previous: Commit | None) -> N
             + f"{also}; change it only by values that all ranks share, or declare it with "
             "local=True"
         )
+
+
+def _check_split_arrays(snapshots: Sequence[Snapshot]) -> None:
+    if not any(snapshot.row_sums for snapshot in snapshots):
+        return
+    declared = ranks_by_value(
+        tuple(
+            f"{it.name!r} as {it.dtype} {it.whole_shape}" for it in s.arrays if it.rows is not None
+        )
+        for s in snapshots
+    )
+    if len(declared) > 1:
+        sides = (
+            f"{name_ranks(ranks)}: {', '.join(it) or 'none'}" for it, ranks in declared.items()
+        )
+        raise Error(
+            "all members must declare the same split arrays, each with the whole's shape; "
+            + "; ".join(sides)
+        )
+
+
+def unbalanced_pair(completions: Sequence[Completed]) -> tuple[int, int] | None:
+    """A sender and a receiver that have not counted the same number of messages."""
+    if not any(one.traffic[0] for one in completions):
+        return None
+    none = (0,) * len(completions)
+    sent, received = ([one.traffic[side] or none for one in completions] for side in (0, 1))
+    for receiver, (counted, due) in enumerate(zip(received, zip(*sent, strict=True), strict=True)):
+        if counted != due:
+            return next(rank for rank, count in enumerate(due) if count != counted[rank]), receiver
+    return None
 
 
 def check_finished_together(grant: Sequence[Completed], first_step: int) -> None:

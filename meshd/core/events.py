@@ -5,7 +5,8 @@ from enum import Enum, auto
 
 from meshd.errors import Error
 from meshd.mailbox.tickets import TicketStatus
-from meshd.worker.messages import ProgramKind
+from meshd.relay.stall import Stall
+from meshd.worker.messages import ProgramKind, Traffic
 from meshd.worker.snapshot import Snapshot
 
 Call = int  # names a waiting client; each gets exactly one `Reply`
@@ -110,6 +111,21 @@ class Completed:
     snapshot: Snapshot | None = None
     cost_s: float = 0.0
     response: bytes | None = None
+    traffic: Traffic = ((), ())  # with a snapshot
+
+
+@dataclass(frozen=True)
+class Held:
+    """None of these ranks has begun this step, or will before the hold ends."""
+
+    ranks: tuple[int, ...]
+    step: int
+
+
+@dataclass(frozen=True)
+class Stuck:
+    rank: int
+    stall: Stall
 
 
 @dataclass(frozen=True)
@@ -140,7 +156,7 @@ class Sample:
     task_edges: tuple[int, ...]  # by node: rises as a task starts and ends, so it is odd during one
     counters: dict[str, int]
     metrics: dict[str, float]
-    round_wait_s: float = 0.0  # in this epoch
+    round_wait_s: float = 0.0  # asleep, waiting for other members, in this epoch
 
 
 @dataclass(frozen=True)
@@ -180,6 +196,6 @@ class Abort:
 
 ClientRequest = RunTask | RunSteps | RunExport
 Command = Await | SetRunning | Pause | Confirm | ClientRequest
-WorkerEvent = Ready | LaunchFailed | Completed | Exited | ProtocolViolation
+WorkerEvent = Ready | LaunchFailed | Completed | Held | Stuck | Exited | ProtocolViolation
 DiskEvent = Saved | Appended | Replicated | FilesLost
 Event = Command | Forget | Resume | WorkerEvent | Sampled | DiskEvent | Abort

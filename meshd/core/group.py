@@ -30,7 +30,7 @@ from meshd.core.watchdog import Watchdog
 from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped
 from meshd.mailbox.tickets import OP_READINGS, TicketStatus
 from meshd.program.spec import Spec
-from meshd.text import name_ranks
+from meshd.relay.links import Link
 
 LAUNCH_DEADLINE_S = 60.0  # at least; imports and loading data are not held to a short `task_ms`
 _SLOWEST_COMMIT_BYTES_PER_S = 100e6
@@ -141,7 +141,8 @@ class Group:
             step=min((sample.step for sample in samples), default=commit.step if commit else 0),
             steps=self.kind.steps,
             committed_step=commit.step if commit else None,
-            link=self.spec.link,
+            digest=commit.digest if commit else None,
+            link=Link.RELAY if len(set(hosts.values())) > 1 else self.spec.link,
             recoveries=self._tally.recoveries,
             error=str(self.error) if self.error else None,
             last_fault=self._tally.last_fault,
@@ -217,6 +218,11 @@ class Group:
                 self._completed(event, now_s)
             case events.Sampled(members):
                 self._sampled(members, now_s)
+            case events.Held():
+                self.kind.held(event)
+            case events.Stuck():
+                self.kind.stuck(event)
+                self._check_for_deadlock()
             case events.Ready():
                 self._ready(event)
             case events.LaunchFailed():
@@ -286,7 +292,7 @@ class Group:
             step = self._step_of(rank)
             self._recover(Fault(rank, step, True, "raised an exception", completion.text))
         elif verdict is Verdict.ROLL_BACK:
-            self._go_back("only some ranks refused a task")
+            self._go_back("only some ranks refused a task, or an export left a message")
 
     def _mismatch(self, rank: int, text: str) -> None:
         """A mismatch fails the group. During an export it fails only that export."""
@@ -305,16 +311,11 @@ class Group:
             return
         self._tally.sampled(members)
         self._retries.progressed(min(member.step for member in members))
+        self._check_for_deadlock(members)
 
-        front = max(range(self.spec.size), key=lambda rank: members[rank].round)
-        round = members[front].round
-        if gone := [r for r, m in enumerate(members) if not owed[r] and m.round < round]:
-            self._mismatch(
-                front,
-                f"collectives do not match: rank {front} waits in round {round} of step "
-                f"{members[front].step}, which {name_ranks(gone)} finished without; all members "
-                "must make the same calls, and call ctx.finish() in the same step",
-            )
+    def _check_for_deadlock(self, samples: tuple[Sample, ...] = ()) -> None:
+        if deadlock := self.kind.find_deadlock(samples):
+            self._mismatch(*deadlock)
 
     def _deadline_s(self, place: Place) -> float:
         task_s = self.spec.manifest.task_ms / 1000

@@ -1,6 +1,6 @@
 """How much to grant at a time, and how often to commit and to save."""
 
-GRANT_S = 0.04  # long enough for the daemon to cost little, short enough for a prompt hold
+GRANT_S = 0.04  # long enough for the daemon to cost little, short enough to have little to redo
 GRANTS_AHEAD = 2
 MAX_GRANT_STEPS = 1 << 18
 CHECKPOINT_GAP_S = 1.0
@@ -20,14 +20,16 @@ def time_present_s(since_s: float, now_s: float) -> float:
 class GrantSize:
     def __init__(self) -> None:
         self.steps = 1
-        self._since_s = 0.0
+        self.since_s = 0.0
 
     def started(self, now_s: float) -> None:
         """The members were idle until now."""
-        self._since_s = now_s
+        self.since_s = now_s
 
-    def finished(self, steps: int, now_s: float) -> None:
-        took_s, self._since_s = now_s - self._since_s, now_s
+    def finished(self, steps: int, now_s: float, *, cut_short: bool = False) -> None:
+        took_s, self.since_s = now_s - self.since_s, now_s
+        if cut_short and (not steps or took_s < GRANT_S / 4):
+            return  # too short to tell the pace
         fitting = steps * GRANT_S / max(took_s, 1e-6)
         self.steps = int(
             max(1, min(fitting, max(self.steps, steps * _MAX_GROWTH), MAX_GRANT_STEPS))

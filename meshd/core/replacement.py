@@ -1,4 +1,4 @@
-"""Replacing a group's code or view: a reset, an upgrade or a rollback.
+"""Replacing a group's code, view or size: a reset, an upgrade, a rollback or a resize.
 
 A successor is started beside the old group, and takes its place only once the state file says so.
 Until then the old one is at most paused, so whatever goes wrong, it simply goes on.
@@ -25,6 +25,12 @@ class Phase(Enum):
     ABANDON = auto()  # end the successor, and let the old group go on
     REPLACED = auto()
     FAILED = auto()
+
+
+class ViewFate(Enum):
+    ZEROED = auto()
+    KEPT_IF_POSSIBLE = auto()
+    KEPT = auto()  # or else the replacement fails
 
 
 class Outcome(Enum):
@@ -60,10 +66,11 @@ TRANSITIONS = {
 
 
 class Replacement:
-    def __init__(self, old: Manifest, new: Manifest, *, keep_view: bool) -> None:
+    def __init__(self, old: Manifest, new: Manifest, fate: ViewFate) -> None:
         self.phase = Phase.STORE_IMAGE
         self.kept_view = False
-        self._may_keep = keep_view and (
+        self._must_keep = fate is ViewFate.KEPT
+        self._may_keep = fate is not ViewFate.ZEROED and (
             (old.view_abi, old.view_bytes) == (new.view_abi, new.view_bytes)
         )
 
@@ -74,6 +81,8 @@ class Replacement:
     def advance(self, outcome: Outcome) -> None:
         if (self.phase, outcome) == (Phase.STORE_IMAGE, Outcome.DONE) and not self._may_keep:
             outcome = Outcome.VIEW_UNUSABLE
+        if outcome is Outcome.VIEW_UNUSABLE and self._must_keep:
+            outcome = Outcome.FAILED
         invariant((self.phase, outcome) in TRANSITIONS, f"{self.phase} cannot end as {outcome}")
         if self.phase is Phase.INHERIT:
             self.kept_view = outcome is Outcome.DONE

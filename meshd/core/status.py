@@ -33,6 +33,7 @@ class GroupStatus:
     step: int
     steps: int | None
     committed_step: int | None
+    digest: str | None
     link: str
     recoveries: int
     error: str | None

@@ -14,7 +14,7 @@ class Tally:
         self.restarts: Counter[int] = Counter()  # by rank
         self.recoveries = 0
         self.last_fault: str | None = None
-        self._waited_s = [0.0] * size  # for rounds, by rank
+        self._waited_s = [0.0] * size  # for other members, by rank
         self._waited_before_s = self._waited_s  # in the epochs before this one
 
     def sampled(self, members: tuple[Sample, ...]) -> None:
@@ -34,8 +34,8 @@ class Tally:
                 host=hosts.get(rank),
                 pid=pids.get(rank),
                 restarts=self.restarts[rank],
-                digest=commit.digest(rank, local=False) if commit else None,
-                local_digest=commit.digest(rank, local=True) if commit else None,
+                digest=commit.member_digest(rank, replicated=True) if commit else None,
+                local_digest=commit.member_digest(rank, replicated=False) if commit else None,
                 counters=self.samples[rank].counters if self.samples else {},
                 round_wait_s=round(waited_s, 6),
             )

@@ -28,6 +28,7 @@ class Tickets(Generic[Purpose]):
     def __init__(self, size: int, actions: list[Action]) -> None:
         self.open: dict[int, OpenTicket[Purpose]] = {}
         self.owed = [0] * size  # how many each rank has yet to complete
+        self.published = [0] * size
         self._everyone = tuple(range(size))
         self._next = 0
         self._actions = actions
@@ -44,6 +45,7 @@ class Tickets(Generic[Purpose]):
         self._next += 1
         for rank in ranks:
             self.owed[rank] += 1
+            self.published[rank] += 1
 
     def complete(self, completion: Completed) -> OpenTicket[Purpose] | None:
         """Returns the ticket once each of its ranks has completed it."""

@@ -1,6 +1,6 @@
 """Who is late and who is hung, judged from samples of the members' gauges."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from meshd.core.events import Place, Sample
@@ -17,6 +17,7 @@ class Watchdog:
         self.sampled_s: float | None = None
         self.late: list[int] = []
         self.waited_s = 0.0
+        self._slept_s: list[float] = []
         self._behind: dict[int, tuple[object, float]] = {}
         self._busy: dict[Place, tuple[object, float]] = {}
 
@@ -27,19 +28,25 @@ class Watchdog:
         gap_s = 0.0 if self.sampled_s is None else time_present_s(self.sampled_s, now_s)
         self.sampled_s = now_s
 
-        positions = [(member.round, -count) for member, count in zip(members, owed, strict=True)]
-        front, rear_round = max(positions), min(positions)[0]
+        slept_s = [member.round_wait_s for member in members]
+        earlier_s, self._slept_s = self._slept_s or slept_s, slept_s
+        # The part of the gap that each spent otherwise than asleep, waiting for other members.
+        awake_s = [
+            gap_s - (b - a) if gap_s else 0.0 for a, b in zip(earlier_s, slept_s, strict=True)
+        ]
+
+        positions = [(it.round, -count, it.step) for it, count in zip(members, owed, strict=True)]
+        front, any_waits = max(positions), min(awake_s) < gap_s / 2
         behind: dict[int, object] = {
             rank: (member.round, member.step, member.task_edges)
             for rank, member in enumerate(members)
-            if positions[rank] < front
+            if owed[rank] and (any_waits or positions[rank] < front)
         }
-        self._behind = _tick(self._behind, behind, gap_s)
+        self._behind = _tick(self._behind, behind, awake_s.__getitem__)
         waits = {rank: s for rank, (_, s) in self._behind.items() if s >= ROUND_BOUND_S * 0.9}
         self.late, self.waited_s = sorted(waits), max(waits.values(), default=0.0)
 
         busy: dict[Place, object] = {}
-        paused = set()
         for rank, member in enumerate(members):
             unclaimed = owed[rank] > sum(edges % 2 for edges in member.task_edges)
             for node, edges in enumerate(member.task_edges):
@@ -47,32 +54,23 @@ class Watchdog:
                     busy[rank, node] = "joining"
                 elif edges % 2 or unclaimed:
                     busy[rank, node] = member.step, edges
-                    if member.round > rear_round:  # waiting for a peer is not computing
-                        paused.add((rank, node))
-        self._busy = _tick(self._busy, busy, gap_s, paused)
+        self._busy = _tick(self._busy, busy, lambda place: awake_s[place[0]])
 
     def forget(self, place: Place) -> None:
         """A new worker there gets the whole of its time."""
         self._busy.pop(place, None)
 
     def busy_s(self) -> dict[Place, float]:
-        """How long each node has spent on its current launch, step or task."""
+        """How long each node has spent on its current launch, step or task, not counting waits."""
         return {place: seconds for place, (_, seconds) in self._busy.items()}
 
 
 def _tick(
-    before: dict[Key, tuple[object, float]],
-    marks: dict[Key, object],
-    gap_s: float,
-    paused: Container[Key] = (),
+    before: dict[Key, tuple[object, float]], marks: dict[Key, object], gap_s: Callable[[Key], float]
 ) -> dict[Key, tuple[object, float]]:
     """Run on each stopwatch whose mark is unchanged, and start the others afresh."""
     after = {}
     for key, mark in marks.items():
         old_mark, seconds = before.get(key, (None, 0.0))
-        if mark != old_mark:
-            seconds = 0.0
-        elif key not in paused:
-            seconds += gap_s
-        after[key] = mark, seconds
+        after[key] = mark, seconds + gap_s(key) if mark == old_mark else 0.0
     return after

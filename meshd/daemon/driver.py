@@ -236,7 +236,11 @@ class Driver:
             self.feed(self._sample())
 
     def _sample(self) -> list[events.Event]:
-        if len(samples := self._workers.samples()) < self.spec.size:
+        try:
+            samples = self._workers.samples()
+        except OSError as error:
+            return [events.Abort(self._explain(error))]
+        if len(samples) < self.spec.size:
             return []
         return [events.Sampled(tuple(samples[rank] for rank in range(self.spec.size)))]
 

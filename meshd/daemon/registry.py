@@ -11,6 +11,7 @@ import trio
 
 from meshd.core import events
 from meshd.core.origin import Origin
+from meshd.core.replacement import ViewFate
 from meshd.daemon.commit_store import Pin
 from meshd.daemon.driver import Driver, DriverDependencies, unloaded
 from meshd.daemon.entry import GroupEntry
@@ -154,8 +155,8 @@ class GroupRegistry:
         finally:
             entry.resets_waiting -= 1
         try:
-            image = await self.home.copy_image(_changeable(entry))
-            await self._replace(entry, image, entry.previous, keep_view=False)
+            image = await self.home.copy_image(_changeable(entry), entry.driver.spec.size)
+            await self._replace(entry, image, entry.previous, ViewFate.ZEROED)
         finally:
             entry.changing.release()
 
@@ -176,15 +177,34 @@ class GroupRegistry:
             if image is None:
                 if entry.previous is None:
                     raise InputError(f"{name} has had no upgrade to roll back", Code.WRONG_STATE)
-                image = await self.home.copy_image(entry.previous)
-            return await self._replace(entry, image, old, keep_view=True)
+                image = await self.home.copy_image(entry.previous, old.spec.size)
+            elif image.spec.size != old.spec.size:
+                await self.home.discard(image)
+                raise Error(f"{name} was resized meanwhile; upgrade it again", Code.BUSY)
+            return await self._replace(entry, image, old, ViewFate.KEPT_IF_POSSIBLE)
+
+    async def resize(self, entry: GroupEntry, size: int) -> None:
+        async with entry.changing:
+            old = _changeable(entry)
+            name = old.spec.name
+            if not old.spec.manifest.resizable:
+                raise InputError(
+                    f"{name} cannot be resized: its program.toml lacks `resizable = true`"
+                )
+            if entry.driver.group.error:
+                raise Error(
+                    f"{name} has failed; see `meshd status {name}`, then reset or unload it"
+                )
+            if size != old.spec.size:
+                image = await self.home.copy_image(old, size)
+                await self._replace(entry, image, entry.previous, ViewFate.KEPT)
 
     async def _replace(
-        self, entry: GroupEntry, image: KeptImage, previous: KeptImage | None, *, keep_view: bool
+        self, entry: GroupEntry, image: KeptImage, previous: KeptImage | None, fate: ViewFate
     ) -> bool:
         superseded = entry.driver.files.image, entry.previous
         replacer = Replacer(entry, image, previous, self.home, self._shared)
-        kept_view = await replacer.run(keep_view=keep_view)
+        kept_view = await replacer.run(fate)
         self._note_readers()
         try:
             await self.readings.supply(entry.driver)

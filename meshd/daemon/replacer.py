@@ -1,4 +1,4 @@
-"""Carries out the phases of a reset, upgrade or rollback, which `core/replacement.py` orders."""
+"""Carries out a reset, upgrade, rollback or resize, in the order of `core/replacement.py`."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -7,10 +7,11 @@ import trio
 
 from meshd.core import events
 from meshd.core.origin import Origin
-from meshd.core.replacement import Outcome, Phase, Replacement
+from meshd.core.replacement import Outcome, Phase, Replacement, ViewFate
 from meshd.daemon.commit_store import Pin
 from meshd.daemon.driver import Driver, DriverDependencies, unloaded
 from meshd.daemon.entry import GroupEntry
+from meshd.daemon.resizing import at_size
 from meshd.daemon.storage.home import Home
 from meshd.daemon.storage.images import KeptImage
 from meshd.daemon.storage.state_file import Listed
@@ -31,9 +32,10 @@ class Replacer:
         self._shared = shared
         self._old, self._old_listed = entry.driver, entry.listed
         self._new: Driver | None = None
+        self._why_unusable = Error(f"{entry.driver.spec.name} has no view to keep")
         self._may_be_listed = self._needs_checkpoint = False
 
-    async def run(self, *, keep_view: bool) -> bool:
+    async def run(self, fate: ViewFate) -> bool:
         """Returns whether the view was kept. The successor is left paused."""
         phases: dict[Phase, Callable[[], Awaitable[Outcome | None]]] = {
             Phase.STORE_IMAGE: self._store_image,
@@ -47,15 +49,15 @@ class Replacer:
             Phase.ABANDON: self._abandon,
         }
         old, new = self._old.spec.manifest, self._image.spec.manifest
-        replacement, failure = Replacement(old, new, keep_view=keep_view), None
+        replacement, failure = Replacement(old, new, fate), None
         while not replacement.over:
             try:
                 outcome = await phases[replacement.phase]() or Outcome.DONE
             except Exception as error:
                 outcome, failure = Outcome.FAILED, failure or error
             replacement.advance(outcome)
-        if failure:
-            raise failure
+        if replacement.phase is Phase.FAILED:
+            raise failure or self._why_unusable
         return replacement.kept_view
 
     async def _store_image(self) -> None:
@@ -74,9 +76,10 @@ class Replacer:
         old, fresh = self._old, self._fresh_origin()
 
         async def find_origin(kept: Pin) -> Origin:
+            commit = await old.views.commit_for(kept, self._old_counters())
             return replace(
                 fresh,
-                commit=await old.views.commit_for(kept, fresh.counters),
+                commit=await at_size(commit, self._image.spec.size, kept, self._home.disk.offload),
                 progress=old.group.kind.uncommitted(),
                 # A group that failed before it knew its kind has a checkpoint's commit.
                 inherited_from=old.group.kind.name or ProgramKind.STEP,
@@ -85,7 +88,8 @@ class Replacer:
         files = self._home.files_for(self._image)
         try:
             await self._start(Driver(files, find_origin, self._shared, old.local.kept.store))
-        except Reshaped:
+        except Reshaped as error:
+            self._why_unusable = InputError(f"the view cannot be kept: {error}")
             await self._end_successor()
             await self._home.discard(self._image, keep_image=True)
             return Outcome.VIEW_UNUSABLE
@@ -100,8 +104,13 @@ class Replacer:
 
         await self._start(Driver(self._home.files_for(self._image), find_origin, self._shared))
 
+    def _old_counters(self) -> tuple[dict[str, int], ...]:
+        return tuple(member.counters for member in self._old.status().members)
+
     def _fresh_origin(self) -> Origin:
-        counters = tuple(member.counters for member in self._old.status().members)
+        counters, size = self._old_counters(), self._image.spec.size
+        if len(counters) != size:
+            counters = counters[:1] * size
         return Origin(self._old.group.running, paused=True, counters=counters)
 
     async def _start(self, successor: Driver) -> None:

@@ -27,7 +27,7 @@ from meshd.mailbox.region import Budget
 from meshd.mailbox.view import ViewCopy
 from meshd.program.scratch import Scratch
 from meshd.program.settings import UnfitSetting
-from meshd.program.spec import LoadRequest, Spec, prepare
+from meshd.program.spec import LoadRequest, Spec, check_size, prepare
 
 
 @dataclass(frozen=True)
@@ -154,6 +154,12 @@ class Daemon:
         await self._readable(name)
         kept = await self.registry.upgrade(entry := self.registry.entry(name), None)
         return entry.driver.status(), kept
+
+    async def resize(self, name: str, size: int) -> GroupStatus:
+        check_size(size, "resize")
+        await self._readable(name)
+        await self.registry.resize(entry := self.registry.entry(name), size)
+        return entry.driver.status()
 
     async def wait(self, name: str) -> GroupStatus:
         entry = self.registry.entry(name)

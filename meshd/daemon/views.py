@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import xxhash
 
@@ -18,7 +19,7 @@ from meshd.daemon.storage.disk import Disk
 from meshd.daemon.workers.local import LocalWorkers
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.region import CHUNK_BYTES, close_memory, read_chunks
-from meshd.mailbox.view import MAX_COPY_BYTES, Array, ViewCopy
+from meshd.mailbox.view import MAX_COPY_BYTES, Array, ViewCopy, arrays_at_size
 from meshd.text import name_bytes, suggest
 from meshd.worker.snapshot import Piece, Snapshot, gaps_between
 
@@ -101,8 +102,24 @@ class Views:
         if not (array := by_name.get(name)):
             hint = suggest(name, by_name)
             raise InputError(f"{self._name} has no array {name[:80]!r}; {hint}", Code.NOT_FOUND)
-        values = await self._read(source, array.offset, array.size_bytes)
-        return ArrayCopy(source.step, array.dtype, array.shape, values)
+        if array.rows is None:
+            values = await self._read(source, array.offset, array.size_bytes)
+        else:
+            values = await self._read(self._whole(array), 0, array.whole_bytes)
+        return ArrayCopy(source.step, array.dtype, array.whole_shape, values)
+
+    def _whole(self, split: Array) -> _Source:
+        """A view that is nothing but that array's blocks in the last commit, end to end."""
+        commit, store = self._group().commit, self._workers.kept.store
+        if not commit:
+            raise Error(f"{self._name} is {self._group().state}, and has no commit to read")
+        pieces = commit.blocks(split.name)
+        ends = accumulate(piece.size_bytes for piece in pieces)
+        stretches = [
+            (end - piece.size_bytes, end, store.offset_of(piece))
+            for piece, end in zip(pieces, ends, strict=True)
+        ]
+        return _Source(commit.step, (), split.whole_bytes, store.fd, stretches, pieces)
 
     async def peek(self, offset: int, length: int, rank: int) -> Chunks:
         return await self._read(self._source(rank, live=True), offset, length)
@@ -148,14 +165,23 @@ class Views:
         else:
             return self._copy
         if moment != self._copied_at:
-            source = self._source(0)
-            if source.size_bytes > MAX_COPY_BYTES:
-                raise InputError(
-                    f"{self._name}'s view is over the {name_bytes(MAX_COPY_BYTES)} of `reads`"
-                )
-            data = b"".join(source.chunks(0, source.size_bytes))
-            self._copy, self._copied_at = ViewCopy(source.step, source.arrays, data), moment
+            self._copy, self._copied_at = self._copy_of(self._source(0)), moment
         return self._copy
+
+    def _copy_of(self, source: _Source) -> ViewCopy:
+        """It is the view that a group of one would have, so split arrays are whole."""
+        arrays = arrays_at_size(source.arrays, 1, 0)
+        if (size_bytes := max([source.size_bytes, *(it.end for it in arrays)])) > MAX_COPY_BYTES:
+            raise InputError(
+                f"{self._name}'s view is over the {name_bytes(MAX_COPY_BYTES)} of `reads`"
+            )
+        data = bytearray().join(source.chunks(0, size_bytes))
+        for old, new in zip(source.arrays, arrays, strict=True):
+            if new.rows is not None:
+                data[new.offset : new.end] = b"".join(self._whole(new).chunks(0, new.size_bytes))
+            elif new != old:
+                data[new.offset : new.end] = b"".join(source.chunks(old.offset, old.end))
+        return ViewCopy(source.step, arrays, bytes(data))
 
     def before_publishing(self) -> None:
         if self.has_readers and not self._group().commit:

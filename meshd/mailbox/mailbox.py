@@ -1,7 +1,7 @@
 """The owner's end of a mailbox: it makes the memory, publishes tickets and collects results."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from meshd import native
@@ -18,8 +18,10 @@ class Mailbox:
     """Tickets are numbered without end here, and wrap to 32 bits in the ring."""
 
     def __init__(
-        self, nodes: int, view_bytes: int, budget: Budget, *, spin: bool, first_ticket: int = 0
-    ) -> None:
+        self, nodes: int, view_bytes: int, budget: Budget, door: tuple[mmap.mmap, int], *,
+        spin: bool, first_ticket: int = 0,
+    ) -> None:  # fmt: skip
+        """`door` is the group's doors and the member's rank: a step program sleeps there."""
         with ExitStack() as regions:
             self.control = Region("control block", control_bytes(nodes), budget)
             regions.callback(self.control.close)
@@ -27,7 +29,7 @@ class Mailbox:
             regions.callback(self.view.close)
             memory = self.control.map()
             self._regions = regions.pop_all()
-        self._ring = native.Publisher(memory, first_ticket, spin)
+        self._ring = native.Publisher(memory, *door, first_ticket, spin)
         self.gauges = [Gauges(memory, node) for node in range(nodes)]
         self.try_call = self._ring.call  # only while no ticket is open
         self.open: dict[int, None] = {}  # published and not collected, oldest first
@@ -55,6 +57,16 @@ class Mailbox:
         if completion is not None:
             del self.open[ticket]
         return completion
+
+    def hold(self) -> int:
+        """Until `end_hold`, the member begins no step at or past the one returned."""
+        return self._ring.hold()
+
+    def end_hold(self, limits: Mapping[int, int]) -> None:
+        """`limits` are the new ones of open grants, by ticket."""
+        for ticket, limit in limits.items():
+            self._ring.lower_limit(ticket & U32_MAX, limit)
+        self._ring.end_hold()
 
     def grow(self, view_bytes: int) -> str | None:
         """Reserve more of the view for a worker. Returns the reason if that is refused."""

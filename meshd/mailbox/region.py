@@ -61,9 +61,9 @@ class Region:
             self._budget.take(size_bytes - self.reserved_bytes, self._purpose)
             self.reserved_bytes = size_bytes
 
-    def map(self) -> mmap.mmap:
+    def map(self, *, whole: bool = False) -> mmap.mmap:
         """The mapping outlives the region, for as long as anything refers to it."""
-        return mmap.mmap(self.fd, self.reserved_bytes)
+        return mmap.mmap(self.fd, 0 if whole else self.reserved_bytes)
 
     def reopen_read_only(self) -> int:
         return reopen_read_only(self.fd)

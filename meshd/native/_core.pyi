@@ -8,8 +8,9 @@ RING_ENTRIES: Final[int]
 NO_LIMIT: Final[int]
 MAX_NODES: Final[int]
 WARP_LANES: Final[int]
+DOOR_BYTES: Final[int]
 
-# How a collective's turn ended.
+# How the turn of a collective or a transfer ended.
 DONE: Final[int]
 TIMED_OUT: Final[int]
 CLOSED: Final[int]
@@ -18,6 +19,12 @@ UNFIT: Final[int]
 FILLED: Final[int]
 RELEASED: Final[int]
 FOLDED: Final[int]
+FOUND: Final[int]
+
+# Whether a step may begin.
+GRANT_OVER: Final[int]
+MAY_STEP: Final[int]
+HELD: Final[int]
 
 # Operations.
 SUM: Final[int]
@@ -27,6 +34,10 @@ GATHER: Final[int]
 BROADCAST: Final[int]
 BARRIER: Final[int]
 UNFOLDED: Final[int]  # a flag: gather the slots, and leave the folding to the caller
+STAMP_ONLY: Final[int]  # a flag: only check that all ranks make this call
+
+_Geometry = tuple[int, int, int, bool]  # size, slot bytes, channel bytes, and whether it is relayed
+_ByRank = tuple[int, ...]
 
 def create_memfd(name: str, /) -> int:
     """Shared memory without a name. It is sealed against shrinking, and closes on exec."""
@@ -43,13 +54,22 @@ def flush_subnormals(on: bool, /) -> bool:
 def warp_sums(lanes: NDArray[Any], out: NDArray[Any], /) -> None:
     """Write the warp sum of each 32 float32 of `lanes` to `out`."""
 
-def page_bytes(size: int, slot_bytes: int, /) -> int: ...
+def fold_into(operation: int, total: NDArray[Any], part: NDArray[Any], /) -> bool:
+    """Fold as a round does. False, with nothing done, for a dtype that is left to numpy."""
+
+def page_bytes(geometry: _Geometry, /) -> tuple[int, int]:
+    """An exchange page's size, without its channels and with them."""
+
+def sum_of_rows(rows: memoryview, row_bytes: int, first_row: int, /) -> tuple[int, int]:
+    """Two u64. Over the blocks of an array, each adds up to the same however it is split."""
 
 @final
 class Publisher:
     """Formats a ring and publishes to it. It keeps no track of which tickets are open."""
 
-    def __new__(cls, region: mmap, first_ticket: int, spin: bool, /) -> Publisher: ...
+    def __new__(
+        cls, region: mmap, doors: mmap, rank: int, first_ticket: int, spin: bool, /
+    ) -> Publisher: ...
     def publish(self, op: int, arg: int, limit: int, /) -> None: ...
     def next_ticket(self) -> int: ...
     def collect(self, ticket: int, timeout_s: float, /) -> tuple[int, int] | None:
@@ -61,6 +81,10 @@ class Publisher:
         """How often a node has taken or completed a ticket. It is odd while it holds one."""
     def forget_node(self, index: int, /) -> None:
         """Stop relying on a node that has died to look for tickets."""
+    def hold(self) -> int:
+        """Until `end_hold`, the node begins no step at or past the number returned."""
+    def lower_limit(self, ticket: int, limit: int, /) -> None: ...
+    def end_hold(self) -> None: ...
     def close(self) -> None: ...
 
 @final
@@ -75,19 +99,26 @@ class Node:
     def take(self) -> tuple[int, int, int, int] | None:
         """Wait for the next ticket. None once the ring is closed."""
     def complete(self, ticket: int, result: int, status: int, /) -> None: ...
+    def begin_step(self, step: int, /) -> int:
+        """MAY_STEP, GRANT_OVER or HELD, for the ticket that was taken last."""
+    def has_news(self) -> bool: ...
+    def is_holding(self) -> bool: ...
     def closed(self) -> bool: ...
 
 @final
 class Exchange:
-    """One member's end of the rounds. With a bound of 0 it never waits."""
+    """One member's end of the rounds and channels. With a bound of 0 it never waits."""
 
     def __new__(
         cls,
         pages: list[mmap],
-        slot_bytes: int,
+        doors: mmap,
+        geometry: _Geometry,
         rank: int,
         epoch: int,
+        page_fd: int,
         relay_fd: int,
+        max_inbox_bytes: int,
         bound_s: float,
         spin: bool,
         /,
@@ -95,24 +126,62 @@ class Exchange:
     def run(self, operation: int, root: int, step: int, x: object, out: object, /) -> int:
         """Start a collective. UNFIT, with nothing sent, unless both are plain arrays that match."""
     def resume(self) -> int:
-        """Go on with the collective that TIMED_OUT."""
+        """Go on with the collective or transfer that is under way."""
     def begin(self, operation: int, root: int, step: int, x: object, out: object, /) -> bool:
         """Like `run`, but leaves every action to `act`. False for UNFIT."""
     def act(self) -> int:
-        """Take the collective's next action. TIMED_OUT, at once, if a slot is missing."""
+        """Take the next action. TIMED_OUT, at once, if there is none to take."""
     def missing(self) -> int:
         """A rank whose slot for this round has not arrived, or -1."""
     def round(self) -> int:
         """The last round released."""
     def stamp(self, rank: int, /) -> tuple[int, int, int, int, int, int, int, tuple[int, ...], int]:
         """Epoch, step, round, operation, root, dtype, ndim, first dimensions and shape hash."""
+    def transfer(
+        self, step: int, context: int, tag: int, x: object, to: int, source: int, out: object, /
+    ) -> int:
+        """Start a send, a receive or both; a rank of -1 is nobody. UNFIT, with nothing sent, for a
+        bad tag or arrays that are not plain. FOUND unless `out` fits the message."""
+    def begin_transfer(
+        self, step: int, context: int, tag: int, x: object, to: int, source: int, out: object, /
+    ) -> bool: ...
+    def found(self) -> tuple[int, tuple[int, ...]]:
+        """After FOUND: the message's dtype and shape."""
+    def accept(self, out: NDArray[Any] | None, /) -> None:
+        """After FOUND: where the message goes. With None it stays, and only the send goes on."""
+    def set_phase(self, phase: int, /) -> None:
+        """A message matches only a receive of the same phase."""
+    def await_ticket(self, node: Any, bounded: bool, /) -> int:
+        """Wait, emptying the channels meanwhile. DONE only means that something has changed."""
+    def await_hold_end(self, node: Any, /) -> int: ...
+    def can_act(self) -> bool: ...
+    def can_drain(self) -> bool: ...
+    def drain(self) -> bool:
+        """Empty the incoming channels as a wait does. Returns whether there was anything."""
+    def place(self) -> tuple[int, _Geometry]:
+        """Our rank, and the group's geometry."""
+    def stall(self) -> tuple[_ByRank, _ByRank] | None:
+        """The sums of the counters that we have released to each rank, and of those that we have
+        seen from each. None if, with those, there is something that we can do."""
+    def letters(self) -> list[tuple[int, int, int, int, int]]:
+        """Source, phase, step, context and tag of each source's oldest messages not received."""
+    def inbox_is_full(self) -> bool: ...
+    def message_counts(self) -> tuple[_ByRank, _ByRank]:
+        """How many were sent to each rank, and received from each. Empty if all are zero."""
 
 @final
 class Relay:
-    """Formats a group's pages and delivers their rounds, by hand or on a thread."""
+    """Formats a group's pages and delivers their rounds and messages, by hand or on a thread."""
 
     def __new__(
-        cls, pages: list[mmap | None], slot_bytes: int, round: int, wake_fd: int, /
+        cls,
+        pages: list[mmap | None],
+        page_fds: list[int],
+        doors: mmap,
+        geometry: _Geometry,
+        round: int,
+        wake_fd: int,
+        /,
     ) -> Relay:
         """A rank on another host has no page."""
     def due(self, source: int, /) -> bool: ...
@@ -125,8 +194,18 @@ class Relay:
         """`copy`, for another host's `next_slot`. False unless it is of the source's next round."""
     def released(self, rank: int, /) -> int:
         """The last round that a rank claims to have released."""
-    def slept_s(self, rank: int, /) -> float:
-        """How long a rank claims to have slept, waiting for others' rounds."""
+    def slept_s(self, rank: int, /) -> tuple[float, float]:
+        """How long a rank claims to have slept waiting for others: before, and in this sleep."""
+    def flows_due(self, source: int, /) -> tuple[int, ...]:
+        """The ranks towards which its channel counters have changed. Each change is told once."""
+    def copy_flow(self, source: int, target: int, /) -> int:
+        """Returns the number of new bytes."""
+    def forward_flow(self, source: int, target: int, /) -> None: ...
+    def flow_frame(self, source: int, target: int, most_bytes: int, /) -> bytes | None:
+        """For another host: the counters, and the newest bytes that it may lack. None if unused."""
+    def put_flow(self, source: int, target: int, frame: bytes | memoryview, /) -> None: ...
+    def open_channels(self) -> int:
+        """How many have memory here. Raises OSError if the system refused the relay one."""
     def start(self) -> None: ...
     def close(self) -> None:
         """Stop the thread, and end every wait on these pages."""
@@ -145,5 +224,8 @@ class Compiled:
         counters: memoryview,
         /,
     ) -> Compiled: ...
-    def call(self, host: object, function: str, first: int = 0, second: int = 0, /) -> int:
-        """`step` runs until the step given, and keeps the step word and the first counter."""
+    def call(
+        self, host: object, function: str, first: int = 0, second: int = 0, node: object = None, /
+    ) -> int:
+        """`step` runs one step, and more up to the one given while `node` allows it. It keeps the
+        step word and the first counter."""

@@ -20,27 +20,44 @@ bool check_header(const Py_buffer *buffer, uint32_t magic) {
     return false;
 }
 
-bool hold_pages(PyObject *list, uint32_t slot_bytes, struct held_pages *held,
-                struct geometry *geometry) {
-    Py_ssize_t size = PyList_Size(list);
-    if (size < 1 || size > (Py_ssize_t)MAX_RANKS || slot_bytes == 0 || slot_bytes % LINE) {
-        PyErr_Format(PyExc_ValueError, "need a list of 1 to %u pages, and slots of whole lines",
-                     MAX_RANKS);
+int as_geometry(PyObject *tuple, void *out) {
+    struct geometry *g = out;
+    if (!PyArg_Parse(tuple, "(IIII)", &g->size, &g->slot_bytes, &g->channel_bytes, &g->relayed))
+        return false;
+    bool sound = g->size >= 1 && g->size <= MAX_RANKS && g->slot_bytes > 0 &&
+                 g->slot_bytes % LINE == 0 && g->channel_bytes >= 4096 &&
+                 (g->channel_bytes & (g->channel_bytes - 1)) == 0;
+    if (!sound) PyErr_SetString(PyExc_ValueError, "no group can have that geometry");
+    return sound;
+}
+
+bool hold_pages(PyObject *list, PyObject *doors, struct geometry geometry, struct held_pages *held) {
+    if (PyList_Size(list) != (Py_ssize_t)geometry.size) {
+        PyErr_SetString(PyExc_ValueError, "need a list with a page for each rank");
         return false;
     }
-    *geometry = (struct geometry){(uint32_t)size, slot_bytes};
-    for (Py_ssize_t rank = 0; rank < size; rank++) {
+    for (uint32_t rank = 0; rank < geometry.size; rank++) {
         PyObject *page = PyList_GetItem(list, rank); /* None leaves its buffer NULL */
         if (page != Py_None &&
-            !hold_region(page, &held->buffers[rank], page_bytes(*geometry), false))
+            !hold_region(page, &held->buffers[rank], page_span_bytes(geometry), false))
             return false;
         held->count++;
     }
-    return true;
+    return hold_region(doors, &held->doors, geometry.size * sizeof(struct door), true);
 }
 
 void release_pages(struct held_pages *held) {
     while (held->count) PyBuffer_Release(&held->buffers[--held->count]);
+    PyBuffer_Release(&held->doors);
+}
+
+PyObject *tuple_of(const uint64_t *numbers, size_t count) {
+    PyObject *tuple = PyTuple_New((Py_ssize_t)count);
+    for (size_t i = 0; tuple && i < count; i++) {
+        PyObject *number = PyLong_FromUnsignedLongLong(numbers[i]);
+        if (!number || PyTuple_SetItem(tuple, (Py_ssize_t)i, number) < 0) Py_CLEAR(tuple);
+    }
+    return tuple;
 }
 
 static void let_go(void *listener) {

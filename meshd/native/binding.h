@@ -6,38 +6,35 @@
 #include <errno.h>
 #include <string.h>
 
-#include "wait.h"
+#include "ring.h"
 
 extern PyType_Spec publisher_spec, node_spec, exchange_spec, relay_spec, compiled_spec;
 extern PyMethodDef system_functions[];
 
 /* On a sum, a minimum or a maximum: gather the slots, and leave the folding to the caller. */
 #define UNFOLDED 0x100u
-#define UNFIT (-1) /* no outcome: the collective cannot take these arrays */
+#define STAMP_ONLY 0x200u /* on the same: only check that all ranks make this call */
+#define UNFIT (-1)        /* no outcome: the call cannot take these arrays, or this tag */
 
-/* An Exchange, for callers in C. */
-struct call {
-    uint16_t operation, root, dtype;
-    uint64_t step;
-    const void *in;
-    void *out;
-    size_t count;
-};
-bool is_exchange(PyObject *);
-enum outcome exchange_call(PyObject *exchange, const struct call *); /* NULL goes on with the last */
+PyObject *py_sum_of_rows(PyObject *module, PyObject *args);
 
 /* The buffers behind a group's pages. Holding them keeps the pages mapped. */
 struct held_pages {
-    Py_buffer buffers[MAX_RANKS];
+    Py_buffer buffers[MAX_RANKS], doors;
     uint32_t count;
 };
 
 /* Each of these returns false with an exception set. */
 bool hold_region(PyObject *region, Py_buffer *, size_t bytes, bool writable);
 bool check_header(const Py_buffer *, uint32_t magic);
-bool hold_pages(PyObject *list, uint32_t slot_bytes, struct held_pages *, struct geometry *);
+bool hold_pages(PyObject *list, PyObject *doors, struct geometry, struct held_pages *);
 bool check_arity(Py_ssize_t given, Py_ssize_t wanted);
 bool as_u32(PyObject *, uint32_t *);
+int as_geometry(PyObject *, void *geometry); /* a converter for PyArg_ParseTuple */
+
+/* And these NULL. */
+struct node *node_of(PyObject *node);
+PyObject *tuple_of(const uint64_t *numbers, size_t count);
 
 void release_pages(struct held_pages *);
 void free_object(void *);

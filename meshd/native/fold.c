@@ -27,9 +27,10 @@
     DEFINE(min_i##bits, int##bits##_t, a < b ? a : b)  \
     DEFINE(max_i##bits, int##bits##_t, a > b ? a : b)
 
-/* A NaN on either side wins, as in np.minimum and np.maximum. */
+/* A NaN on either side wins, as in np.minimum and np.maximum. Of two NaNs the left one does: a bare
+ * a + b would leave that to the compiler, which may choose differently for a loop's last elements. */
 #define FLOATS(bits, type)                             \
-    DEFINE(sum_f##bits, type, a + b)                   \
+    DEFINE(sum_f##bits, type, a + (a != a ? a : b))    \
     DEFINE(min_f##bits, type, a < b || a != a ? a : b) \
     DEFINE(max_f##bits, type, a > b || a != a ? a : b)
 

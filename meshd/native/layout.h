@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define LAYOUT_VERSION 1u
+#define LAYOUT_VERSION 2u
 #define RING_MAGIC 0x474e4952u /* "RING" */
 #define PAGE_MAGIC 0x45474150u /* "PAGE" */
 
@@ -29,7 +29,7 @@ typedef _Atomic uint32_t bell_t;
 struct entry {
     alignas(LINE) _Atomic uint32_t sequence; /* publisher: ticket + 1 */
     uint32_t op, arg;
-    uint64_t limit;
+    _Atomic uint64_t limit; /* a hold may lower it */
     alignas(LINE) _Atomic uint64_t claim; /* nodes: (ticket + 1) << 32 | node */
     alignas(LINE) _Atomic uint32_t mark;  /* the claimant: ticket + 1 */
     uint32_t result, status;
@@ -44,6 +44,8 @@ struct ring {
     alignas(LINE) bell_t ticket_bell;
     alignas(LINE) _Atomic uint32_t publisher_asleep;
     alignas(LINE) bell_t result_bell;
+    alignas(LINE) _Atomic uint32_t holding;     /* publisher: begin no step, for limits may fall */
+    alignas(LINE) _Atomic uint64_t steps_begun; /* the node: its step + 1, before it begins that */
 
     struct entry entries[RING_ENTRIES];
     struct {
@@ -67,37 +69,71 @@ struct slot {
     unsigned char payload[];
 };
 
-/* One rank's part of a page. Its two slots follow it. */
-struct lane {
-    alignas(LINE) _Atomic uint64_t counter;
-    _Atomic int32_t core; /* where its member last ran: a hint for those who wait */
-    alignas(LINE) bell_t bell;
+/* One member's counters for its two channels with another. Both count bytes, and never wrap. */
+struct flow {
+    alignas(LINE) _Atomic uint64_t sent;  /* it has written these for the other */
+    alignas(LINE) _Atomic uint64_t taken; /* it has read these of the other's */
 };
 
-/* One member's exchange page. A lane for each rank follows it. */
+/* One rank's part of a page. */
+struct lane {
+    alignas(LINE) _Atomic uint64_t counter; /* its last round */
+    _Atomic int32_t core;                   /* where it last ran: a hint for those who wait */
+    struct flow ours;                       /* the page's member, towards this rank */
+    struct flow theirs;                     /* the relay's copy of this rank's, towards us */
+};
+
+/* One member's exchange page. Its lanes follow it, then the slots, and then the channels' bytes. */
 struct page {
     struct header header;
     _Atomic uint32_t closed;
-    alignas(LINE) _Atomic uint32_t awaited; /* the owner sleeps on the lane of this rank - 1 */
-    _Atomic uint64_t slept_ns;              /* how long it has done so, in all */
+    alignas(LINE) _Atomic uint64_t slept_ns; /* how long its member has waited for others, in all */
+    _Atomic int64_t asleep_since_ns;         /* or 0 */
     alignas(LINE) _Atomic uint32_t relay_asleep;
+    alignas(LINE) _Atomic uint64_t activity; /* rises after any `ours` has, for the relay */
 };
+
+/* Where a member sleeps. A group's doors share a region, which all of its members may write. */
+struct door {
+    alignas(LINE) _Atomic uint32_t awaited; /* 0 while its member is awake */
+    bell_t bell;
+};
+
+/* What a sleeper waits for. Any sleeper is also woken by bytes in its channels. */
+#define AWAITS_BYTES 1u
+#define AWAITS_ROOM 2u
+#define AWAITS_OWNER 4u /* a ticket, or the end of a hold */
+#define AWAITS_ROUND_OF(rank) (((rank) + 1u) << 8)
 
 /* Each process keeps its own copy of this, so no other process can change its idea of a bound. */
 struct geometry {
     uint32_t size, slot_bytes;
+    uint32_t channel_bytes; /* a power of two */
+    uint32_t relayed;       /* so each page has copies of the other ranks' slots and channels */
 };
 
-static inline size_t slot_stride(struct geometry g) { return LINE + (size_t)g.slot_bytes; }
-static inline size_t lane_stride(struct geometry g) {
-    return sizeof(struct lane) + 2 * slot_stride(g);
+static inline struct lane *lane_of(struct page *page, uint32_t rank) {
+    return (struct lane *)(page + 1) + rank;
 }
+
+static inline size_t slot_offset(struct geometry g, size_t index) {
+    return sizeof(struct page) + g.size * sizeof(struct lane) + index * (LINE + g.slot_bytes);
+}
+static inline struct slot *slot_of(struct page *page, struct geometry g, uint32_t rank,
+                                   uint64_t round) {
+    return (struct slot *)((char *)page + slot_offset(g, (g.relayed ? 2 * rank : 0) + round % 2));
+}
+
+/* This much is allocated at once. Each channel beyond it gets its memory when it is first used. */
 static inline size_t page_bytes(struct geometry g) {
-    return sizeof(struct page) + g.size * lane_stride(g);
+    return (slot_offset(g, g.relayed ? 2 * g.size : 2) + 4095) / 4096 * 4096;
 }
-static inline struct lane *lane_of(struct page *page, struct geometry g, uint32_t rank) {
-    return (struct lane *)((char *)(page + 1) + rank * lane_stride(g));
+static inline size_t outgoing_offset(struct geometry g, uint32_t to) {
+    return page_bytes(g) + (size_t)to * g.channel_bytes;
 }
-static inline struct slot *slot_of(struct lane *lane, struct geometry g, uint64_t round) {
-    return (struct slot *)((char *)(lane + 1) + round % 2 * slot_stride(g));
+static inline size_t incoming_offset(struct geometry g, uint32_t source) { /* if it is relayed */
+    return outgoing_offset(g, g.size + source);
+}
+static inline size_t page_span_bytes(struct geometry g) {
+    return outgoing_offset(g, g.relayed ? 2 * g.size : g.size);
 }

@@ -17,7 +17,7 @@ struct ndarray {
 enum { C_ORDER = 0x1, ALIGNED = 0x100, WRITABLE = 0x400 };
 
 /* Looked up late, since the daemon loads this module and has no use for numpy. */
-static bool is_ndarray(PyObject *object) {
+static PyTypeObject *ndarray_type(void) {
     static PyObject *type;
     if (!type) {
         PyObject *numpy = PyImport_ImportModule("numpy");
@@ -25,7 +25,7 @@ static bool is_ndarray(PyObject *object) {
         Py_XDECREF(numpy);
         PyErr_Clear();
     }
-    return type && PyObject_TypeCheck(object, (PyTypeObject *)type);
+    return (PyTypeObject *)type;
 }
 
 /* From its `str`, such as "<f4". 0 unless it is a number in our byte order, which is little. */
@@ -60,14 +60,19 @@ static uint16_t code_of(PyObject *dtype) {
 }
 
 bool array_borrow(PyObject *object, bool writable, struct array *array) {
-    if (!is_ndarray(object)) return false;
+    if (Py_TYPE(object) != ndarray_type()) return false;
     const struct ndarray *it = (const struct ndarray *)object;
     int wanted = C_ORDER | ALIGNED | (writable ? WRITABLE : 0);
     uint16_t dtype = code_of(it->dtype);
     if (!dtype || (it->flags & wanted) != wanted) return false;
 
-    *array = (struct array){Py_NewRef(object), it->data, dtype & 0xffu, dtype, it->ndim, it->shape};
-    for (int axis = 0; axis < it->ndim; axis++) array->bytes *= (size_t)it->shape[axis];
+    array->holder = Py_NewRef(object);
+    array->data = it->data;
+    array->dtype = dtype;
+    array->ndim = it->ndim;
+    array->bytes = dtype & 0xffu;
+    for (int axis = 0; axis < it->ndim; axis++)
+        array->bytes *= (size_t)(array->shape[axis] = it->shape[axis]);
     return true;
 }
 

@@ -9,9 +9,15 @@ struct array {
     size_t bytes;
     uint16_t dtype;
     int ndim;
-    const Py_intptr_t *shape; /* until Python code next runs */
+    Py_intptr_t shape[64]; /* a copy, since Python code may reshape the array while we hold it */
 };
 
-/* False, with no exception, unless it is an ndarray of aligned numbers in C's order and ours. */
+/* False, with no exception, unless it is an ndarray of aligned numbers in C's order and ours.
+ * A subclass is none: it may mean more than its memory holds, as a masked array does. */
 bool array_borrow(PyObject *, bool writable, struct array *);
 void array_return(struct array *);
+
+static inline bool arrays_overlap(const struct array *a, const struct array *b) {
+    return (uintptr_t)a->data < (uintptr_t)b->data + b->bytes &&
+           (uintptr_t)b->data < (uintptr_t)a->data + a->bytes;
+}

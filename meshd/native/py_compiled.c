@@ -6,9 +6,8 @@
 #include <setjmp.h>
 #include <stdio.h>
 
-#include "binding.h"
 #include "include/meshd.h"
-#include "round.h"
+#include "py_exchange.h"
 
 #define MAX_NAMES 64
 #define NAME_BYTES 72
@@ -33,10 +32,11 @@ typedef struct {
     int library_fd; /* dlopen knows a library by its path, so this stays open while it is loaded */
     void *library;
     PyObject *host;     /* borrowed, for the length of a call */
-    PyObject *exchange; /* a native one, or NULL if the host takes the collectives */
+    struct node *node;  /* likewise. It says whether the next step may begin */
+    Exchange *exchange; /* a native one, or NULL if the host takes the collectives and messages */
     Py_buffer step_word, counters;
     jmp_buf *escape;
-    bool finished, may_wait;
+    bool has_steps, finished, may_wait;
     struct names metric_names, counter_names;
     size_t point_count;
     struct point points[MAX_POINTS];
@@ -76,25 +76,96 @@ static double setting(meshd_ctx *ctx, const char *key) {
     return value;
 }
 
+#define ADDRESS(pointer) ((unsigned long long)(uintptr_t)(pointer))
+
+static void check_call(Compiled *self, bool sound) {
+    if (sound && self->may_wait) return;
+    PyErr_SetString(PyExc_ValueError, sound ? "collectives and messages belong in init and step"
+                                            : "a collective or message has a wrong op, root or type");
+    leave(self);
+}
+
+/* The host has no other way to know the step, or which call a deadlock is in. */
+static void tell_place(Compiled *self) {
+    meshd_ctx *ctx = &self->ctx;
+    TELL(self, "at", "yiK", ctx->file ? ctx->file : "", ctx->line, (unsigned long long)ctx->step);
+}
+
 static void collective(meshd_ctx *ctx, int op, uint32_t root, int type, const void *in, void *out,
                        size_t count) {
     Compiled *self = self_of(ctx);
-    bool sound = op >= 0 && op <= BARRIER && root < ctx->size && fold_for(SUM, (uint16_t)type);
-    if (!sound || !self->may_wait) {
-        PyErr_SetString(PyExc_ValueError, sound ? "collectives belong in init and step"
-                                                : "a collective has a wrong op, root or type");
-        leave(self);
-    }
+    check_call(self, op >= 0 && op <= BARRIER && root < ctx->size && fold_for(SUM, (uint16_t)type));
     if (!self->exchange) {
-        TELL(self, "collective", "iIiKKKK", op, root, type, (unsigned long long)(uintptr_t)in,
-             (unsigned long long)(uintptr_t)out, (unsigned long long)count,
-             (unsigned long long)ctx->step);
+        tell_place(self);
+        TELL(self, "collective", "iIiKKK", op, root, type, ADDRESS(in), ADDRESS(out),
+             (unsigned long long)count);
         return;
     }
     struct call call = {(uint16_t)op, (uint16_t)root, (uint16_t)type, ctx->step, in, out, count};
     for (enum outcome outcome = exchange_call(self->exchange, &call); outcome != DONE;
-         outcome = exchange_call(self->exchange, NULL))
-        TELL(self, "held_up", "i", outcome);
+         outcome = exchange_call(self->exchange, NULL)) {
+        tell_place(self);
+        TELL(self, "held_up_in_round", "i", outcome);
+    }
+}
+
+static size_t run_transfer(Compiled *self, int type, int64_t tag, int64_t to, int64_t source,
+                           void *into, size_t room) {
+    Exchange *exchange = self->exchange;
+    size_t count = 0;
+    exchange->busy = IN_TRANSFER;
+    for (enum outcome outcome;
+         (outcome = transfer_run(&exchange->transfer, exchange->bound_ns, &(int64_t){0})) != DONE;) {
+        if (outcome != FOUND) {
+            tell_place(self);
+            TELL(self, "held_up_in_transfer", "LLL", (long long)to, (long long)source, (long long)tag);
+            continue;
+        }
+        struct letter *letter = transfer_found(&exchange->transfer);
+        count = letter->bytes / (letter->label.dtype & 0xffu);
+        if (letter->label.dtype != type || count > room) {
+            tell_place(self);
+            TELL(self, "refuse_misfit", "LiKiK", (long long)source, letter->label.dtype,
+                 (unsigned long long)count, type, (unsigned long long)room);
+        }
+        transfer_accept(&exchange->transfer, into);
+    }
+    exchange->busy = IDLE;
+    return count;
+}
+
+static size_t transfer(meshd_ctx *ctx, int type, int64_t tag, int64_t to, const void *values,
+                       size_t count, int64_t source, void *into, size_t room) {
+    Compiled *self = self_of(ctx);
+    check_call(self, fold_for(SUM, (uint16_t)type));
+    uint64_t item_bytes = (uint64_t)type & 0xffu;
+    bool overlaps = ADDRESS(values) < ADDRESS(into) + room * item_bytes &&
+                    ADDRESS(into) < ADDRESS(values) + count * item_bytes;
+    bool in_range = to >= MESHD_NOBODY && to < ctx->size && source >= MESHD_NOBODY && source < ctx->size;
+    if (self->exchange && self->has_steps && in_range && tag >= 0 && !overlaps) {
+        struct transfer *it = &self->exchange->transfer;
+        it->envelope.label =
+            (struct label){ctx->step, 0, (uint64_t)tag, self->exchange->phase, (uint16_t)type, 1};
+        it->envelope.shape[0] = count;
+        it->to = (uint32_t)to;
+        it->source = (uint32_t)source;
+        it->payload = values;
+        if (transfer_begin(it) == 0) return run_transfer(self, type, tag, to, source, into, room);
+    }
+    tell_place(self); /* the host copes with it, or says what is wrong */
+    return (size_t)as_index(ASK(self, "transfer", "iLLKKLKK", type, (long long)tag, (long long)to,
+                                ADDRESS(values), (unsigned long long)count, (long long)source,
+                                ADDRESS(into), (unsigned long long)room));
+}
+
+static size_t uneven(meshd_ctx *ctx, const char *name, int64_t root_or_op, int type, const void *in,
+                     const size_t *counts, void *into, size_t room, size_t *received) {
+    Compiled *self = self_of(ctx);
+    check_call(self, fold_for(SUM, (uint16_t)type));
+    tell_place(self);
+    return (size_t)as_index(ASK(self, "uneven", "sLiKKKKK", name, (long long)root_or_op, type,
+                                ADDRESS(in), ADDRESS(counts), ADDRESS(into),
+                                (unsigned long long)room, ADDRESS(received)));
 }
 
 static Py_ssize_t index_of(Compiled *self, struct names *names, const char *kind, const char *name) {
@@ -133,7 +204,8 @@ static void finish(meshd_ctx *ctx) {
 
 static void refuse(meshd_ctx *ctx, const char *message) { TELL(self_of(ctx), "refuse", "y", message); }
 
-static const struct meshd_calls CALLS = {array, setting, collective, metric, count, finish, refuse};
+static const struct meshd_calls CALLS = {array,  setting, collective, metric, count,
+                                         finish, refuse,  transfer,   uneven};
 
 static PyObject *compiled_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Compiled *self = (Compiled *)PyType_GenericAlloc(type, 0);
@@ -148,8 +220,11 @@ static PyObject *compiled_new(PyTypeObject *type, PyObject *args, PyObject *kwar
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", self->library_fd);
     self->ctx.calls = &CALLS;
-    self->exchange = is_exchange(exchange) ? Py_NewRef(exchange) : NULL;
-    if ((self->library = dlopen(path, RTLD_NOW | RTLD_LOCAL))) return (PyObject *)self;
+    self->exchange = is_exchange(exchange) ? (Exchange *)Py_NewRef(exchange) : NULL;
+    if ((self->library = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
+        self->has_steps = dlsym(self->library, "step");
+        return (PyObject *)self;
+    }
     PyErr_SetString(PyExc_OSError, dlerror());
     Py_DECREF((PyObject *)self);
     return NULL;
@@ -158,7 +233,7 @@ static PyObject *compiled_new(PyTypeObject *type, PyObject *args, PyObject *kwar
 static void compiled_dealloc(Compiled *self) {
     if (self->library) dlclose(self->library);
     if (self->library_fd >= 0) close(self->library_fd);
-    Py_XDECREF(self->exchange);
+    Py_XDECREF((PyObject *)self->exchange);
     PyBuffer_Release(&self->step_word);
     PyBuffer_Release(&self->counters);
     free_object(self);
@@ -176,19 +251,23 @@ static uint32_t run(Compiled *self, const char *name, uint64_t first, uint64_t s
         return 0;
     }
     volatile uint64_t *step_word = self->step_word.buf, *steps_counter = self->counters.buf;
-    while (ctx->step < first && !self->finished) {
+    struct node *node = self->node;
+    do { /* our caller has begun the first */
         plain(ctx);
         *step_word = ++ctx->step;
         ++*steps_counter;
-    }
+    } while (node && ctx->step < first && !self->finished &&
+             ring_begin_step(node, ctx->step) == MAY_STEP);
     return 0;
 }
 
 static PyObject *compiled_call(Compiled *self, PyObject *args) {
-    PyObject *host;
+    PyObject *host, *node = Py_None;
     const char *name;
     unsigned long long first = 0, second = 0;
-    if (!PyArg_ParseTuple(args, "Os|KK", &host, &name, &first, &second)) return NULL;
+    if (!PyArg_ParseTuple(args, "Os|KKO", &host, &name, &first, &second, &node)) return NULL;
+    self->node = node == Py_None ? NULL : node_of(node);
+    if (PyErr_Occurred()) return NULL;
 
     /* A task may come while a step is parked further up, so each call puts back what it found. */
     jmp_buf escape, *const outer_escape = self->escape;

@@ -1,6 +1,6 @@
 #include "binding.h"
 #include "fold.h"
-#include "ring.h"
+#include "py_array.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -49,13 +49,27 @@ static PyObject *warp_sums(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *py_page_bytes(PyObject *module, PyObject *args) {
+static PyObject *fold_into(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    uint32_t operation;
+    struct array total = {0}, part = {0};
+    if (!check_arity(count, 3) || !as_u32(args[0], &operation)) return NULL;
+    bool alike = array_borrow(args[1], true, &total) && array_borrow(args[2], false, &part) &&
+                 total.dtype == part.dtype && total.bytes == part.bytes;
+    fold_fn *fold = alike ? fold_for(operation, total.dtype) : NULL;
+    if (fold) fold(total.data, total.data, part.data, total.bytes);
+    array_return(&total);
+    array_return(&part);
+    return PyBool_FromLong(fold != NULL);
+}
+
+static PyObject *py_page_bytes(PyObject *module, PyObject *tuple) {
     struct geometry geometry;
-    if (!PyArg_ParseTuple(args, "II", &geometry.size, &geometry.slot_bytes)) return NULL;
-    return PyLong_FromSize_t(page_bytes(geometry));
+    if (!as_geometry(tuple, &geometry)) return NULL;
+    return tuple_of((uint64_t[]){page_bytes(geometry), page_span_bytes(geometry)}, 2);
 }
 
 #define RING_BYTES sizeof(struct ring)
+#define DOOR_BYTES sizeof(struct door)
 #define NAMED(constant) {#constant, (long)(constant)}
 static const struct {
     const char *name;
@@ -63,9 +77,10 @@ static const struct {
 } CONSTANTS[] = {
     NAMED(RING_BYTES), NAMED(RING_ENTRIES), NAMED(NO_LIMIT), NAMED(MAX_NODES), NAMED(WARP_LANES),
     NAMED(DONE), NAMED(TIMED_OUT), NAMED(CLOSED), NAMED(MISMATCH), NAMED(UNFIT),
-    NAMED(FILLED), NAMED(RELEASED), NAMED(FOLDED),
+    NAMED(FILLED), NAMED(RELEASED), NAMED(FOLDED), NAMED(FOUND),
+    NAMED(GRANT_OVER), NAMED(MAY_STEP), NAMED(HELD),
     NAMED(SUM), NAMED(MIN), NAMED(MAX), NAMED(GATHER), NAMED(BROADCAST), NAMED(BARRIER),
-    NAMED(UNFOLDED),
+    NAMED(UNFOLDED), NAMED(STAMP_ONLY), NAMED(DOOR_BYTES),
 };
 
 static int add_names(PyObject *module) {
@@ -85,7 +100,9 @@ static int add_names(PyObject *module) {
 static PyMethodDef functions[] = {
     METHOD("flush_subnormals", flush_subnormals, METH_O),
     METHOD("warp_sums", warp_sums, METH_VARARGS),
-    METHOD("page_bytes", py_page_bytes, METH_VARARGS),
+    METHOD("fold_into", fold_into, METH_FASTCALL),
+    METHOD("page_bytes", py_page_bytes, METH_O),
+    METHOD("sum_of_rows", py_sum_of_rows, METH_VARARGS),
     {0},
 };
 

@@ -1,6 +1,9 @@
 #include "binding.h"
+
+#include <stdlib.h>
+
+#include "member.h"
 #include "relay.h"
-#include "round.h"
 
 typedef struct {
     PyObject_HEAD
@@ -9,7 +12,11 @@ typedef struct {
     struct held_pages held;
 } Relay;
 
-static bool format_pages(Relay *self, uint64_t round) {
+static bool format_pages(Relay *self, PyObject *page_fds, uint64_t round) {
+    size_t size = self->relay.geometry.size;
+    if (!(self->relay.carried = calloc(size * size, sizeof(struct carried))))
+        return PyErr_NoMemory() != NULL;
+    self->relay.doors = self->held.doors.buf;
     for (uint32_t rank = 0; rank < self->held.count; rank++)
         self->spans_hosts |= !self->held.buffers[rank].buf;
     for (uint32_t rank = 0; rank < self->held.count; rank++) {
@@ -19,6 +26,8 @@ static bool format_pages(Relay *self, uint64_t round) {
         }
         self->relay.pages[rank] = self->held.buffers[rank].buf;
         self->relay.delivered[rank] = round;
+        PyObject *fd = PyList_GetItem(page_fds, rank);
+        if (!fd || !PyArg_Parse(fd, "i", &self->relay.page_fds[rank])) return false;
         if (!self->relay.pages[rank]) continue;
         page_format(self->relay.pages[rank], self->relay.geometry, round);
         /* Whoever drives us by hand waits on `wake_fd`, among sockets, and never lingers. */
@@ -29,12 +38,13 @@ static bool format_pages(Relay *self, uint64_t round) {
 
 static PyObject *relay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Relay *self = (Relay *)PyType_GenericAlloc(type, 0);
-    PyObject *pages;
-    uint32_t slot_bytes;
+    PyObject *pages, *page_fds, *doors;
     unsigned long long round;
-    if (!self || !PyArg_ParseTuple(args, "OIKi", &pages, &slot_bytes, &round, &self->relay.wake_fd) ||
-        !hold_pages(pages, slot_bytes, &self->held, &self->relay.geometry) ||
-        !format_pages(self, round)) {
+    if (!self ||
+        !PyArg_ParseTuple(args, "OOOO&Ki", &pages, &page_fds, &doors, as_geometry,
+                          &self->relay.geometry, &round, &self->relay.wake_fd) ||
+        !hold_pages(pages, doors, self->relay.geometry, &self->held) ||
+        !format_pages(self, page_fds, round)) {
         Py_XDECREF((PyObject *)self);
         return NULL;
     }
@@ -48,6 +58,7 @@ static void stop_thread(Relay *self) {
 
 static void relay_dealloc(Relay *self) {
     stop_thread(self);
+    free(self->relay.carried);
     release_pages(&self->held);
     free_object(self);
 }
@@ -62,11 +73,12 @@ static PyObject *py_start(Relay *self, PyObject *unused) {
 
 static PyObject *py_close(Relay *self, PyObject *unused) {
     stop_thread(self);
-    /* In a direct link a member sleeps on another's page, so all must be closed before any rings. */
-    for (uint32_t rank = 0; rank < self->held.count; rank++)
-        if (self->relay.pages[rank]) atomic_store(&self->relay.pages[rank]->closed, 1);
-    for (uint32_t rank = 0; rank < self->held.count; rank++)
-        if (self->relay.pages[rank]) page_wake(self->relay.pages[rank], self->relay.geometry);
+    for (uint32_t rank = 0; rank < self->held.count; rank++) {
+        self->relay.page_fds[rank] = -1; /* their owner is about to close them */
+        if (!self->relay.pages[rank]) continue;
+        atomic_store(&self->relay.pages[rank]->closed, 1);
+        bell_ring(&self->relay.doors[rank].bell, 1);
+    }
     Py_RETURN_NONE;
 }
 
@@ -85,14 +97,18 @@ static bool as_local_rank(Relay *self, PyObject *number, uint32_t *rank) {
 static PyObject *py_released(Relay *self, PyObject *number) {
     uint32_t rank;
     if (!as_local_rank(self, number, &rank)) return NULL;
-    struct lane *lane = lane_of(self->relay.pages[rank], self->relay.geometry, rank);
+    struct lane *lane = lane_of(self->relay.pages[rank], rank);
     return PyLong_FromUnsignedLongLong(atomic_load(&lane->counter));
 }
 
 static PyObject *py_slept_s(Relay *self, PyObject *number) {
     uint32_t rank;
     if (!as_local_rank(self, number, &rank)) return NULL;
-    return PyFloat_FromDouble((double)atomic_load(&self->relay.pages[rank]->slept_ns) / 1e9);
+    struct page *page = self->relay.pages[rank];
+    uint64_t slept_ns = atomic_load(&page->slept_ns);
+    int64_t since_ns = atomic_load(&page->asleep_since_ns), now = now_ns();
+    return Py_BuildValue("dd", (double)slept_ns / 1e9,
+                         since_ns > 0 && since_ns < now ? (double)(now - since_ns) / 1e9 : 0.0);
 }
 
 static PyObject *py_due(Relay *self, PyObject *number) {
@@ -133,12 +149,84 @@ static PyObject *py_forward(Relay *self, PyObject *number) {
     Py_RETURN_NONE;
 }
 
+/* Channels. */
+
+static bool as_pair(Relay *self, PyObject *const *args, uint32_t *source, uint32_t *target) {
+    return as_local_rank(self, args[0], source) && as_rank(self, args[1], target);
+}
+
+static PyObject *py_flows_due(Relay *self, PyObject *number) {
+    uint32_t source;
+    uint64_t targets[MAX_RANKS];
+    size_t count = 0;
+    if (!as_local_rank(self, number, &source)) return NULL;
+    if (relay_has_traffic(&self->relay, source))
+        for (uint32_t target = 0; target < self->held.count; target++)
+            if (relay_flow_due(&self->relay, source, target)) targets[count++] = target;
+    return tuple_of(targets, count);
+}
+
+static PyObject *py_copy_flow(Relay *self, PyObject *const *args, Py_ssize_t count) {
+    uint32_t source, target;
+    if (!check_arity(count, 2) || !as_pair(self, args, &source, &target)) return NULL;
+    return PyLong_FromSize_t(relay_flow_copy(&self->relay, source, target));
+}
+
+static PyObject *py_forward_flow(Relay *self, PyObject *const *args, Py_ssize_t count) {
+    uint32_t source, target;
+    if (!check_arity(count, 2) || !as_pair(self, args, &source, &target)) return NULL;
+    relay_flow_forward(&self->relay, source, target);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_flow_frame(Relay *self, PyObject *const *args, Py_ssize_t count) {
+    uint32_t source, target, most_bytes;
+    if (!check_arity(count, 3) || !as_pair(self, args, &source, &target) || !as_u32(args[2], &most_bytes))
+        return NULL;
+    struct carried *carried = carried_of(&self->relay, source, target);
+    if (!carried->sent && !carried->taken) Py_RETURN_NONE;
+    size_t bytes = relay_flow_untaken(&self->relay, source, target);
+    if (bytes > most_bytes) bytes = most_bytes;
+    PyObject *frame = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(sizeof(struct flow_frame) + bytes));
+    if (frame) relay_flow_frame(&self->relay, source, target, bytes, (void *)PyBytes_AsString(frame));
+    return frame;
+}
+
+static PyObject *py_put_flow(Relay *self, PyObject *const *args, Py_ssize_t count) {
+    uint32_t source, target;
+    Py_buffer frame;
+    if (!check_arity(count, 3) || !as_rank(self, args[0], &source) ||
+        !as_local_rank(self, args[1], &target) || PyObject_GetBuffer(args[2], &frame, PyBUF_SIMPLE) < 0)
+        return NULL;
+    relay_flow_put(&self->relay, source, target, frame.buf, (size_t)frame.len);
+    PyBuffer_Release(&frame);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_open_channels(Relay *self, PyObject *unused) {
+    if ((errno = atomic_load(&self->relay.refusal))) return PyErr_SetFromErrno(PyExc_OSError);
+    long count = 0;
+    for (uint32_t rank = 0; rank < self->held.count; rank++)
+        for (uint32_t other = 0; self->relay.pages[rank] && other < self->held.count; other++) {
+            struct lane *lane = lane_of(self->relay.pages[rank], other);
+            count += (atomic_load(&lane->ours.sent) > 0) + (atomic_load(&lane->theirs.sent) > 0);
+        }
+    return PyLong_FromLong(count);
+}
+
 static PyMethodDef relay_methods[] = {
     METHOD("start", py_start, METH_NOARGS),  METHOD("close", py_close, METH_NOARGS),
     METHOD("released", py_released, METH_O), METHOD("due", py_due, METH_O),
     METHOD("copy", py_copy, METH_O),         METHOD("forward", py_forward, METH_O),
     METHOD("slept_s", py_slept_s, METH_O),   METHOD("next_slot", py_next_slot, METH_O),
-    METHOD("put", py_put, METH_VARARGS),     {0},
+    METHOD("put", py_put, METH_VARARGS),
+    METHOD("flows_due", py_flows_due, METH_O),
+    METHOD("copy_flow", py_copy_flow, METH_FASTCALL),
+    METHOD("forward_flow", py_forward_flow, METH_FASTCALL),
+    METHOD("flow_frame", py_flow_frame, METH_FASTCALL),
+    METHOD("put_flow", py_put_flow, METH_FASTCALL),
+    METHOD("open_channels", py_open_channels, METH_NOARGS),
+    {0},
 };
 
 static PyType_Slot relay_slots[] = {

@@ -3,23 +3,27 @@
 
 typedef struct {
     PyObject_HEAD
-    Py_buffer region;
+    Py_buffer region, doors;
     struct ring *ring;
+    struct door *door; /* where the node of a step program sleeps */
     uint64_t next_ticket; /* the ring knows only its low half */
     struct patience patience;
 } Publisher;
 
 static PyObject *publisher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    PyObject *region;
+    PyObject *region, *doors;
+    uint32_t rank;
     unsigned long long first_ticket;
     int spin;
-    if (!PyArg_ParseTuple(args, "OKp", &region, &first_ticket, &spin)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOIKp", &region, &doors, &rank, &first_ticket, &spin)) return NULL;
     Publisher *self = (Publisher *)PyType_GenericAlloc(type, 0);
-    if (!self || !hold_region(region, &self->region, sizeof(struct ring), true)) {
+    if (!self || !hold_region(region, &self->region, sizeof(struct ring), true) ||
+        !hold_region(doors, &self->doors, (rank + 1) * sizeof(struct door), true)) {
         Py_XDECREF((PyObject *)self);
         return NULL;
     }
     self->ring = self->region.buf;
+    self->door = (struct door *)self->doors.buf + rank;
     self->patience.spin = spin;
     self->next_ticket = first_ticket;
     ring_format(self->ring, (uint32_t)first_ticket);
@@ -28,7 +32,14 @@ static PyObject *publisher_new(PyTypeObject *type, PyObject *args, PyObject *kwa
 
 static void publisher_dealloc(Publisher *self) {
     PyBuffer_Release(&self->region);
+    PyBuffer_Release(&self->doors);
     free_object(self);
+}
+
+static void publish(Publisher *self, struct ticket *ticket) {
+    ticket->number = (uint32_t)self->next_ticket++;
+    ring_publish(self->ring, *ticket);
+    door_knock(self->door, AWAITS_OWNER);
 }
 
 static PyObject *publisher_publish(Publisher *self, PyObject *const *args, Py_ssize_t count) {
@@ -37,8 +48,7 @@ static PyObject *publisher_publish(Publisher *self, PyObject *const *args, Py_ss
         return NULL;
     ticket.limit = PyLong_AsUnsignedLongLong(args[2]);
     if (PyErr_Occurred()) return NULL;
-    ticket.number = (uint32_t)self->next_ticket++;
-    ring_publish(self->ring, ticket);
+    publish(self, &ticket);
     Py_RETURN_NONE;
 }
 
@@ -69,8 +79,7 @@ static PyObject *publisher_call(Publisher *self, PyObject *const *args, Py_ssize
     struct ticket ticket = {.limit = NO_LIMIT};
     if (!check_arity(count, 2) || !as_u32(args[0], &ticket.op) || !as_u32(args[1], &ticket.arg))
         return NULL;
-    ticket.number = (uint32_t)self->next_ticket++;
-    ring_publish(self->ring, ticket);
+    publish(self, &ticket);
 
     struct patience patience = self->patience;
     PyThreadState *thread = NULL;
@@ -106,6 +115,25 @@ static PyObject *publisher_forget_node(Publisher *self, PyObject *number) {
 
 static PyObject *publisher_close(Publisher *self, PyObject *unused) {
     ring_close(self->ring);
+    bell_ring(&self->door->bell, 1);
+    Py_RETURN_NONE;
+}
+
+static PyObject *publisher_hold(Publisher *self, PyObject *unused) {
+    return PyLong_FromUnsignedLongLong(ring_hold(self->ring));
+}
+
+static PyObject *publisher_lower_limit(Publisher *self, PyObject *args) {
+    uint32_t ticket;
+    unsigned long long limit;
+    if (!PyArg_ParseTuple(args, "IK", &ticket, &limit)) return NULL;
+    ring_lower_limit(self->ring, ticket, limit);
+    Py_RETURN_NONE;
+}
+
+static PyObject *publisher_end_hold(Publisher *self, PyObject *unused) {
+    ring_end_hold(self->ring);
+    door_knock(self->door, AWAITS_OWNER);
     Py_RETURN_NONE;
 }
 
@@ -117,6 +145,9 @@ static PyMethodDef publisher_methods[] = {
     METHOD("claimant", publisher_claimant, METH_O),
     METHOD("edges", publisher_edges, METH_O),
     METHOD("forget_node", publisher_forget_node, METH_O),
+    METHOD("hold", publisher_hold, METH_NOARGS),
+    METHOD("lower_limit", publisher_lower_limit, METH_VARARGS),
+    METHOD("end_hold", publisher_end_hold, METH_NOARGS),
     METHOD("close", publisher_close, METH_NOARGS),
     {0},
 };
@@ -148,7 +179,7 @@ static PyObject *node_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
         return NULL;
     }
     self->node = (struct node){self->region.buf, index % MAX_NODES, next_ticket, completion_fd,
-                               {.spin = spin}, 0};
+                               {.spin = spin}, 0, NULL};
     ring_enter(&self->node);
     return (PyObject *)self;
 }
@@ -158,15 +189,15 @@ static void node_dealloc(Node *self) {
     free_object(self);
 }
 
+struct node *node_of(PyObject *object) {
+    if (PyType_GetSlot(Py_TYPE(object), Py_tp_dealloc) == (void *)node_dealloc)
+        return &((Node *)object)->node;
+    PyErr_SetString(PyExc_TypeError, "need a Node");
+    return NULL;
+}
+
 static PyObject *ticket_tuple(struct ticket ticket) {
-    /* By hand, since this is on every call's path and Py_BuildValue parses a format. */
-    uint64_t fields[] = {ticket.number, ticket.op, ticket.arg, ticket.limit};
-    PyObject *tuple = PyTuple_New(4);
-    for (Py_ssize_t i = 0; tuple && i < 4; i++) {
-        PyObject *field = PyLong_FromUnsignedLongLong(fields[i]);
-        if (!field || PyTuple_SetItem(tuple, i, field) < 0) Py_CLEAR(tuple);
-    }
-    return tuple;
+    return tuple_of((uint64_t[]){ticket.number, ticket.op, ticket.arg, ticket.limit}, 4);
 }
 
 static PyObject *node_claim(Node *self, PyObject *unused) {
@@ -192,6 +223,19 @@ static PyObject *node_complete(Node *self, PyObject *const *args, Py_ssize_t cou
     Py_RETURN_NONE;
 }
 
+static PyObject *node_begin_step(Node *self, PyObject *step) {
+    if (!self->node.entry) return PyErr_Format(PyExc_RuntimeError, "no ticket has been taken");
+    return PyLong_FromLong(ring_begin_step(&self->node, PyLong_AsUnsignedLongLongMask(step)));
+}
+
+static PyObject *node_has_news(Node *self, PyObject *unused) {
+    return PyBool_FromLong(ring_has_news(&self->node));
+}
+
+static PyObject *node_is_holding(Node *self, PyObject *unused) {
+    return PyBool_FromLong(ring_is_holding(self->node.ring));
+}
+
 static PyObject *node_closed(Node *self, PyObject *unused) {
     return PyBool_FromLong(ring_closed(self->node.ring));
 }
@@ -200,6 +244,9 @@ static PyMethodDef node_methods[] = {
     METHOD("claim", node_claim, METH_NOARGS),
     METHOD("take", node_take, METH_NOARGS),
     METHOD("complete", node_complete, METH_FASTCALL),
+    METHOD("begin_step", node_begin_step, METH_O),
+    METHOD("has_news", node_has_news, METH_NOARGS),
+    METHOD("is_holding", node_is_holding, METH_NOARGS),
     METHOD("closed", node_closed, METH_NOARGS),
     {0},
 };

@@ -6,7 +6,7 @@
 #include <sys/eventfd.h>
 
 static struct lane *lane_in(struct relay *relay, uint32_t page, uint32_t source) {
-    return lane_of(relay->pages[page], relay->geometry, source);
+    return lane_of(relay->pages[page], source);
 }
 
 bool relay_due(struct relay *relay, uint32_t source) {
@@ -25,7 +25,7 @@ static bool is_target(struct relay *relay, uint32_t rank, uint32_t source) {
 const struct slot *relay_next_slot(struct relay *relay, uint32_t source, size_t *bytes) {
     struct geometry geometry = relay->geometry;
     uint64_t round = relay->delivered[source] + 1; /* the next one, never simply the newest */
-    const struct slot *slot = slot_of(lane_in(relay, source, source), geometry, round);
+    const struct slot *slot = slot_of(relay->pages[source], geometry, source, round);
     uint32_t claimed = *(const volatile uint32_t *)&slot->stamp.payload_bytes; /* read it once */
     *bytes = sizeof *slot + (claimed < geometry.slot_bytes ? claimed : geometry.slot_bytes);
     return slot;
@@ -35,7 +35,7 @@ static void spread(struct relay *relay, uint32_t source, const void *slot, size_
     uint64_t round = relay->delivered[source] + 1;
     for (uint32_t target = 0; target < relay->geometry.size; target++)
         if (is_target(relay, target, source))
-            memcpy(slot_of(lane_in(relay, target, source), relay->geometry, round), slot, bytes);
+            memcpy(slot_of(relay->pages[target], relay->geometry, source, round), slot, bytes);
 }
 
 size_t relay_copy(struct relay *relay, uint32_t source) {
@@ -63,17 +63,32 @@ void relay_forward(struct relay *relay, uint32_t source) {
         atomic_store_explicit(&copy->counter, round, memory_order_release);
     }
     wake_fence();
-    for (uint32_t target = 0; target < relay->geometry.size; target++)
-        if (is_target(relay, target, source) &&
-            atomic_load_explicit(&relay->pages[target]->awaited, memory_order_relaxed) ==
-                source + 1)
-            bell_ring(&lane_in(relay, target, source)->bell, 1);
+    doors_tell_of_round(relay->doors, relay->geometry.size, source);
+}
+
+static uint64_t activity_of(struct relay *relay, uint32_t source) {
+    /* Pairs with announce in channel.c: sees the counter that rose. */
+    return atomic_load_explicit(&relay->pages[source]->activity, memory_order_acquire);
+}
+
+bool relay_has_traffic(struct relay *relay, uint32_t source) {
+    uint64_t before = relay->activity[source];
+    return (relay->activity[source] = activity_of(relay, source)) != before;
+}
+
+static void carry_flows(struct relay *relay, uint32_t source) {
+    for (uint32_t target = 0; target < relay->geometry.size; target++) {
+        if (!relay_flow_due(relay, source, target)) continue;
+        relay_flow_copy(relay, source, target);
+        relay_flow_forward(relay, source, target);
+    }
 }
 
 static bool has_work(void *subject) {
     struct relay *relay = subject;
     for (uint32_t source = 0; source < relay->geometry.size; source++)
-        if (relay_due(relay, source)) return true;
+        if (relay_due(relay, source) || activity_of(relay, source) != relay->activity[source])
+            return true;
     return false;
 }
 
@@ -100,6 +115,7 @@ static void *run(void *subject) {
     while (!atomic_load(&relay->stopping)) {
         if (!linger(&patience, has_work, relay)) sleep_until_woken(relay);
         for (uint32_t source = 0; source < relay->geometry.size; source++) {
+            if (relay_has_traffic(relay, source)) carry_flows(relay, source);
             if (!relay_due(relay, source)) continue;
             relay_copy(relay, source);
             relay_forward(relay, source);

@@ -1,4 +1,4 @@
-/* The relay: three actions that never block, and the thread that repeats them.
+/* The relay: actions that never block, and the thread that repeats them.
  * It runs inside the daemon, so it trusts nothing that it reads from a page. */
 #pragma once
 
@@ -6,10 +6,21 @@
 
 #include "wait.h"
 
+/* What the relay has done with one rank's `flow` towards another. */
+struct carried {
+    uint64_t sent, taken; /* as it last read them. It has copied the bytes up to `sent` */
+    bool open;            /* the channel has its memory */
+};
+
 struct relay {
     struct geometry geometry;
     struct page *pages[MAX_RANKS]; /* NULL for a rank on another host */
     uint64_t delivered[MAX_RANKS]; /* each rank's last round that has reached every page */
+    int page_fds[MAX_RANKS];       /* to allocate channels in; -1 if all are allocated */
+    struct door *doors;
+    struct carried *carried;      /* size * size, by source and then target */
+    uint64_t activity[MAX_RANKS]; /* each page's, when its flows were last looked at */
+    _Atomic int refusal;          /* the errno with which the system refused a channel's memory */
     int wake_fd;
     _Atomic bool stopping;
     pthread_t thread;
@@ -26,6 +37,30 @@ void relay_forward(struct relay *, uint32_t source);
  * relay_put is false, and does nothing, unless the slot is of the next round. */
 const struct slot *relay_next_slot(struct relay *, uint32_t source, size_t *bytes);
 bool relay_put(struct relay *, uint32_t source, const void *slot, size_t bytes);
+
+/* Channels. Whether any flow of `source` may have changed since this last said so. */
+bool relay_has_traffic(struct relay *, uint32_t source);
+bool relay_flow_due(struct relay *, uint32_t source, uint32_t target);
+/* Copies the new bytes into the target's page if it is here, and returns how many there are. */
+size_t relay_flow_copy(struct relay *, uint32_t source, uint32_t target);
+/* Releases both counters there. */
+void relay_flow_forward(struct relay *, uint32_t source, uint32_t target);
+
+/* For other hosts: a flow's counters, and its bytes from `start` up to `sent`. */
+struct flow_frame {
+    uint64_t start, sent, taken;
+    unsigned char bytes[];
+};
+/* How many of the copied bytes the target is not known to have taken. They are still in the page. */
+size_t relay_flow_untaken(struct relay *, uint32_t source, uint32_t target);
+void relay_flow_frame(struct relay *, uint32_t source, uint32_t target, size_t last_bytes,
+                      struct flow_frame *);
+/* Copies and forwards whatever is new in a frame that has come from there. */
+void relay_flow_put(struct relay *, uint32_t source, uint32_t target, const void *frame, size_t bytes);
+
+static inline struct carried *carried_of(struct relay *relay, uint32_t source, uint32_t target) {
+    return &relay->carried[source * relay->geometry.size + target];
+}
 
 int relay_start(struct relay *); /* 0, or an errno */
 void relay_stop(struct relay *);

@@ -7,6 +7,10 @@ static struct entry *entry_of(struct ring *ring, uint32_t ticket) {
     return &ring->entries[ticket % RING_ENTRIES];
 }
 
+static uint64_t limit_of(struct entry *entry) {
+    return atomic_load_explicit(&entry->limit, memory_order_relaxed);
+}
+
 /* How many tickets a stored "ticket + 1" is ahead of `ticket`; negative if it is behind. */
 static int32_t lead(uint32_t stored, uint32_t ticket) { return (int32_t)(stored - (ticket + 1)); }
 
@@ -32,7 +36,7 @@ void ring_publish(struct ring *ring, struct ticket ticket) {
     struct entry *entry = entry_of(ring, ticket.number);
     entry->op = ticket.op;
     entry->arg = ticket.arg;
-    entry->limit = ticket.limit;
+    atomic_store_explicit(&entry->limit, ticket.limit, memory_order_relaxed);
     /* Pairs with ring_claim: makes op, arg and limit visible. */
     atomic_store_explicit(&entry->sequence, ticket.number + 1, memory_order_release);
     wake_fence();
@@ -109,12 +113,13 @@ bool ring_closed(struct ring *ring) {
     return atomic_load_explicit(&ring->closed, memory_order_relaxed);
 }
 
-static bool has_news(void *subject) {
-    struct node *node = subject;
+bool ring_has_news(struct node *node) {
     struct entry *entry = entry_of(node->ring, node->next_ticket);
     uint32_t sequence = atomic_load_explicit(&entry->sequence, memory_order_relaxed);
     return lead(sequence, node->next_ticket) >= 0 || ring_closed(node->ring);
 }
+
+static bool has_news(void *node) { return ring_has_news(node); }
 
 static void start_looking(struct node *node) {
     atomic_fetch_or_explicit(&node->ring->nodes_looking, 1u << node->index, memory_order_relaxed);
@@ -144,7 +149,8 @@ bool ring_claim(struct node *node, struct ticket *ticket) {
                                             (uint64_t)(number + 1) << 32 | node->index))
             continue;
 
-        *ticket = (struct ticket){number, entry->op, entry->arg, entry->limit};
+        *ticket = (struct ticket){number, entry->op, entry->arg, limit_of(entry)};
+        node->entry = entry;
         set_edges(node, node->edges + 1);
         stop_looking(node);
         if (has_news(node)) wake_a_node(node->ring);
@@ -184,3 +190,28 @@ void ring_complete(struct node *node, uint32_t ticket, struct completion complet
         bell_ring(&ring->result_bell, INT_MAX);
     if (node->completion_fd >= 0) eventfd_write(node->completion_fd, 1);
 }
+
+/* Both sides store and then load, with sequential consistency. So either the publisher sees that a
+ * step has begun, or the node sees the hold before it begins that step. */
+uint64_t ring_hold(struct ring *ring) {
+    atomic_store(&ring->holding, 1);
+    return atomic_load(&ring->steps_begun);
+}
+
+enum permit ring_begin_step(struct node *node, uint64_t step) {
+    if (step >= limit_of(node->entry)) return GRANT_OVER;
+    atomic_store(&node->ring->steps_begun, step + 1);
+    if (ring_is_holding(node->ring)) return HELD;
+    return step < limit_of(node->entry) ? MAY_STEP : GRANT_OVER;
+}
+
+void ring_lower_limit(struct ring *ring, uint32_t ticket, uint64_t limit) {
+    atomic_store_explicit(&entry_of(ring, ticket)->limit, limit, memory_order_relaxed);
+}
+
+void ring_end_hold(struct ring *ring) {
+    atomic_store(&ring->holding, 0); /* pairs with ring_is_holding: makes the limits visible */
+    wake_fence();
+}
+
+bool ring_is_holding(struct ring *ring) { return atomic_load(&ring->holding); }

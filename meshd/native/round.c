@@ -1,25 +1,23 @@
 #include "round.h"
 
-#include <limits.h>
-#include <sched.h>
 #include <string.h>
-#include <sys/eventfd.h>
+
+#include "shared_fold.h"
+
+#define SHARED_FOLD_BYTES (256u << 10) /* of all ranks together; below it, one more round costs more */
 
 static struct lane *lane_from(struct member *member, uint32_t rank) {
-    return lane_of(member->pages[rank], member->geometry, rank);
+    return lane_of(member->pages[rank], rank);
 }
 
-static struct page *own_page(struct member *member) { return member->pages[member->rank]; }
-
-void page_format(struct page *page, struct geometry geometry, uint64_t round) {
-    page->header = (struct header){PAGE_MAGIC, LAYOUT_VERSION};
-    for (uint32_t rank = 0; rank < geometry.size; rank++)
-        atomic_init(&lane_of(page, geometry, rank)->counter, round);
-}
-
-void page_wake(struct page *page, struct geometry geometry) {
-    for (uint32_t rank = 0; rank < geometry.size; rank++)
-        bell_ring(&lane_of(page, geometry, rank)->bell, INT_MAX);
+void collective_plan(struct member *member, struct collective *collective) {
+    struct geometry geometry = member->geometry;
+    if (!collective->fold || geometry.relayed || geometry.size < 3 ||
+        collective->bytes * geometry.size < SHARED_FOLD_BYTES)
+        return;
+    size_t most = geometry.slot_bytes / geometry.size / LINE * LINE;
+    size_t even = (collective->bytes / geometry.size / LINE + 1) * LINE;
+    collective->part_bytes = even < most ? even : most;
 }
 
 static void round_fill(struct member *member, struct collective *collective) {
@@ -28,33 +26,26 @@ static void round_fill(struct member *member, struct collective *collective) {
     stamp->round = member->round + 1;
     stamp->payload_bytes = (uint32_t)(left < room ? left : room);
 
-    struct slot *slot = slot_of(lane_from(member, member->rank), member->geometry, stamp->round);
+    struct slot *slot = slot_of(own_page(member), member->geometry, member->rank, stamp->round);
     slot->stamp = *stamp;
     collective->paused = false;
-    if (stamp->operation != BROADCAST || stamp->root == member->rank)
+    if (collective->part_bytes)
+        shared_fold_fill(member, collective, slot);
+    else if (stamp->operation != BROADCAST || stamp->root == member->rank)
         memcpy(slot->payload, collective->in + collective->done_bytes, stamp->payload_bytes);
-}
-
-static bool a_peer_sleeps_on_us(struct member *member) {
-    for (uint32_t rank = 0; rank < member->geometry.size; rank++)
-        if (atomic_load_explicit(&member->pages[rank]->awaited, memory_order_relaxed) ==
-            member->rank + 1)
-            return true;
-    return false;
 }
 
 static void round_release(struct member *member) {
     struct lane *lane = lane_from(member, member->rank);
-    atomic_store_explicit(&lane->core, member->core = sched_getcpu(), memory_order_relaxed);
+    member_note_core(member);
     /* Pairs with has_released and relay_due. Makes our slot visible, and tells them that we have
      * finished reading the round before, whose slots they may now overwrite. */
     atomic_store_explicit(&lane->counter, ++member->round, memory_order_release);
     wake_fence();
-    if (member->relay_fd < 0) {
-        if (a_peer_sleeps_on_us(member)) bell_ring(&lane->bell, INT_MAX);
-    } else if (atomic_load_explicit(&own_page(member)->relay_asleep, memory_order_relaxed)) {
-        eventfd_write(member->relay_fd, 1);
-    }
+    if (member->geometry.relayed)
+        member_wake_relay(member);
+    else
+        doors_tell_of_round(member->doors, member->geometry.size, member->rank);
 }
 
 /* We never read our own lane back: that would pull its lines away from those who need them. */
@@ -72,8 +63,13 @@ int round_missing(struct member *member) {
     return -1;
 }
 
+uint32_t round_lacking(void *member) {
+    int rank = round_missing(member);
+    return rank < 0 ? 0 : AWAITS_ROUND_OF((uint32_t)rank);
+}
+
 const struct slot *round_slot(struct member *member, uint32_t rank) {
-    return slot_of(lane_from(member, rank), member->geometry, member->round);
+    return slot_of(member->pages[rank], member->geometry, rank, member->round);
 }
 
 static bool stamps_agree(struct member *member, const struct stamp *ours) {
@@ -93,7 +89,9 @@ static const void *part_of(struct member *member, struct collective *collective,
                                           : round_slot(member, rank)->payload;
 }
 
-static void round_fold(struct member *member, struct collective *collective) {
+/* Returns whether that was the collective's last round. */
+static bool round_fold(struct member *member, struct collective *collective) {
+    if (collective->part_bytes) return shared_fold_finish_round(member, collective);
     const struct stamp *stamp = &collective->stamp;
     uint32_t size = member->geometry.size, bytes = stamp->payload_bytes;
     unsigned char *out = collective->out + collective->done_bytes;
@@ -107,45 +105,21 @@ static void round_fold(struct member *member, struct collective *collective) {
         for (uint32_t rank = 0; rank < size; rank++)
             memmove(out + rank * collective->bytes, round_slot(member, rank)->payload, bytes);
     }
-    collective->done_bytes += bytes;
+    return (collective->done_bytes += bytes) == collective->bytes;
 }
 
 /* Yielding helps only if a member that we wait for wants our core. A relay always may. */
 static bool is_worth_spinning(struct member *member) {
-    if (member->relay_fd >= 0) return member->patience.spin;
+    if (member->geometry.relayed) return member->patience.spin;
     for (uint32_t rank = 0; rank < member->geometry.size; rank++)
-        if (!has_released(member, rank) &&
-            atomic_load_explicit(&lane_from(member, rank)->core, memory_order_relaxed) ==
-                member->core)
-            return false;
+        if (!has_released(member, rank) && member_shares_core(member, rank)) return false;
     return true;
 }
 
-static bool has_arrived(void *member) { return round_missing(member) < 0; }
-
 static enum outcome await_round(struct member *member, int64_t bound_ns, int64_t *deadline_ns) {
-    if (bound_ns == 0) return TIMED_OUT;
     member->patience.spin = is_worth_spinning(member);
-    if (linger(&member->patience, has_arrived, member)) return DONE;
-    int64_t began_ns = now_ns();
-    if (*deadline_ns == 0) *deadline_ns = began_ns + bound_ns;
-
-    struct page *page = own_page(member);
-    enum outcome outcome = DONE;
-    for (int rank; outcome == DONE && (rank = round_missing(member)) >= 0;) {
-        bell_t *bell = &lane_from(member, (uint32_t)rank)->bell;
-        uint32_t heard = bell_read(bell);
-        atomic_store_explicit(&page->awaited, (uint32_t)rank + 1, memory_order_relaxed);
-        wake_fence();
-        if (atomic_load_explicit(&page->closed, memory_order_relaxed))
-            outcome = CLOSED;
-        else if (round_missing(member) == rank)
-            outcome = bell_sleep(bell, heard, *deadline_ns);
-    }
-    atomic_store_explicit(&page->awaited, 0, memory_order_relaxed);
-    atomic_fetch_add_explicit(&page->slept_ns, (uint64_t)(now_ns() - began_ns),
-                              memory_order_relaxed);
-    return outcome;
+    struct need need = {.lacking = round_lacking, .subject = member};
+    return member_await(member, need, bound_ns, deadline_ns);
 }
 
 enum outcome collective_act(struct member *member, struct collective *collective) {
@@ -159,11 +133,10 @@ enum outcome collective_act(struct member *member, struct collective *collective
         collective->next = TO_FOLD;
         return RELEASED;
     default:
-        if (!has_arrived(member)) return TIMED_OUT;
+        if (round_lacking(member)) return TIMED_OUT;
         if (!stamps_agree(member, &collective->stamp)) return MISMATCH;
-        round_fold(member, collective);
         collective->next = TO_FILL;
-        return collective->done_bytes < collective->bytes ? FOLDED : DONE;
+        return round_fold(member, collective) ? DONE : FOLDED;
     }
 }
 

@@ -2,19 +2,7 @@
 #pragma once
 
 #include "fold.h"
-#include "wait.h"
-
-/* A member's private state. */
-struct member {
-    struct geometry geometry;
-    uint32_t rank;
-    /* Where to read each rank's lane: in that rank's page if the link is direct, else in ours. */
-    struct page *pages[MAX_RANKS];
-    int relay_fd;   /* the eventfd that wakes the relay, or -1 if the link is direct */
-    uint64_t round; /* the last one that we released */
-    int32_t core;   /* where we ran then */
-    struct patience patience;
-};
+#include "member.h"
 
 /* One collective, which takes as many rounds as its payload needs slots. */
 struct collective {
@@ -23,14 +11,16 @@ struct collective {
     const unsigned char *in;
     unsigned char *out;
     size_t bytes, done_bytes;
-    bool paused; /* its caller has had control since the fill, and may have changed `in` */
+    size_t part_bytes; /* if its fold is shared out: how much each rank folds in a round */
+    bool paused;       /* its caller has had control since the fill, and may have changed `in` */
     enum { TO_FILL, TO_RELEASE, TO_FOLD } next;
 };
 
-void page_format(struct page *, struct geometry, uint64_t round);
-void page_wake(struct page *, struct geometry); /* whoever sleeps on any of its lanes */
+/* Decides whether to share the fold out. All ranks with the same stamp decide alike. */
+void collective_plan(struct member *, struct collective *);
 
 int round_missing(struct member *); /* a rank whose slot has not arrived, or -1 */
+uint32_t round_lacking(void *member);
 const struct slot *round_slot(struct member *, uint32_t rank);
 
 /* Takes the collective's next action: fill, release or fold. TIMED_OUT if a slot is missing. */

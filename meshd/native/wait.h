@@ -11,8 +11,13 @@
 
 #define FOREVER INT64_MAX
 
-/* The last three say which action a collective took, and that it has more to take. */
-enum outcome { DONE, TIMED_OUT, INTERRUPTED, CLOSED, MISMATCH, FILLED, RELEASED, FOLDED };
+enum outcome {
+    DONE, TIMED_OUT, INTERRUPTED, CLOSED,
+    MISMATCH, /* the stamps of a round differ */
+    FOUND,    /* a receive has met its message, and must be told where to put it */
+    /* Which action a collective or a transfer took. It has more to take. */
+    FILLED, RELEASED, FOLDED,
+};
 
 struct patience {
     bool spin;                 /* the other side is likely to be on another core */
@@ -36,3 +41,16 @@ static inline uint32_t bell_read(bell_t *bell) {
 /* Sleeps unless the bell has rung since it read `heard`. DONE only means "look again". */
 enum outcome bell_sleep(bell_t *, uint32_t heard, int64_t deadline_ns);
 void bell_ring(bell_t *, int sleepers);
+
+/* After wake_fence(): what the door's member sleeps for, or 0. */
+static inline uint32_t door_awaited(struct door *door) {
+    return atomic_load_explicit(&door->awaited, memory_order_relaxed);
+}
+static inline void door_knock(struct door *door, uint32_t reasons) {
+    if (door_awaited(door) & reasons) bell_ring(&door->bell, 1);
+}
+static inline void doors_tell_of_round(struct door *doors, uint32_t size, uint32_t source) {
+    for (uint32_t rank = 0; rank < size; rank++)
+        if (door_awaited(&doors[rank]) == (AWAITS_ROUND_OF(source) | AWAITS_BYTES))
+            bell_ring(&doors[rank].bell, 1);
+}

@@ -1,7 +1,8 @@
 """A `program.c` as a `Program`. `native/py_compiled.c` calls back into `_Callbacks`."""
 
 import ctypes
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Coroutine
 from functools import cache
 from typing import Any
 
@@ -17,10 +18,14 @@ from meshd.program.base import Program
 from meshd.program.compiler import build
 from meshd.program.context import Context
 from meshd.program.settings import flatten
-from meshd.relay.rounds import Mismatch, dtype_of, park
+from meshd.relay.exchange import OPERATIONS, Mismatch, dtype_of, park
+from meshd.relay.rounds import describe_round
+from meshd.relay.stall import WaitingCall
 from meshd.text import suggest
 
 _LOCAL = -2
+_NOBODY = -1
+_SIZE = np.dtype(np.uintp)
 _POINT = np.dtype([("metric", "u8"), ("step", "u8"), ("value", "f8")])
 
 
@@ -40,6 +45,7 @@ class _Callbacks:
         self._ctx = ctx
         self._settings = settings
         self._metrics: list[str] = []
+        self._where = ""
 
     def array(self, name: str, code: int, count: int, place: int) -> int:
         if not self._ctx._state.constructing:
@@ -78,33 +84,119 @@ class _Callbacks:
     def refuse(self, message: bytes) -> None:
         raise InputError(message.decode(errors="replace"))
 
-    def held_up(self, outcome: int) -> None:
-        if outcome == native.MISMATCH:
-            raise Mismatch(self._ctx._describe_mismatch())
+    # Calls that may wait. Each gets copies of C's arrays, unless it is native from end to end: the
+    # originals may be on a greenlet's stack, which moves while another runs.
+
+    def at(self, file: bytes, line: int, step: int) -> None:
+        self._where, self._ctx._step = f"{self._ctx.folder / os.fsdecode(file)}:{line}", step
+
+    def _park(self, call: str, *, in_round: bool = False) -> None:
+        self._ctx._state.compiled_call = WaitingCall(call, self._where, in_round)
         getcurrent().parent.switch()  # type: ignore[union-attr]
 
-    def collective(
-        self, operation: int, root: int, code: int, source: int, target: int, count: int, step: int
-    ) -> None:
-        """Through an exchange that is not the native one, as the simulator's is not.
+    def _see_through(self, call: str, work: Coroutine[Any, None, Any]) -> Any:
+        try:
+            while True:
+                work.send(None)
+                self._park(call)
+        except StopIteration as stop:
+            return stop.value
 
-        It gets copies: the originals may be on a greenlet's stack, which moves while another runs.
-        """
+    def held_up_in_round(self, outcome: int) -> None:
+        ctx = self._ctx
+        if outcome == native.MISMATCH:
+            raise Mismatch(ctx._describe_mismatch())
+        self._park(describe_round(*ctx._exchange.stamp(ctx.rank)[3:8]), in_round=True)
+
+    def collective(
+        self, operation: int, root: int, code: int, source: int, target: int, count: int
+    ) -> None:
+        """Through an exchange that is not the native one, as the simulator's is not."""
         exchange, dtype = self._ctx._exchange, dtype_of(code)
         x = _memory(source, dtype, count).copy()
         gathers = operation in (native.GATHER, native.BARRIER)
         out = np.empty((self._ctx.size, count) if gathers else count, dtype)
-        outcome = exchange.run(operation, root, step, x, out)
+        outcome = exchange.run(operation, root, self._ctx.step, x, out)
         while outcome != native.DONE:
-            self.held_up(outcome)
+            self.held_up_in_round(outcome)
             outcome = exchange.resume()
         _memory(target, dtype, out.size)[:] = out.ravel()
 
+    def held_up_in_transfer(self, to: int, source: int, tag: int) -> None:
+        self._park(_describe_transfer(to, source, tag))
+
+    def refuse_misfit(self, source: int, code: int, count: int, wanted: int, room: int) -> None:
+        raise _misfit(f"the message from rank {source}", dtype_of(code), count, wanted, room)
+
+    def transfer(
+        self, code: int, tag: int, to: int, values: int, count: int, source: int, into: int,
+        room: int,
+    ) -> int:  # fmt: skip
+        x = None if to == _NOBODY else _memory(values, dtype_of(code), count).copy()
+        ranks = (None if rank == _NOBODY else rank for rank in (to, source))
+        call = _describe_transfer(to, source, tag)
+        got = self._see_through(call, self._ctx.sendrecv(x, next(ranks), next(ranks), tag=tag))
+        parts = [] if got is None else [got]
+        return _store(f"the message from rank {source}", parts, code, into, room)
+
+    def uneven(
+        self, name: str, root_or_op: int, code: int, values: int, counts: int, into: int, room: int,
+        received: int,
+    ) -> int:  # fmt: skip
+        ctx = self._ctx
+
+        def read_parts(how_many: int) -> list[NDArray[Any]]:
+            ends = np.cumsum(_memory(counts, _SIZE, how_many), dtype=np.int64)
+            return np.split(_memory(values, dtype_of(code), int(ends[-1])).copy(), ends[:-1])
+
+        work: Coroutine[Any, None, Any]
+        if name == "gather":
+            call, work = f"gather(root={root_or_op})", ctx.gather(read_parts(1)[0], root_or_op)
+        elif name == "scatter":
+            parts = read_parts(ctx.size) if ctx.rank == root_or_op else None
+            call, work = f"scatter(root={root_or_op})", ctx.scatter(parts, root_or_op)
+        elif name == "alltoall":
+            call, work = "alltoall()", ctx.alltoall(read_parts(ctx.size))
+        else:
+            op = next((op for op, it in OPERATIONS.items() if it == root_or_op), str(root_or_op))
+            (x,) = read_parts(1)
+            call, work = f"reduce_scatter({x.dtype} {x.shape}, {op=})", ctx.reduce_scatter(x, op=op)
+        result = self._see_through(call, work)
+        results = [result] if isinstance(result, np.ndarray) else result or []
+        total = _store(f"the result of {call}", results, code, into, room)
+        if received:
+            _memory(received, _SIZE, len(results))[:] = [part.size for part in results]
+        return total
+
+
+def _describe_transfer(to: int, source: int, tag: int) -> str:
+    if source == _NOBODY:
+        return f"send({to=}, {tag=})"
+    return f"recv({source=}, {tag=})" if to == _NOBODY else f"sendrecv({to=}, {source=}, {tag=})"
+
+
+def _misfit(what: str, dtype: np.dtype[Any], count: int, wanted: int, room: int) -> ValueError:
+    return ValueError(
+        f"{what} does not fit: it is {count} of {dtype}, and there is room for {room} of "
+        f"{dtype_of(wanted)}"
+    )
+
+
+def _store(what: str, parts: list[NDArray[Any]], code: int, into: int, room: int) -> int:
+    dtype, count = dtype_of(code), sum(part.size for part in parts)
+    for part in parts:
+        if part.dtype != dtype or count > room:
+            raise _misfit(what, part.dtype, count, code, room)
+    if count:
+        np.concatenate(parts, out=_memory(into, dtype, count))
+    return count
+
 
 class Compiled(Program):
-    """Its `step` runs on to `stop_at`, and counts the steps itself."""
+    """Its `step` runs on to `stop_at` or a hold, and counts the steps itself."""
 
     stop_at = 0
+    ring: object = None  # which says before each step whether it may begin
     library: bytes
     functions: frozenset[str]
 
@@ -120,7 +212,7 @@ class Compiled(Program):
         if "launch" in self.functions:
             self._native.call(self._callbacks, "launch")
 
-    async def _resumably(self, name: str, *args: int) -> None:
+    async def _resumably(self, name: str, *args: Any) -> None:
         """On a stack of its own, which can be parked in the middle of a collective."""
         stack = greenlet(lambda: self._native.call(self._callbacks, name, *args))
         try:
@@ -142,7 +234,7 @@ async def _init(self: Compiled) -> None:
 
 
 async def _step(self: Compiled) -> None:
-    await self._resumably("step", self.stop_at if self._runs_on else self.ctx.step + 1)
+    await self._resumably("step", self.stop_at, 0, self.ring if self._runs_on else None)
 
 
 def _task(self: Compiled, op: int, arg: int) -> int:

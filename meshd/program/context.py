@@ -10,15 +10,18 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 from numpy.typing import DTypeLike, NDArray
 
 from meshd.mailbox.gauges import Gauges
-from meshd.mailbox.view import Array, Layout, ViewCopy
+from meshd.mailbox.view import Array, Layout, ViewCopy, block_of
 from meshd.program.curves import Curves
 from meshd.program.inputs import InputQueue, Reading
 from meshd.program.settings import read_only
 from meshd.program.spec import MAX_STEPS, Spec
-from meshd.relay.rounds import Exchange, Rounds
+from meshd.relay.exchange import Exchange
+from meshd.relay.rounds import Rounds
+from meshd.relay.stall import WaitingCall
 from meshd.text import suggest
 
 Stream = int | str | tuple["Stream", ...]
@@ -39,6 +42,7 @@ class MemberState:
     readings: dict[str, ViewCopy] | None = None  # for a step program: as of the last hold
     blobs: dict[str, bytes] = field(default_factory=dict)  # committed beside the view
     input: InputQueue | None = None
+    compiled_call: WaitingCall | None = None  # what a C program waits in; it has no Python frames
     constructing: bool = True
     finished: bool = False
     reads_steps: bool = False
@@ -51,17 +55,13 @@ class MemberState:
 
 
 class Context(Rounds):
-    rank: int
-    size: int
     config: Mapping[str, Any]
     given: frozenset[str]
     folder: Path
     param: int
 
-    def __init__(self, spec: Spec, rank: int, exchange: Exchange, state: MemberState) -> None:
-        super().__init__(exchange, spec.size)
-        self.rank = rank
-        self.size = spec.size
+    def __init__(self, spec: Spec, exchange: Exchange, state: MemberState) -> None:
+        super().__init__(exchange)
         self.config = read_only(spec.settings)
         self.given = frozenset(spec.given)
         self.folder = Path(spec.image)
@@ -98,8 +98,10 @@ class Context(Rounds):
         *,
         local: bool = False,
         at: int | None = None,
+        split: bool = False,
     ) -> NDArray[Any]:
-        """A named array in the view, zero when fresh. Equal on all members unless `local`."""
+        """A named array in the view, zero when fresh. It is equal on all members, unless it is
+        `local`, or `split`: then `shape` is the whole's, and this gives our block of its rows."""
         state, dtype = self._state, np.dtype(dtype)
         if not state.constructing:
             raise RuntimeError(f"array {name!r} must be declared in __init__")
@@ -112,9 +114,24 @@ class Context(Rounds):
             raise ValueError(f"array {name!r} has a negative length: {lengths}")
         offset = state.layout.next_offset() if at is None else operator.index(at)
         array = Array(name, dtype.name, dtype.itemsize, lengths, offset, bool(local))
+        if split:
+            if local or at is not None or not lengths:
+                raise ValueError(
+                    f"split array {name!r} needs an axis, and takes no `local` or `at`"
+                )
+            block = self.rows(lengths[0])
+            array = replace(array, shape=(block.stop - block.start, *lengths[1:]), rows=lengths[0])
+        elif at is not None:
+            state.layout.check_fixed(array)
         state.layout.add(array)
         state.reserve(array.end)
         return state.bind(array)
+
+    def rows(self, n: SupportsIndex) -> slice:
+        """The part of `range(n)` that this rank holds of a split array with `n` rows."""
+        if (length := operator.index(n)) < 0:
+            raise ValueError(f"rows takes a length, not {length}")
+        return block_of(length, self.size, self.rank)
 
     def rng(
         self, stream: Stream | None = None, *, step: int | None = None

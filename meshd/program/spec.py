@@ -18,6 +18,7 @@ from meshd.relay.links import Link
 
 MAX_MEMBERS = 64
 MAX_STEPS = 2**62
+AUTO_LINK = "auto"  # direct. Whatever its link, a group that spans hosts is relayed
 
 
 class Spec(Struct, frozen=True):
@@ -77,18 +78,22 @@ class LoadRequest:
     size: int = 1
     steps: int | None = None
     name: str | None = None
-    link: str = Link.RELAY
+    link: str = AUTO_LINK
     config: str | settings.Table | None = None
     assignments: list[str] | settings.Table = field(default_factory=list)
 
 
+def check_size(size: int, given_to: str) -> None:
+    if not 1 <= size <= MAX_MEMBERS:
+        raise InputError(f"{given_to}: a group has 1 to {MAX_MEMBERS} members, not {size}")
+
+
 def check(request: LoadRequest) -> None:
-    if not 1 <= request.size <= MAX_MEMBERS:
-        raise InputError(f"-n: a group has 1 to {MAX_MEMBERS} members, not {request.size}")
+    check_size(request.size, "-n")
     if request.steps is not None and not 0 <= request.steps <= MAX_STEPS:
         raise InputError(f"--steps must be from 0 to {MAX_STEPS}, not {request.steps}")
-    if request.link not in tuple(Link):
-        raise InputError(f"--link must be 'relay' or 'direct', not {request.link[:80]!r}")
+    if request.link not in (AUTO_LINK, *Link):
+        raise InputError(f"--link must be 'auto', 'direct' or 'relay', not {request.link[:80]!r}")
     if request.name is not None:
         check_name(request.name, "--name")
 
@@ -117,7 +122,7 @@ def prepare(request: LoadRequest, images: Path, programs: Path | None = None) ->
         manifest=manifest,
         size=request.size,
         steps=request.steps,
-        link=Link(request.link),
+        link=Link.DIRECT if request.link == AUTO_LINK else Link(request.link),
         settings=values,
         given=given,
         source=str(source),

@@ -34,9 +34,9 @@ class Point(StrEnum):
     LAUNCH = "joins an epoch"
     TICKET = "takes a ticket"
     STEP = "starts a step or task"
-    FILLED = "has filled a slot and not released it"
-    RELEASED = "has released a round"
-    FOLDED = "has folded a round"
+    FILLED = "has filled a slot or a channel, and not released it"
+    RELEASED = "has released a round or a message"
+    FOLDED = "has folded a round or taken in a message"
     COMMIT = "is in the middle of a commit"
     COMPLETE = "is about to complete a ticket"
     # The daemon's own.

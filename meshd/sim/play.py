@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from meshd.daemon.service import Options, open_daemon
 from meshd.program.manifest import Policy
 from meshd.program.spec import MAX_STEPS, Spec
-from meshd.relay.links import slot_bytes
+from meshd.relay.links import geometry_of
 from meshd.sim.cluster.cluster import SimulatedCluster
 from meshd.sim.host.clients import Clients
 from meshd.sim.host.machine import SimulatedMachine
@@ -37,7 +37,7 @@ def play(
     """With a `script`, the group runs those tasks at those steps and no others."""
     world = World(subject, plan, probe, audience or Audience())
     pace, size = plan.pace, subject.spec.size
-    round_s = pace.latency_s + slot_bytes(size) * size / pace.bytes_per_s
+    round_s = pace.latency_s + geometry_of(size).slot_bytes * size / pace.bytes_per_s
     step_s = (pace.step_s + max(1.0, rounds_per_step) * round_s) * (1 + pace.jitter)
     spec = replace(subject.spec, link=plan.link)
     if script is not None and subject.has_step:

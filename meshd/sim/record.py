@@ -92,6 +92,6 @@ class Record:
     changed_answer: str | None = None
     history: History = ()  # of the last commit
     final: tuple[Snapshot, ...] = ()
-    digest: str | None = None  # as status shows it
+    digest: str | None = None  # as status shows it for rank 0 or, with split arrays, for the group
     uses: dict[str, dict[str, None]] = field(default_factory=dict)  # by source: where it was read
     stepping_s: float = 0.0  # from rank 0's first step to its last

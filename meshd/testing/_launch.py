@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from meshd.core.deadlock import describe_deadlock, nothing_can_move
 from meshd.errors import Error, InputError
 from meshd.limits import raise_descriptor_limit
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import Budget
 from meshd.mailbox.tickets import U32_MAX, TicketStatus
+from meshd.program.manifest import RUNTIME_COUNTERS
 from meshd.program.scratch import Scratch
 from meshd.program.spec import LoadRequest, Spec, prepare
 from meshd.relay.links import Links
+from meshd.relay.stall import Stall
 from meshd.worker import messages
 from meshd.worker.assignment import assignment_for, should_spin
 from meshd.worker.channel import Channel
@@ -26,6 +29,7 @@ from meshd.worker.process import Interpreter, Role
 
 _LAUNCH_TIMEOUT_S = 120.0
 _LIVENESS_S = 0.05  # how often a wait makes sure that the workers still live
+_TIMEOUTS = RUNTIME_COUNTERS.index("timeouts")
 _GOOD = (TicketStatus.OK.value, TicketStatus.FINISHED.value)
 
 
@@ -49,7 +53,8 @@ def launch(
         links = Links(spec.size, spec.link, budget)
         stack.callback(links.close)
         links.start()
-        group = tuple(Member(spec, rank, links, budget, stack) for rank in range(spec.size))
+        stalls: dict[int, Stall] = {}
+        group = tuple(Member(spec, rank, links, stalls, budget, stack) for rank in range(spec.size))
         for member in group:
             member._assign()
         for member in group:
@@ -74,12 +79,15 @@ class Member:
     """The live view. It stays readable after the group has gone."""
 
     def __init__(
-        self, spec: Spec, rank: int, links: Links, budget: Budget, stack: ExitStack
-    ) -> None:
+        self, spec: Spec, rank: int, links: Links, stalls: dict[int, Stall], budget: Budget,
+        stack: ExitStack,
+    ) -> None:  # fmt: skip
         manifest = spec.manifest
         self.rank = rank
         self._spec = spec
-        self._mailbox = Mailbox(manifest.nodes, manifest.view_bytes, budget, spin=should_spin(spec))
+        self._mailbox = Mailbox(
+            manifest.nodes, manifest.view_bytes, budget, (links.doors, rank), spin=should_spin(spec)
+        )
         stack.callback(self._mailbox.close)
         self._workers: list[_Worker] = []
         stack.callback(self._workers.clear)
@@ -88,6 +96,8 @@ class Member:
             stack.callback(worker.process.close)
         self.pid = self._workers[0].process.pid
         self._links = links
+        self._stalls = stalls  # all members' reports of calls that they wait in
+        self._timeouts = 0
         self._troubles: dict[int | None, messages.Trouble] = {}
 
     @property
@@ -107,7 +117,7 @@ class Member:
         """Collect a ticket's result.
 
         Raises TimeoutError, which leaves the ticket open; `meshd.InputError` if the program refused
-        the task; and `meshd.Error` if it raised or its worker died.
+        the task; and `meshd.Error` if it raised, its worker died, or all members wait in vain.
         """
         if ticket not in self._mailbox.open:
             raise InputError(f"ticket {ticket} is not open on rank {self.rank}")
@@ -116,6 +126,9 @@ class Member:
             self._listen()
             if (timeout := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"ticket {ticket} is still open on rank {self.rank}")
+        if (timeouts := self._mailbox.gauges[0].counters[_TIMEOUTS]) != self._timeouts:
+            self._timeouts = timeouts
+            self._listen()
         return completion[0] if completion[1] in _GOOD else self._fail(ticket)
 
     def call(self, op: int, arg: int = 0, timeout: float = 60.0) -> int:
@@ -139,6 +152,8 @@ class Member:
         for worker in self._workers:
             while self._receive(worker, 0):
                 pass
+        if not self._troubles and nothing_can_move(stalls := self._stalls.copy(), self._spec.size):
+            raise Error(describe_deadlock(stalls))
 
     def _receive(self, worker: _Worker, timeout_s: float) -> messages.FromWorker | None:
         poll = select.poll()
@@ -151,6 +166,8 @@ class Member:
             raise Error(f"rank {self.rank} {messages.name_exit(worker.process.close())}") from None
         if isinstance(message, messages.Trouble):
             self._troubles[message.ticket] = message
+        elif isinstance(message, messages.Stalled) and message.stall.call:
+            self._stalls[self.rank] = message.stall
         elif isinstance(message, messages.ReadView):
             worker.channel.send(messages.OtherView(None))  # no other group is loaded
         return message

@@ -38,7 +38,7 @@ def assignment_for(
         epoch=epoch,
         next_ticket=next(iter(mailbox.open), mailbox.next_ticket) & U32_MAX,
         reserved_bytes=mailbox.view.reserved_bytes,
-        slot_bytes=links.slot_bytes,
+        geometry=links.geometry,
         spin=should_spin(spec),
         cores=cores_for(spec, rank),
         notify=False,

@@ -3,28 +3,30 @@ bound, and knows nothing of processes or sockets."""
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec import msgpack
 
+from meshd import native
 from meshd.errors import InputError
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.tickets import OP_TASK, PROGRAM_OPS, R_BAD_OP, R_NONE, U32_MAX
-from meshd.mailbox.view import ALIGNMENT_BYTES, ViewCopy
+from meshd.mailbox.view import ALIGNMENT_BYTES, Array, ViewCopy
 from meshd.program.base import Program
 from meshd.program.context import Context, MemberState
 from meshd.program.inputs import InputQueue
 from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS
 from meshd.program.spec import Spec
-from meshd.relay.rounds import Exchange, park
+from meshd.relay.exchange import Activity, Exchange, park
 from meshd.text import name_bytes
 from meshd.worker.commit import Contents
 from meshd.worker.messages import ProgramKind
 from meshd.worker.snapshot import MAX_BLOB_BYTES, READINGS_BLOB, Piece, Snapshot, gaps_between
-from meshd.worker.stepper import CompiledStepper, Stepper
+from meshd.worker.stepper import CompiledStepper, Ring, Stepper
 
 _FINISHED = "the program has finished, and takes no more tasks"
 INITS = RUNTIME_COUNTERS.index("inits")
@@ -36,28 +38,33 @@ def _decode_readings(data: bytes | None) -> dict[str, ViewCopy]:
 
 class Device:
     def __init__(
-        self, cls: type[Program], spec: Spec, rank: int, exchange: Exchange, state: MemberState
+        self, cls: type[Program], spec: Spec, exchange: Exchange, state: MemberState
     ) -> None:
         """Construct the program on a view that is fresh or already restored."""
         manifest = spec.manifest
         self.state = state
+        self.activity = Activity.STEP
         self._spec = spec
         self._exchange = exchange
-        self._ctx = Context(spec, rank, exchange, state)
-        self._ctx._step = state.gauges.words[STEP]
+        self.ctx = Context(spec, exchange, state)
+        self.ctx._step = state.gauges.words[STEP]
         self.kind = ProgramKind.STEP if hasattr(cls, "step") else ProgramKind.TASK
         if self.kind is ProgramKind.STEP:
             state.readings = _decode_readings(state.blobs.get(READINGS_BLOB))
-        self.program = cls(self._ctx)
+        else:
+            self.ctx._forbid_messages()
+        self.program = cls(self.ctx)
         if queue := manifest.input_queue:
             state.input = InputQueue(
-                self._ctx.array("meshd.input", queue[1], np.uint8, at=queue[0]),
-                self._ctx.array("meshd.input_ends", 2, np.uint64),
+                self.ctx.array("meshd.input", queue[1], np.uint8, at=queue[0]),
+                self.ctx.array("meshd.input_ends", 2, np.uint64),
             )
         state.constructing = False
         arrays = tuple(state.layout.arrays.values())
         self._gaps = list(gaps_between(arrays, state.layout.size_bytes))
         self._spans = [(array.name, slice(array.offset, array.end)) for array in arrays]
+        self._split = [array for array in arrays if array.rows is not None]
+        self._row_sums: dict[str, tuple[str, tuple[int, int]]] = {}  # each with its block's digest
 
         self._task: Any = getattr(self.program, "task", None)
         self._task_ops = {OP_TASK, *PROGRAM_OPS} if self._task else set()
@@ -65,15 +72,17 @@ class Device:
         if self.kind is ProgramKind.STEP:
             program: Any = self.program
             self.stepper = (
-                CompiledStepper(program, self._ctx, state, manifest)
+                CompiledStepper(program, self.ctx, state, manifest)
                 if "program.py" not in spec.files
-                else Stepper(program.step, self._ctx, state, manifest)
+                else Stepper(program.step, self.ctx, state, manifest)
             )
             self.stepper.write_progress()
             if (manifest.nodes, manifest.fanout) != (1, 1):
                 raise InputError("program.toml: a step program has `nodes` = 1 and `fanout` = 1")
         elif spec.steps is not None:
             raise InputError(f"--steps needs a step program, and {manifest.name} has no `step`")
+        elif self._split:
+            raise InputError(f"array {self._split[0].name!r} is split, which needs a step program")
         if manifest.resizable and any(array.local for array in state.layout.arrays.values()):
             raise InputError("program.toml: a `resizable` program cannot have local arrays")
 
@@ -133,28 +142,43 @@ class Device:
             raise InputError("init cannot run while a step is parked; finish that step first")
         if any(node.counters[INITS] for node in nodes):  # a second init gets a fresh view too
             np.frombuffer(state.view, np.uint8, state.layout.size_bytes)[:] = 0
-            self._ctx._step = gauges.words[STEP] = 0
+            self.ctx._step = gauges.words[STEP] = 0
             state.finished = False
-        await self._call_optional("init")
+        with self._doing(Activity.INIT):
+            await self._call_optional("init")
         gauges.counters[INITS] += 1
         return R_NONE
 
-    async def run_to(self, stepper: Stepper, limit: int, abandoned: Callable[[], bool]) -> int:
-        """Carry out a grant: as many batches as it takes to reach `limit`."""
-        first = self._ctx.step
-        while stepper.parked or (self._ctx.step < limit and not self.state.finished):
-            stepper.run_batch(limit)
-            if stepper.parked or abandoned():
+    async def run_to(self, stepper: Stepper, limit: int, ring: Ring) -> int:
+        """Carry out a grant: as many batches as it takes to reach `limit`, or an earlier hold."""
+        first = self.ctx.step
+        while stepper.parked or (self.ctx.step < limit and not self.state.finished):
+            stepper.run_batch(limit, ring)
+            if stepper.parked or ring.closed():
                 await park()
-        return self._ctx.step - first
+            elif stepper.permit == native.HELD:
+                self._exchange.await_hold_end(ring)
+            elif stepper.permit == native.GRANT_OVER:
+                break
+        return self.ctx.step - first
 
-    async def export(self, folder: Path, is_first: bool) -> int:
+    async def export(self, folder: Path) -> int:
         from meshd.worker.export import write_results
 
-        await self._call_optional("export", folder)
-        if is_first:
-            write_results(self.state, folder)
+        with self._doing(Activity.EXPORT):
+            await self._call_optional("export", folder)
+            await write_results(self.ctx, self.state, folder)
         return R_NONE
+
+    @contextmanager
+    def _doing(self, activity: Activity) -> Iterator[None]:
+        self._exchange.set_phase(activity)
+        self.activity = activity
+        try:
+            yield
+        finally:
+            self._exchange.set_phase(Activity.STEP)
+            self.activity = Activity.STEP
 
     async def _call_optional(self, method: str, *args: object) -> None:
         if hasattr(self.program, method):
@@ -176,14 +200,15 @@ class Device:
             contents[piece := Piece.of(data)] = data
             return piece
 
+        digests = {name: add(view[span]).digest for name, span in self._spans}
         snapshot = Snapshot(
-            step=self._ctx.step,
+            step=self.ctx.step,
             round=self._exchange.round(),
             finished=state.finished,
             reads_steps=state.reads_steps,
             view_bytes=layout.size_bytes,
             arrays=arrays,
-            digests={name: add(view[span]).digest for name, span in self._spans},
+            digests=digests,
             counters=dict(
                 zip(self._spec.manifest.counter_names, state.gauges.counters, strict=False)
             ),
@@ -194,5 +219,15 @@ class Device:
                 if end - start >= ALIGNMENT_BYTES or any(view[start:end])  # else it is padding
             ),
             blobs={name: add(memoryview(data)) for name, data in state.blobs.items()},
+            row_sums={it.name: self._sum_of_rows(it, digests[it.name]) for it in self._split},
         )
         return snapshot, contents
+
+    def _sum_of_rows(self, array: Array, digest: str) -> tuple[int, int]:
+        known = self._row_sums.get(array.name)
+        if not known or known[0] != digest:
+            block = memoryview(self.state.view)[array.offset : array.end]
+            first_row = self.ctx.rows(array.whole_shape[0]).start
+            known = digest, native.sum_of_rows(block, array.row_bytes, first_row)
+            self._row_sums[array.name] = known
+        return known[1]

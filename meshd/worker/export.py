@@ -2,24 +2,34 @@
 
 import csv
 import zipfile
-from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from meshd import limits
 from meshd.errors import InputError
-from meshd.program.context import MemberState
+from meshd.mailbox.view import Array, block_of
+from meshd.program.context import Context, MemberState
+from meshd.relay.communicator import MAX_TAG
+
+_PART_BYTES = 16 << 20  # a block travels to rank 0 in parts of this size
+_TAG = MAX_TAG
 
 
-def write_results(state: MemberState, folder: Path) -> None:
-    arrays = ((name, state.bind(array)) for name, array in state.layout.arrays.items())
+async def write_results(ctx: Context, state: MemberState, folder: Path) -> None:
+    """All members call this. Rank 0 writes, and the others send it their blocks."""
+    if ctx.rank:
+        for array in state.layout.arrays.values():
+            block = _bytes_of(state, array)
+            for start in range(0, 0 if array.rows is None else len(block), _PART_BYTES):
+                await ctx.send(block[start : start + _PART_BYTES], 0, tag=_TAG)
+        return
     partial = folder / ".partial"  # so that a failure leaves an earlier export whole
     try:
         with partial.open("wb") as file:
-            _write_npz(file, arrays)
+            await _write_npz(file, ctx, state)
         partial.replace(folder / "state.npz")
         with partial.open("w", newline="", encoding="utf-8") as text:
             _write_metrics(text, state.curves.points())
@@ -29,12 +39,23 @@ def write_results(state: MemberState, folder: Path) -> None:
         raise InputError(f"cannot write to {folder}: {limits.explain(error)}") from None
 
 
-def _write_npz(file: IO[bytes], arrays: Iterable[tuple[str, NDArray[Any]]]) -> None:
+def _bytes_of(state: MemberState, array: Array) -> NDArray[np.uint8]:
+    return np.frombuffer(state.view, np.uint8, array.size_bytes, array.offset)
+
+
+async def _write_npz(file: IO[bytes], ctx: Context, state: MemberState) -> None:
     """Unlike np.savez, this takes any name, and gives the same bytes for the same arrays."""
     with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays:
+        for name, array in state.layout.arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, array, allow_pickle=False)
+                descr = np.dtype(array.dtype).str
+                header = {"descr": descr, "fortran_order": False, "shape": array.whole_shape}
+                np.lib.format.write_array_header_1_0(entry, header)
+                entry.write(_bytes_of(state, array).data)
+                for rank in range(1, 0 if array.rows is None else ctx.size):
+                    rows = block_of(array.whole_shape[0], ctx.size, rank)
+                    for _ in range(0, (rows.stop - rows.start) * array.row_bytes, _PART_BYTES):
+                        entry.write((await ctx.recv(rank, tag=_TAG)).data)
 
 
 def _write_metrics(file: IO[str], curves: dict[str, dict[int, float]]) -> None:

@@ -10,7 +10,12 @@ from msgspec import Struct
 
 from meshd.mailbox.view import Array, ViewCopy
 from meshd.program.spec import Spec
+from meshd.relay.links import Geometry
+from meshd.relay.stall import Stall
 from meshd.worker.snapshot import Piece, Snapshot
+
+# How many messages a member has sent to each rank in its epoch, and received from each.
+Traffic = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class ProgramKind(StrEnum):
@@ -36,7 +41,7 @@ class Assignment(Struct, frozen=True, tag=True):
     epoch: int
     next_ticket: int
     reserved_bytes: int
-    slot_bytes: int
+    geometry: Geometry
     spin: bool
     cores: list[int]  # those to stay on
     notify: bool
@@ -128,6 +133,13 @@ class Committed(Struct, frozen=True, tag=True):
     snapshot: Snapshot
     cost_s: float
     contents: list[bytes] = []  # the pieces that have changed, if they were too small to offer
+    traffic: Traffic = ((), ())
+
+
+class Stalled(Struct, frozen=True, tag=True):
+    """From a step program's member that has waited for a whole bound, in a call or at a hold."""
+
+    stall: Stall
 
 
 class Trouble(Struct, frozen=True, tag=True):
@@ -140,7 +152,7 @@ class Trouble(Struct, frozen=True, tag=True):
 
 FromWorker = (
     Started | Reserve | Constructed | Imported | Fetch | ReadView | Response | Offer | Committed
-    | Trouble
+    | Stalled | Trouble
 )  # fmt: skip
 
 

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from meshd import limits, native
 from meshd.errors import InputError, Reshaped
@@ -20,9 +20,11 @@ from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.region import allocate, map_whole
 from meshd.mailbox.tickets import (
     NO_LIMIT,
+    OP_EXPORT,
     OP_INIT,
     OP_TASK,
     R_NONE,
+    U32_MAX,
     TicketKind,
     TicketStatus,
     kind_of,
@@ -32,13 +34,14 @@ from meshd.program.base import Program
 from meshd.program.context import MemberState
 from meshd.program.curves import Curves
 from meshd.program.loader import load_class
-from meshd.relay import rounds
+from meshd.relay.exchange import Exchange, Mismatch, join
 from meshd.text import name_bytes
 from meshd.worker import commit, messages
 from meshd.worker.channel import Channel, close_all
 from meshd.worker.device import Device
 from meshd.worker.imports import ImportLog
-from meshd.worker.stepper import Work, check_parked
+from meshd.worker.stalls import StallReporter
+from meshd.worker.stepper import Ring, Work, check_parked
 
 MAX_TROUBLE_CHARS = 16_000
 _RESERVE_STEP_BYTES = 64 << 10
@@ -50,14 +53,6 @@ Expected = TypeVar("Expected")
 
 class Abandoned(BaseException):
     """The owner has ended this epoch, or has gone."""
-
-
-class Ring(Protocol):
-    """What a session needs of `native.Node`."""
-
-    def take(self) -> tuple[int, int, int, int] | None: ...
-    def complete(self, ticket: int, result: int, status: int, /) -> None: ...
-    def closed(self) -> bool: ...
 
 
 class Owner:
@@ -113,6 +108,7 @@ class WorkerSession:
         self._assignment = assignment
         self._reserved_bytes = assignment.reserved_bytes
         self._allocated_bytes = 0
+        self._stalls: StallReporter | None = None  # only a step program has channels
         self._writer = commit.CommitWriter(
             assignment.restore, lambda offer: owner.ask(offer, messages.Room)
         )
@@ -140,6 +136,9 @@ class WorkerSession:
         arrays = tuple(layout.arrays.values())
         self._report_imports()
         self._owner.send(messages.Constructed(device.kind, layout.size_bytes, arrays, steps))
+        if device.stepper:
+            spec, send = self._assignment.spec, self._owner.send
+            self._stalls = StallReporter(spec, device, self._exchange, self._ring, send)
         try:
             self._take_tickets(device)
         finally:
@@ -151,7 +150,7 @@ class WorkerSession:
     def _attach(self, node: native.Node) -> Ring:
         return node
 
-    def _join(self, exchange: native.Exchange) -> rounds.Exchange:
+    def _join(self, exchange: native.Exchange) -> Exchange:
         return exchange
 
     def _confine(self) -> None:
@@ -169,10 +168,8 @@ class WorkerSession:
     def _allocate(self, start: int, end: int) -> None:
         allocate(self._view_fd, start, end, "view")
 
-    def _make_device(
-        self, cls: type[Program], exchange: rounds.Exchange, state: MemberState
-    ) -> Device:
-        return Device(cls, self._assignment.spec, self._assignment.rank, exchange, state)
+    def _make_device(self, cls: type[Program], exchange: Exchange, state: MemberState) -> Device:
+        return Device(cls, self._assignment.spec, exchange, state)
 
     def _cpu_s(self) -> float:
         return time.thread_time()  # not the clock: a pause must not look like a cost
@@ -187,18 +184,14 @@ class WorkerSession:
             spec.check_inputs()
         cls = load_class(spec.image, spec.source)
         state = self._prepare_state()
-        exchange = rounds.join(
-            self._link_fds,
-            assignment.rank,
-            spec.size,
-            spec.link,
-            assignment.epoch,
+        exchange = join(
+            self._link_fds, assignment.rank, assignment.geometry, assignment.epoch,
             spin=assignment.spin,
-            slot=assignment.slot_bytes,
-        )
+        )  # fmt: skip
+        self._exchange = self._join(exchange)
         native.flush_subnormals(spec.manifest.flushes_subnormals)
         try:
-            device = self._make_device(cls, self._join(exchange), state)
+            device = self._make_device(cls, self._exchange, state)
         finally:
             native.flush_subnormals(False)
         if saved and (changed := set(saved.arrays) ^ set(state.layout.arrays.values())):
@@ -255,7 +248,8 @@ class WorkerSession:
     # Tickets.
 
     def _take_tickets(self, device: Device) -> None:
-        take, complete, imports = self._ring.take, self._ring.complete, self._owner.imports
+        take = self._stalls.take_ticket if self._stalls else self._ring.take
+        complete, imports = self._ring.complete, self._owner.imports
         flushes = self._assignment.spec.manifest.flushes_subnormals
         state, task = device.state, device.task
         runtime_ops = {OP_INIT, OP_TASK} if device.stepper else {OP_INIT}
@@ -274,7 +268,7 @@ class WorkerSession:
             except BaseException as error:
                 native.flush_subnormals(False)
                 status = self._report(number, error)
-                complete(number, R_NONE, status)
+                complete(number, self._balance() if op == OP_EXPORT else R_NONE, status)
                 # Half a step cannot be stepped on from. Only a recovery mends that.
                 in_step = op == OP_TASK and device.stepper is not None
                 if in_step or status is TicketStatus.MISMATCH:
@@ -285,6 +279,8 @@ class WorkerSession:
                 complete(number, result, status)
                 if imports.pending:
                     self._report_imports()
+        if self._stalls:
+            self._stalls.fall_silent()
         while ticket := take():
             complete(ticket[0], R_NONE, TicketStatus.LOST)
 
@@ -292,11 +288,14 @@ class WorkerSession:
         is_first = self._assignment.rank == 0
         match kind:
             case TicketKind.GRANT if device.stepper:
-                return self._drive(device.run_to(device.stepper, limit, self._ring.closed))
+                return self._checked(self._drive(device.run_to(device.stepper, limit, self._ring)))
             case TicketKind.TASK if device.stepper:  # op 0 without a limit, from the test harness
-                return device.stepper.run_batch(limit)
+                steps = device.stepper.run_batch(limit, self._ring)
+                if self._stalls and device.stepper.parked:
+                    self._stalls.report()
+                return self._checked(steps)
             case TicketKind.INIT:
-                return self._drive(device.init(self._nodes))
+                return self._checked(self._drive(device.init(self._nodes)))
             case TicketKind.COMMIT:
                 return self._commit(device, number)
             case TicketKind.INPUT:
@@ -310,10 +309,20 @@ class WorkerSession:
                 return len(response)
             case TicketKind.EXPORT:
                 folder = Path(os.fsdecode(self._fetch(number)))
-                result = self._drive(device.export(folder, is_first))
+                self._drive(device.export(folder))
                 self._owner.imports.take()  # no recovery waits for what only an export imports
-                return result
+                return self._balance()
         raise ValueError(f"a program without `step` cannot take a {kind.name.lower()}")
+
+    def _balance(self) -> int:
+        """An export's result, even if it fails. Over all ranks it adds up to what is left over."""
+        sent, received = self._exchange.message_counts()
+        return (sum(sent) - sum(received)) & U32_MAX
+
+    def _checked(self, result: int) -> int:
+        if self._stalls:
+            self._stalls.check_for_leftovers()
+        return result
 
     def _fetch(self, ticket: int) -> bytes:
         return self._owner.ask(messages.Fetch(ticket), messages.Attachment)[0].data
@@ -333,6 +342,8 @@ class WorkerSession:
                     with suppress(Exception):
                         work.close()
                     raise Abandoned
+                if self._stalls:
+                    self._stalls.report(work)
         except StopIteration as stop:
             return int(stop.value)
 
@@ -340,7 +351,8 @@ class WorkerSession:
         began_s = self._cpu_s()
         snapshot, contents = device.snapshot()
         inline = self._writer.write(snapshot, contents)
-        self._owner.send(messages.Committed(ticket, snapshot, self._cpu_s() - began_s, inline))
+        cost_s, traffic = self._cpu_s() - began_s, self._exchange.message_counts()
+        self._owner.send(messages.Committed(ticket, snapshot, cost_s, inline, traffic))
         return R_NONE
 
     def _report(self, ticket: int | None, error: BaseException) -> TicketStatus:
@@ -349,7 +361,7 @@ class WorkerSession:
             status, text = TicketStatus.RESHAPED, str(error)
         elif isinstance(error, InputError):
             status, text = TicketStatus.REFUSED, str(error)
-        elif isinstance(error, rounds.Mismatch):
+        elif isinstance(error, Mismatch):
             status, text = TicketStatus.MISMATCH, str(error)
         else:
             status, text = TicketStatus.RAISED, _format_traceback(error)

@@ -38,6 +38,8 @@ class Snapshot(Struct, frozen=True, omit_defaults=True, dict=True):
     curves: dict[str, SavedCurve]
     gaps: tuple[tuple[int, Piece], ...] = ()  # the view outside its arrays, by offset
     blobs: dict[str, Piece] = {}  # bytes outside the view, whose length may vary
+    # By split array: two u64. Over all members they add up to the same, whatever the group's size.
+    row_sums: dict[str, tuple[int, int]] = {}
 
     def piece_of(self, array: Array) -> Piece:
         return Piece(self.digests[array.name], array.size_bytes)

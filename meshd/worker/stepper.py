@@ -1,15 +1,16 @@
-"""Runs a program's steps in batches, and keeps a step parked while its round is pending."""
+"""Runs a program's steps in batches, and keeps a step parked while it waits for other members."""
 
 import struct
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from meshd.mailbox.gauges import STEP
 from meshd.mailbox.tickets import NO_LIMIT, U32_MAX
+from meshd.native import MAY_STEP
 from meshd.program.context import Context, MemberState
 from meshd.program.manifest import RUNTIME_COUNTERS, Manifest
-from meshd.relay.rounds import PARKED
+from meshd.relay.exchange import PARKED
 
 if TYPE_CHECKING:
     from meshd.program.compiled import Compiled
@@ -17,6 +18,16 @@ if TYPE_CHECKING:
 Work = Coroutine[Any, None, Any]
 
 _STEPS, _TIMEOUTS = RUNTIME_COUNTERS.index("steps"), RUNTIME_COUNTERS.index("timeouts")
+
+
+class Ring(Protocol):
+    """What a worker needs of `native.Node`."""
+
+    def take(self) -> tuple[int, int, int, int] | None: ...
+    def claim(self) -> tuple[int, int, int, int] | None: ...
+    def begin_step(self, step: int, /) -> int: ...
+    def complete(self, ticket: int, result: int, status: int, /) -> None: ...
+    def closed(self) -> bool: ...
 
 
 def check_parked(yielded: object) -> None:
@@ -29,13 +40,14 @@ class Stepper:
         self, step: Callable[[], Work], ctx: Context, state: MemberState, manifest: Manifest
     ) -> None:
         self.parked: Work | None = None
+        self.permit = MAY_STEP  # the ring's last word on beginning a step
         self.new_step = step
         self._ctx = ctx
         self._state = state
         self._manifest = manifest
 
-    def run_batch(self, limit: int) -> int:
-        """Step to the batch's end, or to `limit`, or until a round's bound runs out.
+    def run_batch(self, limit: int, ring: Ring) -> int:
+        """Step to the batch's end or to `limit`, unless a hold comes or a wait's bound runs out.
 
         Returns the number of steps finished. A parked step goes on from its `await`, so no round
         is ever computed or released twice.
@@ -44,7 +56,11 @@ class Stepper:
         words, counters = state.gauges.words, state.gauges.counters
         first, per_task = ctx._step, self._manifest.steps_per_task
         end = min(limit, first - first % per_task + per_task)
+        begin_step, self.permit = ring.begin_step, MAY_STEP
         while ctx._step < end and (self.parked or not state.finished):
+            if not self.parked and (permit := begin_step(ctx._step)) != MAY_STEP:
+                self.permit = permit
+                break
             step, self.parked = self.parked or self.new_step(), None
             try:
                 check_parked(step.send(None))
@@ -81,11 +97,14 @@ class CompiledStepper(Stepper):
         super().__init__(program.step, ctx, state, manifest)  # type: ignore[attr-defined]
         self._program = program
 
-    def run_batch(self, limit: int) -> int:
+    def run_batch(self, limit: int, ring: Ring) -> int:
         ctx, first, per_task = self._ctx, self._ctx._step, self._manifest.steps_per_task
         end = first - first % per_task + per_task if limit == NO_LIMIT else limit
-        self._program.stop_at = end
+        self._program.stop_at, self._program.ring, self.permit = end, ring, MAY_STEP
         while self.parked or (ctx._step < end and not self._state.finished):
+            if not self.parked and (permit := ring.begin_step(ctx._step)) != MAY_STEP:
+                self.permit = permit
+                break
             steps, self.parked = self.parked or self.new_step(), None
             with suppress(StopIteration):
                 steps.send(None)

@@ -56,7 +56,7 @@ def test_a_chore_that_costs_much_is_still_done_once_a_minute():
 def watched(rounds, times):
     watch = Watchdog()
     for now in times:
-        members = [Sample(round, 0, (1,), {}, {}) for round in rounds]
+        members = [Sample(round, 0, (1,), {}, {}, now * (round - min(rounds))) for round in rounds]
         watch.observe(members, [1] * len(rounds), set(), now)
     return watch
 

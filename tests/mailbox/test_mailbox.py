@@ -1,3 +1,4 @@
+import mmap
 import os
 from contextlib import closing
 
@@ -13,8 +14,12 @@ def node_of(mailbox, index=0):
     return native.Node(mailbox.control.map(), index, mailbox.next_ticket % 2**32, -1, False)
 
 
+def door():
+    return mmap.mmap(-1, mmap.PAGESIZE), 0
+
+
 def test_ticket_numbers_wrap():
-    with closing(Mailbox(1, 0, Budget(), spin=False, first_ticket=2**32 - 100)) as mailbox:
+    with closing(Mailbox(1, 0, Budget(), door(), spin=False, first_ticket=2**32 - 100)) as mailbox:
         node = node_of(mailbox)
         for arg in range(200):
             assert node.claim() is None
@@ -26,7 +31,7 @@ def test_ticket_numbers_wrap():
 
 
 def test_a_full_ring_refuses_and_says_so():
-    with closing(Mailbox(1, 0, Budget(), spin=False)) as mailbox:
+    with closing(Mailbox(1, 0, Budget(), door(), spin=False)) as mailbox:
         for _ in range(64):
             mailbox.publish(0, 0)
         with pytest.raises(meshd.Error, match="64 open tickets"):
@@ -34,7 +39,7 @@ def test_a_full_ring_refuses_and_says_so():
 
 
 def test_a_dead_node_loses_only_the_tickets_that_it_took():
-    with closing(Mailbox(2, 0, Budget(), spin=False)) as mailbox:
+    with closing(Mailbox(2, 0, Budget(), door(), spin=False)) as mailbox:
         nodes = node_of(mailbox, 0), node_of(mailbox, 1)
         tickets = [mailbox.publish(0, 0) for _ in range(3)]
         assert [node.claim()[0] for node in nodes] == tickets[:2]

@@ -14,7 +14,7 @@ def test_no_round_is_stale_torn_or_lost_and_no_wake_up_is_missed(batches, link, 
     program waits for 20 s, not 100 ms."""
     folder = write_program("")
     (folder / "program.toml").write_text((CHAIN / "program.toml").read_text())
-    patient = "from meshd.relay import rounds\nrounds.join.__kwdefaults__['bound_s'] = 20\n"
+    patient = "from meshd.relay import exchange\nexchange.join.__kwdefaults__['bound_s'] = 20\n"
     (folder / "program.py").write_text((CHAIN / "program.py").read_text() + patient)
 
     with launch(folder, 2, link=link, config={"rounds": ROUNDS, "pause_every": 300}) as group:

@@ -10,43 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshd.mailbox.region import Budget, map_whole
-from meshd.relay.links import Link, Links, slot_bytes
-from meshd.relay.rounds import Mismatch, Rounds, join
-
-PENDING = object()
-
-
-class Bench(Links):
-    def __init__(self, size, link=Link.RELAY):
-        super().__init__(size, link, Budget())
-        self.members = [
-            Rounds(join(self.fds_for(rank), rank, size, link, 0, spin=False, bound_s=0), size)
-            for rank in range(size)
-        ]
-
-    def deliver(self, source):
-        assert self.relay.due(source)
-        self.relay.copy(source)
-        self.relay.forward(source)
-
-    def run(self, calls):
-        results = [PENDING] * len(calls)
-        while any(result is PENDING for result in results):
-            for rank, call in enumerate(calls):
-                if results[rank] is PENDING:
-                    results[rank] = poke(call)
-                if self.relayed and self.relay.due(rank):
-                    self.deliver(rank)
-        return results
-
-
-def poke(call):
-    try:
-        call.send(None)
-    except StopIteration as stop:
-        return stop.value
-    return PENDING
+from meshd.mailbox.region import map_whole
+from meshd.relay.exchange import Mismatch, join
+from meshd.relay.links import Link, geometry_of
+from support.bench import PENDING, Bench, poke
 
 
 def test_a_round_is_delivered_even_when_its_sender_is_already_in_the_next():
@@ -86,18 +53,19 @@ def test_the_relay_survives_a_page_full_of_nonsense():
         page[:] = b"\xff" * len(page)
         assert not bench.relay.due(0)
         bench.relay.copy(0)  # claims 4 GiB of payload
+        assert not bench.relay.flows_due(0) and bench.relay.copy_flow(0, 1) == 0
 
 
 def test_a_page_of_another_layout_version_is_refused():
     with closing(Bench(1)) as bench:
         map_whole(bench.fds_for(0)[0])[4] += 1
-        with pytest.raises(ValueError, match="layout version 2"):
-            join(bench.fds_for(0), 0, 1, Link.RELAY, 0, spin=False)
+        with pytest.raises(ValueError, match="layout version 3"):
+            join(bench.fds_for(0), 0, bench.geometry, 0, spin=False)
 
 
 def test_a_direct_member_can_only_read_the_others_pages():
     with closing(Bench(3, Link.DIRECT)) as bench:
-        modes = [fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE for fd in bench.fds_for(1)]
+        modes = [fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE for fd in bench.fds_for(1)[:3]]
         assert modes == [os.O_RDONLY, os.O_RDWR, os.O_RDONLY]
 
 
@@ -105,7 +73,9 @@ def test_a_direct_member_can_only_read_the_others_pages():
     size=st.integers(1, 4),
     link=st.sampled_from(Link),
     dtype=st.sampled_from([*"?bhilBHILefdgFDG", ">f4", "q"]),
-    shape=st.sampled_from([(), (0,), (5,), (3, 4), (1,) * 8, (slot_bytes(2, Link.DIRECT) // 7,)]),
+    shape=st.sampled_from(
+        [(), (0,), (5,), (3, 4), (1,) * 8, (geometry_of(2, Link.DIRECT).slot_bytes // 7,)]
+    ),
     op=st.sampled_from(["sum", "min", "max"]),
     out=st.sampled_from(["new", "x", "other", "strided"]),
     seed=st.integers(0, 1000),

@@ -15,7 +15,7 @@ import psutil
 import meshd
 
 MESHD = [sys.executable, "-m", "meshd"]
-SHIPPED = ["fit", "hello", "infer", "ppo", "rans", "spike", "train", "train-c"]
+SHIPPED = ["fit", "heat", "hello", "infer", "ppo", "rans", "spike", "train", "train-c"]
 CHAIN = Path(__file__).parent / "chain"
 
 

@@ -32,6 +32,8 @@ class Member:
     ready: bool = False
     alive: bool = True
     ring: deque = field(default_factory=deque)
+    granted_from: int | None = None  # the step at which it took the grant that it is in
+    held: bool = False
 
 
 @dataclass
@@ -50,7 +52,7 @@ class ModelGroup:
         self.files, self.deputys_files = Files(), Files()
         self.failing_share = 0.0  # of writes
         self.replies, self.calls, self.cut_off = {}, 0, set()
-        self.default_steps = None
+        self.default_steps, self.holds = None, 0
         self._states = {}  # by digest
         self._start(Origin())
 
@@ -89,12 +91,19 @@ class ModelGroup:
                 case actions.Launch(_, commit):
                     saved = commit.snapshots if commit else [None] * SIZE
                     self.members = [self._restored(snapshot) for snapshot in saved]
+                    self._unheard = []
                 case actions.Respawn((rank, _)):
                     self.members[rank].alive, self.members[rank].ready = True, False
                 case actions.Publish(_, _, ranks):
                     for rank in ranks:
-                        self.members[rank].ring.append(action)
+                        assert not self.members[rank].held
+                        self.members[rank].ring.append(copy.deepcopy(action))
                         assert len(self.members[rank].ring) <= 64
+                case actions.RequestHold():
+                    self.holds += 1
+                    self._unheard = list(range(SIZE))
+                case actions.EndHold(limit):
+                    self._end_hold(limit)
                 case actions.Save() | actions.Append() | actions.Replicate():
                     assert not any(type(open) is type(action) for open, _ in self.chores)
                     self.chores.append((action, copy.copy(self.files)))
@@ -102,6 +111,14 @@ class ModelGroup:
                     assert call not in self.replies
                     self.replies[call] = outcome
         return decided
+
+    def _end_hold(self, limit):
+        for member in self.members:
+            assert member.held and member.step <= limit
+            member.held = False
+            for order in member.ring:
+                if order.ticket.kind in (TicketKind.GRANT, TicketKind.COMMIT):
+                    order.ticket.limit = min(order.ticket.limit, limit)
 
     def _restored(self, snapshot):
         if not snapshot:
@@ -142,17 +159,33 @@ class ModelGroup:
         if member.alive and not member.ready:
             member.ready = True
             self.feed(events.Ready((rank, 0), self.kind, 1, self.default_steps))
-        elif member.alive and member.ring:
+        elif member.alive and rank in self._unheard and self.random.random() < 0.7:
+            self._unheard.remove(rank)
+            member.held = True
+            self.feed(events.Held((rank,), member.step))
+        elif member.alive and member.ring and not self._is_busy_stepping(member):
             order = member.ring.popleft()
             self.feed(events.Completed(rank, order.number, *self._perform(rank, order.ticket)))
         else:
             self.feed()
 
+    def _is_busy_stepping(self, member):
+        ticket = member.ring[0].ticket
+        if ticket.kind is not TicketKind.GRANT:
+            return False
+        if member.granted_from is None:
+            member.granted_from = member.step
+        if not member.held:
+            member.step = self.random.choice(
+                [self.random.randint(member.step, ticket.limit), ticket.limit]
+            )
+        return member.step < ticket.limit
+
     def _perform(self, rank, ticket):
         member, status = self.members[rank], TicketStatus.OK
         if ticket.kind is TicketKind.GRANT:
-            assert ticket.limit > member.step
-            steps, member.step = ticket.limit - member.step, ticket.limit
+            assert ticket.limit == member.step
+            steps, member.granted_from = member.step - member.granted_from, None
             return steps, status
         if ticket.kind is TicketKind.COMMIT:
             assert ticket.limit == member.step

@@ -1,8 +1,8 @@
 """One term as a group's leader: a daemon for that group alone, whose files are on two hosts."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import trio
@@ -26,6 +26,7 @@ from meshd.mailbox.view import ViewCopy
 from meshd.program.spec import Spec
 
 _FETCH_READINGS_S = 0.1
+_PLACING_S = 2.0
 
 
 class Leader:
@@ -43,6 +44,8 @@ class Leader:
         self._scope = trio.CancelScope()
         self._callers: list[trio.CancelScope] = []
         self._spreads: list[SpreadWorkers] = []  # two during an upgrade
+        self._sizes_to_come: list[int] = []
+        self._followed = trio.Event()
         self._has_reads = trio.Event()
         self._mirrors: dict[HostId, Mirror] = {}
         self._copy_numbers = itertools.count()
@@ -85,6 +88,27 @@ class Leader:
         """A load that failed, or was cut short, leaves a record and nothing to lead."""
         if self.dispatcher and not self.dispatcher.entries():
             self.tell(messages.Emptied())
+        else:
+            self._tell_size()
+
+    def _tell_size(self) -> None:
+        entries = self.dispatcher.entries() if self.dispatcher else []
+        if sizes := [*(entry.driver.spec.size for entry in entries), *self._sizes_to_come]:
+            self.tell(messages.Sized(max(sizes)))
+
+    @asynccontextmanager
+    async def resizing(self, size: int) -> AsyncIterator[None]:
+        """New ranks get hosts of their own first. Failing that, they join the others."""
+        self._sizes_to_come.append(size)
+        try:
+            self._tell_size()
+            with trio.move_on_after(_PLACING_S):
+                while len(self.record.placement) < size:
+                    await self._followed.wait()
+            yield
+        finally:
+            self._sizes_to_come.remove(size)
+            self._tell_size()
 
     @contextmanager
     def serving(self) -> Iterator[Dispatcher]:
@@ -115,6 +139,8 @@ class Leader:
 
     def follow(self, record: GroupRecord) -> None:
         self.record = record
+        self._followed.set()
+        self._followed = trio.Event()
         for spread in self._spreads:
             spread.follow_placement()
 

@@ -1,4 +1,4 @@
-"""Carrying an epoch's rounds over TLS."""
+"""Carrying an epoch's rounds and channels over TLS."""
 
 import os
 import select
@@ -12,7 +12,7 @@ import trio
 from meshd.cluster.network.connection import TlsConnection
 from meshd.cluster.network.interface import Connection
 from meshd.cluster.network.tls import TlsSocket
-from meshd.relay.frames import FrameRelay
+from meshd.relay.frames import Frame, FrameRelay
 
 
 @dataclass
@@ -72,14 +72,15 @@ class ThreadTransport:
                 self._drop(fd)
             self._routes[fd := route.tls.socket.fileno()] = route
             self._poll.register(fd, select.POLLIN)
-            self._tend(fd, self._frame_relay.recent(), read=True)
+            self._tend(fd, self._frame_relay.recent(route.ranks), read=True)
 
-    def _tend(self, fd: int, frames: list[bytes], *, read: bool) -> None:
+    def _tend(self, fd: int, frames: list[Frame], *, read: bool) -> None:
         route = self._routes[fd]
         tls = route.tls
+        frames = [frame for frame in frames if frame.is_for(route.ranks)]
         try:
             for frame in frames:
-                tls.push(frame)
+                tls.push(frame.data)
             if (frames or route.blocked) and route.blocked == tls.flush():
                 route.blocked = not route.blocked
                 self._poll.modify(fd, select.POLLIN | (select.POLLOUT if route.blocked else 0))

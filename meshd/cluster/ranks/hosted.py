@@ -137,6 +137,11 @@ class HostedWorkers:
             case messages.ReserveRoom(count), LocalWorkers() as workers:
                 self._joining = False
                 workers.carry_out(actions.ReserveCommits(count))
+            case messages.HoldMembers(), LocalWorkers() as workers:
+                workers.carry_out(actions.RequestHold())
+                self._report(workers)
+            case messages.ReleaseMembers(limit), LocalWorkers() as workers:
+                workers.carry_out(actions.EndHold(limit))
             case messages.KillWorker(place), LocalWorkers() as workers:
                 workers.carry_out(actions.Kill(place))
         self._nap.deadline = min(self._nap.deadline, trio.current_time() + _SAMPLE_S)
@@ -188,10 +193,13 @@ class HostedWorkers:
             busy = self._joining or any(it.mailbox.open for it in workers.members.values())
             with trio.move_on_after(_SAMPLE_S if busy else math.inf) as self._nap:
                 await trio.lowlevel.wait_readable(workers)
-            reports = [it for event in workers.gather() if (it := self._report_of(event, workers))]
-            if reports or self._leader.backlog < _MAX_BACKLOG:
-                news = messages.News(self._epoch_id, reports, workers.samples(), workers.pids())
-                self._leader.send(news)
+            self._report(workers)
+
+    def _report(self, workers: LocalWorkers) -> None:
+        reports = [it for event in workers.gather() if (it := self._report_of(event, workers))]
+        if reports or self._leader.backlog < _MAX_BACKLOG:
+            news = messages.News(self._epoch_id, reports, workers.samples(), workers.pids())
+            self._leader.send(news)
 
     def _report_of(self, event: events.Event, workers: LocalWorkers) -> messages.EventReport | None:
         match event:
@@ -212,6 +220,10 @@ class HostedWorkers:
                 )
             case events.Completed():
                 return messages.CompletedReport(event)
+            case events.Held():
+                return messages.HeldReport(event)
+            case events.Stuck():
+                return messages.StuckReport(event)
             case events.LaunchFailed():
                 return messages.LaunchFailedReport(event)
             case events.Exited():
@@ -223,7 +235,7 @@ class HostedWorkers:
     def _send_pieces(self) -> float:
         """The leader has the last commit, and rank 0's replicated arrays. Returns the cost."""
         snapshots = self._snapshots.values()
-        there = {it.piece_of(array) for it in snapshots for array in it.arrays if not array.local}
+        there = {it.piece_of(array) for it in snapshots for array in it.arrays if array.replicated}
         there.update(self._kept.pieces)
         pieces = [piece for piece in pieces_of(snapshots) if piece not in there]
         blobs = {blob for snapshot in snapshots for blob in snapshot.blobs.values()}

@@ -55,6 +55,14 @@ class PublishTicket(PeerMessage, frozen=True):
     order: actions.Publish
 
 
+class HoldMembers(PeerMessage, frozen=True):
+    pass
+
+
+class ReleaseMembers(PeerMessage, frozen=True):
+    limit: int
+
+
 class KillWorker(PeerMessage, frozen=True):
     place: events.Place
 
@@ -72,8 +80,9 @@ class EndWorkers(PeerMessage, frozen=True):
 
 
 ToHost = (
-    PiecePart | StartEpoch | PublishTicket | KillWorker | ReserveRoom | KeepReported | EndWorkers
-)
+    PiecePart | StartEpoch | PublishTicket | HoldMembers | ReleaseMembers | KillWorker | ReserveRoom
+    | KeepReported | EndWorkers
+)  # fmt: skip
 
 
 # To the leader.
@@ -93,6 +102,14 @@ class CompletedReport(PeerMessage, frozen=True):
     exported: Files | None = None  # from the last of the host's ranks to end an export
 
 
+class HeldReport(PeerMessage, frozen=True):
+    event: events.Held
+
+
+class StuckReport(PeerMessage, frozen=True):
+    event: events.Stuck
+
+
 class ExitedReport(PeerMessage, frozen=True):
     event: events.Exited
 
@@ -101,7 +118,10 @@ class ViolationReport(PeerMessage, frozen=True):
     event: events.ProtocolViolation
 
 
-EventReport = ReadyReport | LaunchFailedReport | CompletedReport | ExitedReport | ViolationReport
+EventReport = (
+    ReadyReport | LaunchFailedReport | CompletedReport | HeldReport | StuckReport | ExitedReport
+    | ViolationReport
+)  # fmt: skip
 
 
 class News(PeerMessage, frozen=True):

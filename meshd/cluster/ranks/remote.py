@@ -93,6 +93,10 @@ class RemoteWorkers:
                 if ticket.attachment and ticket.kind is TicketKind.EXPORT:
                     self._export_folder = Path(os.fsdecode(ticket.attachment))
                 send(messages.PublishTicket(action))
+            case actions.RequestHold():
+                send(messages.HoldMembers())
+            case actions.EndHold(limit):
+                send(messages.ReleaseMembers(limit))
             case actions.Keep(commit):
                 self._pieces_there = set(pieces_of(self._its_snapshots(commit)))
                 send(messages.KeepReported())

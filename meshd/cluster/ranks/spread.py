@@ -1,6 +1,7 @@
 """All of a group's workers, as its leader sees them: its own, and a set on each other host."""
 
 from collections.abc import Callable
+from itertools import cycle, islice
 
 from meshd.cluster.ranks.dependencies import HostDependencies, Term
 from meshd.cluster.ranks.messages import Placement
@@ -28,7 +29,11 @@ class SpreadWorkers:
         self._on_news = on_news
         self._term = term
         self._host = host
-        self._hosts = term.record.placement
+        self._hosts = self._placed()
+
+    def _placed(self) -> tuple[str, ...]:
+        """Around a resize, the record may have more ranks or fewer."""
+        return tuple(islice(cycle(self._term.record.placement), self.spec.size))
 
     @property
     def _parts(self) -> list[WorkerSet]:
@@ -45,7 +50,7 @@ class SpreadWorkers:
 
     def _launch(self, order: actions.Launch) -> None:
         me, term = self._host.name, self._term
-        self._hosts = (me,) * self.spec.size if order.on_one_host else term.record.placement
+        self._hosts = (me,) * self.spec.size if order.on_one_host else self._placed()
         placement = Placement(self._host.new_id(), self._hosts)
         for name, remote in list(self._remote.items()):
             if remote.ended or name not in placement.hosts:

@@ -42,6 +42,7 @@ class Leadership:
         self._actions = actions
         self._quarantine: dict[str, float] = {}  # until when, by host
         self._on_one_host = False
+        self._size = len(record.placement)
         self._empty = False
         self._writing = False
         self._write_again_s = 0.0
@@ -63,6 +64,8 @@ class Leadership:
                 self._empty = True
             case messages.Pinned(on_one_host):
                 self._on_one_host = on_one_host
+            case messages.Sized(size):
+                self._size = size
             case messages.HostSilent(host):
                 self._put_in_quarantine(host, now_s)
             case messages.CopyWanted(number):
@@ -153,7 +156,8 @@ class Leadership:
             self._write(state, None, now_s)
             return
         hosts = [] if self._on_one_host else self._in_reach(state)
-        placement = place_ranks(record.placement, record.leader.name, hosts)
+        before = [*record.placement, *[None] * self._size][: self._size]
+        placement = place_ranks(before, record.leader.name, hosts)
         may_move = self._on_one_host or now_s >= observed.settled_at_s
         if placement != record.placement and may_move and state.has(record.leader):
             self._write(state, replace(record, placement=placement), now_s)

@@ -58,6 +58,13 @@ class Pinned:
 
 
 @dataclass(frozen=True)
+class Sized:
+    """How many ranks need a host. During a resize that is the larger of the two sizes."""
+
+    size: int
+
+
+@dataclass(frozen=True)
 class HostSilent:
     """etcd hears this host, and one of the group's hosts does not."""
 
@@ -78,7 +85,7 @@ class FilesCopied:
     error: str | None = None
 
 
-LeaderEvent = Emptied | Pinned | HostSilent | CopyWanted | FilesCopied
+LeaderEvent = Emptied | Pinned | Sized | HostSilent | CopyWanted | FilesCopied
 ClusterEvent = Observed | Found | RecordWritten | LeadingEnded | Dismissed | LeaderEvent
 
 

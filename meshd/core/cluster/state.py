@@ -8,7 +8,7 @@ from functools import cached_property
 from msgspec import Struct
 
 VERSION = 1  # of the records
-PROTOCOL = 2  # of what hosts say to each other
+PROTOCOL = 3  # of what hosts say to each other
 
 
 class Build(Struct, frozen=True):

@@ -10,8 +10,19 @@ from typing import Any, ClassVar
 
 from meshd.core.actions import Action, Reply
 from meshd.core.commits import Commit
+from meshd.core.deadlock import find_abandoned_round
 from meshd.core.durability import Durability
-from meshd.core.events import Call, ClientRequest, Completed, RunExport, RunTask, Sample, Saved
+from meshd.core.events import (
+    Call,
+    ClientRequest,
+    Completed,
+    Held,
+    RunExport,
+    RunTask,
+    Sample,
+    Saved,
+    Stuck,
+)
 from meshd.core.faults import Fault
 from meshd.core.journal import Progress
 from meshd.core.kinds.beats import Beats
@@ -133,6 +144,16 @@ class Kind(ABC):
     @abstractmethod
     def decide(self, now_s: float, running: bool) -> None:
         """Publish whatever is due."""
+
+    def held(self, event: Held) -> None:  # noqa: B027
+        """Only a kind that requests holds hears of them."""
+
+    def stuck(self, event: Stuck) -> None:  # noqa: B027
+        """Only a kind whose members report their stalls does."""
+
+    def find_deadlock(self, samples: Sequence[Sample]) -> tuple[int, str] | None:
+        """One of the ranks that will wait for ever, and the story."""
+        return find_abandoned_round(samples, self.tickets.owed) if samples else None
 
     def blame_caller(self, fault: Fault) -> bool:
         """If a client's request caused the fault, fail that request instead of trying it again."""

@@ -3,12 +3,7 @@
 A member's ring is a script that all members follow: init, then grants, with client tasks, commits
 and exports between them. Whatever follows a grant therefore happens at the same step everywhere,
 which is all that a hold is. A recovery goes back to the last commit and publishes the script
-again from there, with each client task at its old step.
-
-    commit.step  <=  reached  <=  limit  <=  horizon  <=  goal
-
-`reached` is done and `limit` is granted, both in this epoch. `horizon` is the highest limit of any
-epoch, and no new task runs below it. `goal` is as far as the policy or a client has asked for.
+again from there, with each client task at its old step. `grants.py` keeps track of the steps.
 """
 
 import math
@@ -19,25 +14,30 @@ from dataclasses import dataclass
 from meshd.core import pacing
 from meshd.core.actions import Reply, ReserveCommits, TaskResult, Ticket
 from meshd.core.commit_tracker import CommitTracker
-from meshd.core.commits import Commit, check_finished_together
+from meshd.core.commits import Commit, check_finished_together, unbalanced_pair
+from meshd.core.deadlock import StallReports
 from meshd.core.events import (
     Call,
     ClientRequest,
     Completed,
+    Held,
     Ready,
     RunExport,
     RunSteps,
     RunTask,
     Sample,
     Saved,
+    Stuck,
 )
 from meshd.core.faults import Fault
 from meshd.core.invariant import invariant
 from meshd.core.journal import Entry, Progress, TaskLog
 from meshd.core.kinds.base import Init, Kind, KindDependencies, Verdict, error_of
+from meshd.core.kinds.grants import Grants
+from meshd.core.kinds.waiters import Waiter, holds
 from meshd.core.tickets import OpenTicket
 from meshd.errors import Code, Error, InputError
-from meshd.mailbox.tickets import OP_INIT, OP_READINGS, OP_TASK, TicketStatus
+from meshd.mailbox.tickets import OP_INIT, OP_READINGS, OP_TASK, U32_MAX, TicketStatus
 from meshd.program.manifest import Policy
 from meshd.program.spec import MAX_STEPS
 from meshd.worker.messages import ProgramKind
@@ -53,16 +53,6 @@ class _Grant:
 @dataclass(frozen=True)
 class _CommitOf:
     tasks: int
-
-
-@dataclass(frozen=True)
-class _Waiter:
-    call: Call
-    step: int
-    tasks: int = 0
-    committed: bool = False  # wait for a commit to hold the step and the tasks
-    observes: bool = False  # it only reads, so its reply waits for no journal
-    batch_from: int | None = None  # the call is a task of op 0, which began at this step
 
 
 _Purpose = Init | _Grant | _CommitOf | Entry | RunExport
@@ -83,14 +73,14 @@ class StepKind(Kind):
         self._log = TaskLog(origin.progress, origin.commit)
         self._replay: deque[Entry] = deque()
         self._callers: dict[int, Call] = {}  # by serial, for tasks that have not ended
-        self._waiters: list[_Waiter] = []
-        self._grant = pacing.GrantSize()
+        self._waiters: list[Waiter] = []
+        self._stalls = StallReports(self.spec.size)
 
-        committed = origin.commit.step if origin.commit else 0
-        self._reached = self._limit = 0
-        self._horizon = self._goal = max(origin.progress.step, committed)
-        self._furthest = self._promised_step = self._horizon
-        self._end = MAX_STEPS if self.steps is None else max(self.steps, self._horizon)
+        horizon = self._promised_step = max(
+            origin.progress.step, origin.commit.step if origin.commit else 0
+        )
+        end = MAX_STEPS if self.steps is None else max(self.steps, horizon)
+        self._grants = Grants(horizon, end, self.spec.size, self.actions)
         self._published_tasks = 0
         self._promised_tasks = self._log.serial
         self._finished = False
@@ -112,11 +102,11 @@ class StepKind(Kind):
 
     @property
     def done(self) -> bool:
-        return self.commit is not None and self.commit.step >= self._end and self.settled
+        return self.commit is not None and self.commit.step >= self._grants.end and self.settled
 
     @property
     def furthest_step(self) -> int:
-        return self._furthest
+        return self._grants.furthest
 
     @property
     def checkpoint_error(self) -> str | None:
@@ -125,7 +115,7 @@ class StepKind(Kind):
     @property
     def beats(self) -> tuple[int, int]:
         if self.policy is Policy.CONTINUOUS:
-            return -(-self._horizon // self.spec.manifest.steps_per_task), 0
+            return -(-self._grants.horizon // self.spec.manifest.steps_per_task), 0
         return super().beats
 
     @property
@@ -136,7 +126,7 @@ class StepKind(Kind):
 
     def uncommitted(self) -> Progress:
         ended = (e for e in self._log.uncommitted.values() if e.serial not in self._callers)
-        return Progress(self._furthest, self.commit.tasks if self.commit else 0, tuple(ended))
+        return Progress(self.furthest_step, self.commit.tasks if self.commit else 0, tuple(ended))
 
     def tasks_done(self, samples: Sequence[Sample]) -> float:
         step = min((sample.step for sample in samples), default=0)
@@ -147,7 +137,7 @@ class StepKind(Kind):
     def begin(self, view_bytes: int) -> None:
         commit = self.commit
         self._cheap_commits = view_bytes <= _CHEAP_COMMIT_BYTES
-        self._reached = self._limit = commit.step if commit else 0
+        self._grants.begin(commit.step if commit else 0)
         self._published_tasks = commit.tasks if commit else 0
         self._replay = deque(self._log.uncommitted.values())
         self._finished = False
@@ -161,6 +151,7 @@ class StepKind(Kind):
     def suspend(self) -> None:
         exports = [purpose for purpose in self.tickets.purposes() if isinstance(purpose, RunExport)]
         self.queue.extendleft(reversed(exports))
+        self._stalls = StallReports(self.spec.size)
         super().suspend()
 
     def blame_caller(self, fault: Fault) -> bool:
@@ -201,8 +192,8 @@ class StepKind(Kind):
                 )
             case RunSteps(call, steps):
                 self._go(call, steps, None)
-            case RunTask(call, op) if op == OP_TASK:
-                self._go(call, self._rest_of_batch(), self._goal)
+            case RunTask(call, op) if op == OP_TASK and self.policy is not Policy.CONTINUOUS:
+                self._run_batch(call)
             case RunTask(_, op) if op == OP_INIT:
                 raise InputError(f"{name} is a step program, so use `meshd reset {name}` for that")
             case _:
@@ -210,22 +201,26 @@ class StepKind(Kind):
 
     def _rest_of_batch(self) -> int:
         batch = self.spec.manifest.steps_per_task
-        return batch - self._goal % batch
+        return batch - self._grants.goal % batch
+
+    def _run_batch(self, call: Call) -> None:
+        self._go(call, self._rest_of_batch(), self._grants.goal)
 
     def _go(self, call: Call, steps: int, batch_from: int | None) -> None:
-        self._goal = max(self._goal, min(self._end, self._goal + steps))
-        waiter = _Waiter(call, self._goal, committed=self._cheap_commits, batch_from=batch_from)
-        self._waiters.append(waiter)
+        self._grants.ask_for(steps)
+        goal, committed = self._grants.goal, self._cheap_commits
+        self._waiters.append(Waiter(call, goal, committed=committed, batch_from=batch_from))
 
     def await_fresh(self, call: Call) -> None:
         step, tasks = self._promised_step, self._promised_tasks
-        self._waiters.append(_Waiter(call, step, tasks, committed=True, observes=True))
+        self._waiters.append(Waiter(call, step, tasks, committed=True, observes=True))
 
     def stop(self) -> None:
-        self._goal = self._horizon
-        for waiter in [waiter for waiter in self._waiters if waiter.step > self._goal]:
+        self._grants.stop()
+        goal = self._grants.goal
+        for waiter in [waiter for waiter in self._waiters if waiter.step > goal]:
             self._waiters.remove(waiter)
-            message = f"{self.spec.name} was stopped at step {self._goal}, before {waiter.step}"
+            message = f"{self.spec.name} was stopped at step {goal}, before {waiter.step}"
             self.actions.append(Reply(waiter.call, Error(message)))
 
     # Members.
@@ -239,46 +234,63 @@ class StepKind(Kind):
         ticket = self.tickets.complete(completion)
         return self._close(ticket, now_s) if ticket else Verdict.GO_ON
 
+    def held(self, event: Held) -> None:
+        self._grants.held(event)
+
+    def stuck(self, event: Stuck) -> None:
+        self._stalls.add(event.rank, event.stall)
+
+    def find_deadlock(self, samples: Sequence[Sample]) -> tuple[int, str] | None:
+        return self._stalls.find_deadlock(self.tickets)
+
     def _close(self, ticket: OpenTicket[_Purpose], now_s: float) -> Verdict:
         completions = ticket.by_rank()
         refusal = _refusal(completions)
         match ticket.purpose:
             case _Grant():
-                check_finished_together(completions, self._reached)
-                self._reached += completions[0].result
-                self._furthest = max(self._furthest, self._reached)
-                self._grant.finished(completions[0].result, now_s)
+                check_finished_together(completions, self._grants.reached)
+                self._grants.completed(completions[0].result, now_s)
             case _CommitOf(tasks):
-                if self._commits.accept(tasks, completions, now_s).finished:
-                    self._finish()
-                self._log.committed(tasks)
-                if not self._commits.saves:
-                    self._log.trim(tasks)
+                self._stalls.unbalanced = unbalanced_pair(completions)
+                if not self._stalls.unbalanced:
+                    self._accept_commit(tasks, completions, now_s)
             case Entry(serial) as entry if serial in self._callers:
                 if refusal and any(one.status is not TicketStatus.REFUSED for one in completions):
                     self._withdraw(entry, refusal)
                     return Verdict.ROLL_BACK
                 first = completions[0]
                 self._answer(entry, refusal or TaskResult(first.result, entry.step, first.response))
+                self._grants.task_ended(now_s)
+            case RunExport(call) if sum(one.result for one in completions) & U32_MAX:
+                left_over = Error("the export failed: it sent a message that was never received")
+                self.actions.append(Reply(call, refusal or left_over))
+                return Verdict.ROLL_BACK
             case RunExport(call):
                 self.actions.append(Reply(call, refusal))
         if all(one.status is TicketStatus.FINISHED for one in completions):
             self._finish()
         return Verdict.GO_ON
 
+    def _accept_commit(self, tasks: int, completions: list[Completed], now_s: float) -> None:
+        if self._commits.accept(tasks, completions, now_s).finished:
+            self._finish()
+        self._log.committed(tasks)
+        if not self._commits.saves:
+            self._log.trim(tasks)
+
     def _answer(self, entry: Entry, outcome: TaskResult | Error) -> None:
         """A task that every member refused stays in the log too: it may have changed something."""
         reply = Reply(self._callers.pop(entry.serial), outcome)
-        self._promised_step, self._promised_tasks = self._reached, entry.serial
+        self._promised_step, self._promised_tasks = self._grants.reached, entry.serial
         self.durability.add_task(entry)
         if entry.op == OP_READINGS and entry.data:  # no client has been promised anything
             self.actions.append(reply)
         else:
-            self.durability.acknowledge(reply, self._furthest, "the task took effect")
+            self.durability.acknowledge(reply, self.furthest_step, "the task took effect")
 
     def _finish(self) -> None:
         self._finished = True
-        self._limit = self._horizon = self._goal = self._end = self._reached
+        self._grants.finish()
 
     # The disk.
 
@@ -310,23 +322,24 @@ class StepKind(Kind):
     # Deciding.
 
     def decide(self, now_s: float, running: bool) -> None:
+        grants = self._grants
         if self.policy is Policy.PERIODIC:
-            beating = running and self.initialised and self._goal < self._end
-            if self._beats.take(now_s, running=beating, ready=self._reached == self._goal):
-                self._goal = min(self._end, self._goal + self._rest_of_batch())
-        while self.live and self.tickets.has_room() and self._publish_next(now_s, running):
+            beating = running and self.initialised and grants.goal < grants.end
+            if self._beats.take(now_s, running=beating, ready=grants.reached == grants.goal):
+                grants.ask_for(self._rest_of_batch())
+        while self._may_publish and self._publish_next(now_s, running):
             pass
-        if (tasks := self._awaited_tasks) is not None and self._has_committed(0, tasks):
+        if (tasks := self._awaited_tasks) is not None and holds(self.commit, 0, tasks):
             self._commits.save(now_s, alone=self._held_back)
         self._commits.save_if_due(now_s, urgent=self._at_rest and self._winding_up(running))
-        for waiter in [waiter for waiter in self._waiters if self._satisfies(waiter)]:
-            self._waiters.remove(waiter)
-            self._answer_waiter(waiter)
-        in_order = self._reached <= self._limit <= self._horizon <= self._goal
-        invariant(in_order, "reached <= limit <= horizon <= goal")
+        for waiter in list(self._waiters):
+            if waiter.is_satisfied(grants.reached, self.commit, grants.end):
+                self._waiters.remove(waiter)
+                self._answer_waiter(waiter)
+        grants.check()
 
-    def _answer_waiter(self, waiter: _Waiter) -> None:
-        step, first = min(waiter.step, self._end), waiter.batch_from
+    def _answer_waiter(self, waiter: Waiter) -> None:
+        step, first = min(waiter.step, self._grants.end), waiter.batch_from
         self._promised_step = max(self._promised_step, step)
         reply = Reply(
             waiter.call, None if first is None else TaskResult(max(0, step - first), step)
@@ -334,31 +347,49 @@ class StepKind(Kind):
         if waiter.observes:
             self.actions.append(reply)
         else:
-            self.durability.acknowledge(reply, self._furthest, f"it has reached step {step}")
+            self.durability.acknowledge(reply, self.furthest_step, f"it has reached step {step}")
+
+    @property
+    def _may_publish(self) -> bool:
+        """Ranks may leave an export at different rounds, and must not meet in the next ticket."""
+        paused = self._grants.holding or self._stalls.unbalanced or self._has_open(RunExport)
+        return self.live and not paused and self.tickets.has_room()
 
     def _publish_next(self, now_s: float, running: bool) -> bool:
-        if self._exporting:  # ranks may leave it at different rounds, and must not meet in the next
+        grants, endless = self._grants, running and self.policy is Policy.CONTINUOUS
+        has_request = bool(self.queue) and not self._replay and not self._held_back
+        due = now_s + grants.open * pacing.GRANT_S >= self._commits.spacing.next_s
+        if has_request and self.initialised and grants.admits(now_s, endless=endless):
+            if not (self._can_commit and now_s >= self._commits.spacing.next_s):
+                self._admit(self.queue.popleft())
+                return True
+        elif self._request_hold(now_s, running, has_request):
             return False
-        due = now_s + self._grants_ahead * pacing.GRANT_S >= self._commits.spacing.next_s
         if self._can_commit and (due or self._needs_commit(running)):
-            self.tickets.publish(_CommitOf(self._published_tasks), Ticket.commit(self._limit))
+            self.tickets.publish(_CommitOf(self._published_tasks), Ticket.commit(grants.limit))
         elif not self.initialised:
             return False
-        elif self._replay and min(self._replay[0].step, self._end) <= self._limit:
+        elif self._replay and min(self._replay[0].step, grants.end) <= grants.limit:
             self._publish_task(self._replay.popleft())
-        elif (
-            self.queue and not self._replay and self._limit == self._horizon and not self._held_back
-        ):
-            self._admit(self.queue.popleft())
         else:
-            return self._publish_grant(now_s, running)
+            return self._publish_grant(now_s, endless)
         return True
 
+    def _request_hold(self, now_s: float, running: bool, has_request: bool) -> bool:
+        if self._replay or self._has_open(Entry):
+            return False
+        if has_request:
+            return self._grants.request_hold(now_s)
+        return not running and self._grants.request_hold(now_s, for_good=True)
+
     def _admit(self, request: RunTask | RunExport) -> None:
+        self._grants.admitted()
         if isinstance(request, RunExport):
             self.tickets.publish(request, Ticket.export(request.folder))
+        elif request.op == OP_TASK:
+            self._run_batch(request.call)
         else:
-            entry = self._log.add(self._limit, request.op, request.arg, request.data)
+            entry = self._log.add(self._grants.limit, request.op, request.arg, request.data)
             self._callers[entry.serial] = request.call
             self._publish_task(entry)
 
@@ -367,74 +398,50 @@ class StepKind(Kind):
         self._published_tasks = entry.serial
         self.tickets.publish(entry, Ticket.task(entry.op, entry.arg, entry.data))
 
-    def _publish_grant(self, now_s: float, running: bool) -> bool:
+    def _publish_grant(self, now_s: float, endless: bool) -> bool:
+        grants = self._grants
+        target = grants.target(endless=endless)
         if self._replay:
-            target = self._replay[0].step
-        elif self._limit < self._horizon:
-            target = self._horizon
-        else:
-            target = self._end if running and self.policy is Policy.CONTINUOUS else self._goal
-        ahead, purposes = self._grants_ahead, self.tickets.purposes()
+            target = min(self._replay[0].step, grants.end)
         # The next commit may belong before this grant, and only one can be open.
-        in_commit = ahead and isinstance(purposes[0], _CommitOf)
-        if self._limit >= min(target, self._end) or ahead >= pacing.GRANTS_AHEAD or in_commit:
+        in_commit = grants.open and isinstance(self.tickets.purposes()[0], _CommitOf)
+        if grants.limit >= target or grants.open >= pacing.GRANTS_AHEAD or in_commit:
             return False
-        if not ahead:
-            self._grant.started(now_s)
-        self._limit = min(target, self._end, self._limit + self._grant.steps)
-        self._horizon = max(self._horizon, self._limit)
-        self._goal = max(self._goal, self._limit)
-        self.tickets.publish(_Grant(), Ticket.grant(self._limit))
+        self.tickets.publish(_Grant(), Ticket.grant(grants.grant(target, now_s)))
         return True
 
-    @property
-    def _grants_ahead(self) -> int:
-        return sum(isinstance(purpose, _Grant) for purpose in self.tickets.purposes())
-
-    @property
-    def _exporting(self) -> bool:
-        return any(isinstance(purpose, RunExport) for purpose in self.tickets.purposes())
+    def _has_open(self, purpose: type) -> bool:
+        return any(isinstance(ticket.purpose, purpose) for ticket in self.tickets.open.values())
 
     @property
     def _dirty(self) -> bool:
-        last, position = self.commit, (self._limit, self._published_tasks, self._finished)
+        last, position = self.commit, (self._grants.limit, self._published_tasks, self._finished)
         return last is None or (last.step, last.tasks, last.finished) != position
 
     @property
     def _can_commit(self) -> bool:
-        committing = any(isinstance(purpose, _CommitOf) for purpose in self.tickets.purposes())
-        return self.live and self._dirty and not committing and self.tickets.has_room()
+        return self._dirty and not self._has_open(_CommitOf) and self._may_publish
 
     @property
     def _at_rest(self) -> bool:
-        idle = self.live and not self.tickets.open and not self._replay
-        return idle and self._limit == self._goal and not self._dirty
+        idle = self.live and not self.tickets.open and not self._replay and not self._grants.holding
+        return idle and self._grants.limit == self._grants.goal and not self._dirty
 
     def _winding_up(self, running: bool) -> bool:
-        return self._limit == (self._end if running else self._goal)
+        return self._grants.limit == (self._grants.end if running else self._grants.goal)
 
     def _needs_commit(self, running: bool) -> bool:
         """Whether somebody is waiting for a commit of what has been published."""
         if not self.initialised or self._winding_up(running):
             return True
-        awaited = [(waiter.step, waiter.tasks) for waiter in self._waiters if waiter.committed]
+        end, limit = self._grants.end, self._grants.limit
+        awaited = [(min(it.step, end), it.tasks) for it in self._waiters if it.committed]
         if (tasks := self._awaited_tasks) is not None:
             awaited.append((0, tasks))
         return any(
-            min(step, self._end) <= self._limit
-            and tasks <= self._published_tasks
-            and not self._has_committed(step, tasks)
+            step <= limit and tasks <= self._published_tasks and not holds(self.commit, step, tasks)
             for step, tasks in awaited
         )
-
-    def _has_committed(self, step: int, tasks: int) -> bool:
-        last = self.commit
-        return last is not None and last.step >= min(step, self._end) and last.tasks >= tasks
-
-    def _satisfies(self, waiter: _Waiter) -> bool:
-        if waiter.committed:
-            return self._has_committed(waiter.step, waiter.tasks)
-        return self._reached >= min(waiter.step, self._end)
 
 
 def _refusal(completions: list[Completed]) -> Error | None:

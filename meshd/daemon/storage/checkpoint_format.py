@@ -1,9 +1,12 @@
 """One checkpoint: a .npz. It is written and read in chunks, so no array is in memory twice."""
 
+import io
 import json
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from contextlib import contextmanager
+from itertools import chain
+from typing import IO, Any, BinaryIO
 
 import msgspec
 import xxhash
@@ -15,7 +18,7 @@ from meshd.mailbox.region import CHUNK_BYTES
 from meshd.mailbox.view import ViewCopy
 from meshd.worker.snapshot import READINGS_BLOB, Piece, Snapshot
 
-VERSION = 2  # it added blobs. A checkpoint without any is written as version 1
+VERSION = 3  # it added split arrays, and version 2 blobs
 _CONTENTS = "meshd:contents"  # no array's name has a colon
 
 
@@ -29,39 +32,49 @@ class CheckpointContents(Struct, frozen=True):
     members: tuple[Snapshot, ...]
 
 
-class StoredPiece(Struct, frozen=True):
-    entry: str
-    piece: Piece
+class StoredEntry(Struct, frozen=True):
+    name: str
+    pieces: list[Piece]  # end to end: one, or a split array's blocks
     dtype: str
     shape: tuple[int, ...]
     is_blob: bool = False
 
 
-def stored_pieces(members: Iterable[Snapshot]) -> list[StoredPiece]:
+def stored_entries(members: Iterable[Snapshot]) -> list[StoredEntry]:
     """Bytes of a view that belong to no array are not state, and are left out."""
-    found: dict[str, StoredPiece] = {}
+    found: dict[str, StoredEntry] = {}
     for rank, member in enumerate(members):
         for array in member.arrays:
-            entry = f"rank{rank}:{array.name}" if array.local else array.name
-            found[entry] = StoredPiece(entry, member.piece_of(array), array.dtype, array.shape)
+            name = f"rank{rank}:{array.name}" if array.local else array.name
+            entry = found.setdefault(name, StoredEntry(name, [], array.dtype, array.whole_shape))
+            if array.rows is not None or not entry.pieces:
+                entry.pieces.append(member.piece_of(array))
         for blob in member.blobs.values():
-            entry = f"meshd:blob:{blob.digest}"
-            found[entry] = StoredPiece(entry, blob, "uint8", (blob.size_bytes,), is_blob=True)
+            name = f"meshd:blob:{blob.digest}"
+            found[name] = StoredEntry(name, [blob], "uint8", (blob.size_bytes,), is_blob=True)
     return list(found.values())
+
+
+def _version_for(members: tuple[Snapshot, ...]) -> int:
+    """The oldest that can hold them, so that an older meshd reads what it can."""
+    if any(member.row_sums for member in members):
+        return 3
+    return 2 if any(member.blobs for member in members) else 1
 
 
 def write_checkpoint(
     file: BinaryIO, contents: CheckpointContents, chunks_of: Callable[[Piece], Iterable[bytes]]
 ) -> None:
     contents = replace(contents, members=tuple(replace(it, gaps=()) for it in contents.members))
-    version = VERSION if any(member.blobs for member in contents.members) else 1
     body = json.dumps(msgspec.to_builtins(contents))
-    head = json.dumps({"version": version, "checksum": xxhash.xxh3_128_hexdigest(body.encode())})
+    checksum = xxhash.xxh3_128_hexdigest(body.encode())
+    head = json.dumps({"version": _version_for(contents.members), "checksum": checksum})
     text = f"{head}\n{body}".encode()
     with zipfile.ZipFile(file, "w") as archive:
         _write_entry(archive, _CONTENTS, "uint8", (len(text),), [text])
-        for it in stored_pieces(contents.members):
-            _write_entry(archive, it.entry, it.dtype, it.shape, chunks_of(it.piece))
+        for it in stored_entries(contents.members):
+            chunks = chain.from_iterable(map(chunks_of, it.pieces))
+            _write_entry(archive, it.name, it.dtype, it.shape, chunks)
 
 
 def _write_entry(
@@ -82,7 +95,8 @@ class CheckpointReader:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self._inline: dict[Piece, bytes] = {}
-        head_text, _, body = b"".join(self._chunks(_CONTENTS)).partition(b"\n")
+        with self._open(_CONTENTS) as entry:
+            head_text, _, body = entry.read().partition(b"\n")
         head = json.loads(head_text)
         if head["version"] not in range(1, VERSION + 1):
             raise InputError(
@@ -99,21 +113,23 @@ class CheckpointReader:
                 member["blobs"] = {READINGS_BLOB: msgspec.to_builtins(piece)}
         self.contents = msgspec.convert(document, CheckpointContents)
 
-    def chunks(self, stored: StoredPiece) -> Iterator[bytes]:
-        """After the last, it raises unless they are the piece."""
-        digest, size_bytes, inline = xxhash.xxh3_128(), 0, self._inline.get(stored.piece)
-        for chunk in [inline] if inline else self._chunks(stored.entry):
-            digest.update(chunk)
-            size_bytes += len(chunk)
-            yield chunk
-        if Piece(digest.hexdigest(), size_bytes) != stored.piece:
-            raise ValueError(f"array {stored.entry!r} does not match its checksum")
+    def chunks(self, stored: StoredEntry) -> Iterator[tuple[Piece, int, bytes]]:
+        """Each with its piece and its offset in that. It raises after a piece that is not whole."""
+        inline = self._inline.get(stored.pieces[0])
+        with io.BytesIO(inline) if inline else self._open(stored.name) as entry:
+            for piece in stored.pieces:
+                digest = xxhash.xxh3_128()
+                for at in range(0, piece.size_bytes, CHUNK_BYTES):
+                    digest.update(chunk := entry.read(min(CHUNK_BYTES, piece.size_bytes - at)))
+                    yield piece, at, chunk
+                if digest.hexdigest() != piece.digest:
+                    raise ValueError(f"array {stored.name!r} does not match its checksum")
 
-    def _chunks(self, name: str) -> Iterator[bytes]:
+    @contextmanager
+    def _open(self, name: str) -> Iterator[IO[bytes]]:
         import numpy as np
 
         with self._archive.open(f"{name}.npy") as entry:
             np.lib.format.read_magic(entry)
             np.lib.format.read_array_header_1_0(entry)
-            while chunk := entry.read(CHUNK_BYTES):
-                yield chunk
+            yield entry

@@ -14,11 +14,12 @@ from meshd import limits
 from meshd.core.commits import Commit
 from meshd.core.events import Saved
 from meshd.daemon.commit_store import CommitStore, Draft, Pin, pieces_of
+from meshd.daemon.resizing import at_size
 from meshd.daemon.storage.checkpoint_format import (
     CheckpointContents,
     CheckpointReader,
-    StoredPiece,
-    stored_pieces,
+    StoredEntry,
+    stored_entries,
     write_checkpoint,
 )
 from meshd.daemon.storage.disk import PARTIAL, ClaimedFolder, Disk
@@ -26,7 +27,6 @@ from meshd.errors import Code, Error, InputError
 from meshd.program.catalog import SHIPPED
 from meshd.program.settings import flatten
 from meshd.program.spec import Spec
-from meshd.worker.snapshot import Snapshot
 
 KEPT = 3
 _NAME = re.compile(r"step-(\d+)(?:-tasks-(\d+))?\.npz")
@@ -99,7 +99,7 @@ class Checkpoints:
                 del self._kept[path]
             else:
                 draft.publish(kept, pieces_of(commit.snapshots))
-                return commit
+                return await at_size(commit, self._spec.size, kept, self._disk.offload)
             finally:
                 draft.discard()
         return None
@@ -108,12 +108,14 @@ class Checkpoints:
         offload = self._disk.offload
         with await offload(partial(zipfile.ZipFile, path)) as archive:
             reader = await offload(partial(CheckpointReader, archive))
-            members = self._fit(self._modernised(reader.contents, warn), path)
-            stored = stored_pieces(members)
+            self._check_fit(self._modernised(reader.contents, warn), path)
+            members = reader.contents.members
+            stored = stored_entries(members)
             with Pin(draft.store) as room:
                 room.reserve(sum(piece.size_bytes for piece in pieces_of(members)))
                 for it in stored:
-                    draft.allot(it.piece, varies=it.is_blob)
+                    for piece in it.pieces:
+                        draft.allot(piece, varies=it.is_blob)
             await offload(partial(_fill, draft, reader, stored))
         return Commit(reader.contents.tasks, members)
 
@@ -129,8 +131,7 @@ class Checkpoints:
         new = {k: v for k, v in flatten(spec.settings).items() if k not in spec.given}
         return replace(old, files=spec.files, settings=new | flatten(old.settings))
 
-    def _fit(self, old: CheckpointContents, path: Path) -> tuple[Snapshot, ...]:
-        """The snapshots for our members, unless the checkpoint belongs to another run."""
+    def _check_fit(self, old: CheckpointContents, path: Path) -> None:
         spec, first = self._spec, old.members[0]
         if old.program != spec.manifest.name:
             differences = [f"the program was {old.program!r} and is {spec.manifest.name!r}"]
@@ -160,18 +161,15 @@ class Checkpoints:
                 "Run as before, or give --checkpoints another folder.",
                 Code.WRONG_STATE,
             )
-        return old.members if len(old.members) == spec.size else (first,) * spec.size
 
 
-def _fill(draft: Draft, reader: CheckpointReader, stored: list[StoredPiece]) -> None:
+def _fill(draft: Draft, reader: CheckpointReader, stored: list[StoredEntry]) -> None:
     for it in stored:
-        at = 0
-        for chunk in reader.chunks(it):
+        for piece, at, chunk in reader.chunks(it):
             try:
-                draft.write(it.piece, chunk, at)
+                draft.write(piece, chunk, at)
             except OSError as error:  # which says nothing against the file
                 raise Error(f"cannot write to the commit store: {limits.explain(error)}") from None
-            at += len(chunk)
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

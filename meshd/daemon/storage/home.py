@@ -4,6 +4,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from meshd import limits
 from meshd.daemon.storage.disk import Disk, Folder
 from meshd.daemon.storage.group_files import GroupFiles
@@ -34,10 +36,10 @@ class Home:
             reason = limits.explain(error)
             raise Error(f"cannot keep an image in {self.images.path}: {reason}") from None
 
-    async def copy_image(self, image: KeptImage) -> KeptImage:
+    async def copy_image(self, image: KeptImage, size: int) -> KeptImage:
         def copy(images: Path) -> Spec:
             image.restore()
-            return image.spec.copied()
+            return replace(image.spec.copied(), size=size)
 
         return await self.make_image(copy)
 

@@ -89,6 +89,12 @@ class LocalWorkers:
         match action:
             case actions.Publish():
                 self._publish(action)
+            case actions.RequestHold():
+                step = max(member.mailbox.hold() for member in self.members.values())
+                self._news.append(events.Held(tuple(self.members), step))
+            case actions.EndHold(limit):
+                for member in self.members.values():
+                    member.end_hold(limit)
             case actions.Keep(commit):
                 self.keep(pieces_of(commit.snapshots if commit else ()))
             case actions.Launch():
@@ -130,7 +136,9 @@ class LocalWorkers:
         links.start()
         for rank in ranks:
             view_bytes = commit.snapshots[rank].view_bytes if commit else spec.manifest.view_bytes
-            mailbox = Mailbox(spec.manifest.nodes, view_bytes, budget, spin=False)
+            mailbox = Mailbox(
+                spec.manifest.nodes, view_bytes, budget, (links.doors, rank), spin=False
+            )
             self._memory.callback(mailbox.close)  # rings close before links do
             self.members[rank] = LocalMember(rank, mailbox)
         if share and len(ranks) < spec.size:
@@ -223,15 +231,16 @@ class LocalWorkers:
     def samples(self) -> dict[int, events.Sample]:
         if self._links is None:
             return {}
-        relay, names = self._links.relay, self._spec.manifest.counter_names
+        links, names = self._links, self._spec.manifest.counter_names
+        links.charge_for_channels()
         return {
             rank: events.Sample(
-                round=relay.released(rank),
+                round=links.relay.released(rank),
                 step=member.mailbox.gauges[0].words[STEP],
                 task_edges=member.mailbox.task_edges(),
                 counters=member.mailbox.counters(names),
                 metrics=member.mailbox.metrics(),
-                round_wait_s=relay.slept_s(rank),
+                round_wait_s=links.slept_s(rank),
             )
             for rank, member in self.members.items()
         }
@@ -273,6 +282,10 @@ class LocalWorkers:
             case messages.Committed(ticket):
                 self._take_commit(member, message)
                 member.add_note(ticket, message)
+            case messages.Stalled(stall):
+                if not len(stall.released) == len(stall.seen) == self._spec.size:
+                    raise ValueError("it reports a stall in a group of another size")
+                self._news.append(events.Stuck(member.rank, stall))
             case messages.Reserve(view_bytes):
                 tell(place, messages.Reserved(member.mailbox.grow(view_bytes)))
             case messages.ReadView(group):
@@ -306,6 +319,8 @@ class LocalWorkers:
         saved = message.snapshot
         if ViewLayout(saved.view_bytes, saved.arrays) != member.layout or not (
             all(array.name in saved.digests for array in saved.arrays)
+            and all(it.name in saved.row_sums for it in saved.arrays if it.rows is not None)
+            and {len(counts) for counts in message.traffic} in ({0}, {self._spec.size})
             and all(0 <= at <= saved.view_bytes - gap.size_bytes for at, gap in saved.gaps)
         ):
             raise ValueError("its commit does not describe its view")
@@ -339,7 +354,7 @@ class LocalWorkers:
 
 def commit_bytes(layouts: Sequence[ViewLayout]) -> int:
     """What one commit of these views needs: the replicated arrays once, and each view's rest."""
-    shared = [sum(a.size_bytes for a in layout.arrays if not a.local) for layout in layouts]
+    shared = [sum(a.size_bytes for a in layout.arrays if a.replicated) for layout in layouts]
     return max(shared, default=0) + sum(layout.size_bytes for layout in layouts) - sum(shared)
 
 

@@ -32,6 +32,7 @@ class _Open:
     number: int  # the core's. A ring counts only the tickets that are addressed to it
     is_explained: bool  # a note comes with it even if all is well
     attachment: bytes | None
+    grant_limit: int | None
     note: Note | None = None
 
 
@@ -50,7 +51,14 @@ class LocalMember:
             arg += int.from_bytes(read_bytes(mailbox.view.fd, ticket.add_view_u32, 4), "little")
         on_ring = mailbox.publish(ticket.op, arg & U32_MAX, ticket.limit)
         is_explained = ticket.limit != NO_LIMIT and ticket.op != OP_TASK
-        self._open[on_ring & U32_MAX] = _Open(order.number, is_explained, ticket.attachment)
+        limit = ticket.limit if ticket.limit != NO_LIMIT and ticket.op == OP_TASK else None
+        self._open[on_ring & U32_MAX] = _Open(order.number, is_explained, ticket.attachment, limit)
+
+    def end_hold(self, limit: int) -> None:
+        past = [ticket for ticket, it in self._open.items() if (it.grant_limit or 0) > limit]
+        for ticket in past:
+            self._open[ticket].grant_limit = limit
+        self.mailbox.end_hold(dict.fromkeys(past, limit))
 
     def attachment(self, ticket: int) -> bytes:
         return self._opened(ticket).attachment or b""
@@ -80,8 +88,8 @@ class LocalMember:
         opened, status = self._open.pop(ticket), _STATUSES.get(status_code, TicketStatus.LOST)
         rank, number = self.rank, opened.number
         match opened.note:
-            case messages.Committed(snapshot=snapshot, cost_s=cost_s):
-                return Completed(rank, number, result, status, "", snapshot, cost_s)
+            case messages.Committed(snapshot=snapshot, cost_s=cost_s, traffic=traffic):
+                return Completed(rank, number, result, status, "", snapshot, cost_s, None, traffic)
             case messages.Response(data=data):
                 return Completed(rank, number, result, status, response=data)
             case messages.Trouble(text=text):

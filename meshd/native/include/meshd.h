@@ -11,6 +11,8 @@ typedef struct meshd_ctx {
     uint32_t rank, size;
     uint64_t step; /* the number of steps finished */
     const struct meshd_calls *calls;
+    const char *file; /* of the last call that may wait, for the report of a deadlock */
+    int line;
 } meshd_ctx;
 
 /* Define any of these. */
@@ -42,6 +44,10 @@ struct meshd_calls {
     void (*count)(meshd_ctx *, const char *, uint64_t);
     void (*finish)(meshd_ctx *);
     void (*refuse)(meshd_ctx *, const char *);
+    size_t (*transfer)(meshd_ctx *, int type, int64_t tag, int64_t to, const void *, size_t count,
+                       int64_t source, void *, size_t room);
+    size_t (*uneven)(meshd_ctx *, const char *name, int64_t root_or_op, int type, const void *,
+                     const size_t *counts, void *, size_t room, size_t *received);
 };
 
 /* A named array in the view, zero when fresh. Only in `launch`. */
@@ -72,6 +78,64 @@ static inline void meshd_allgather(meshd_ctx *ctx, enum meshd_type type, const v
 static inline void meshd_barrier(meshd_ctx *ctx) {
     ctx->calls->collective(ctx, 5, 0, MESHD_U8, ctx, ctx, 0);
 }
+
+/* Messages, in `init` and `step`. A receive takes the oldest message with its source and tag, which
+ * must be of its type and have at most `room` values, and returns how many it had. */
+#define MESHD_NOBODY (-1) /* as `to` or `source` */
+static inline size_t meshd_sendrecv(meshd_ctx *ctx, int64_t tag, enum meshd_type type, int64_t to,
+                                    const void *values, size_t count, int64_t source, void *into,
+                                    size_t room) {
+    return ctx->calls->transfer(ctx, (int)type, tag, to, values, count, source, into, room);
+}
+static inline void meshd_send(meshd_ctx *ctx, int64_t to, int64_t tag, enum meshd_type type,
+                              const void *values, size_t count) {
+    meshd_sendrecv(ctx, tag, type, to, values, count, MESHD_NOBODY, NULL, 0);
+}
+static inline size_t meshd_recv(meshd_ctx *ctx, int64_t source, int64_t tag, enum meshd_type type,
+                                void *into, size_t room) {
+    return meshd_sendrecv(ctx, tag, type, MESHD_NOBODY, NULL, 0, source, into, room);
+}
+
+/* Uneven collectives. Ranks' parts lie end to end, in rank order, and `counts` and `received` have
+ * their lengths. `received` may be NULL. Each returns how many values it has put in `into`. */
+static inline size_t meshd_gather(meshd_ctx *ctx, uint32_t root, enum meshd_type type,
+                                  const void *own, size_t count, void *into, size_t room,
+                                  size_t *received) {
+    return ctx->calls->uneven(ctx, "gather", root, (int)type, own, &count, into, room, received);
+}
+/* Only the root's `parts` and `counts` are read. */
+static inline size_t meshd_scatter(meshd_ctx *ctx, uint32_t root, enum meshd_type type,
+                                   const void *parts, const size_t *counts, void *into, size_t room) {
+    return ctx->calls->uneven(ctx, "scatter", root, (int)type, parts, counts, into, room, NULL);
+}
+static inline size_t meshd_alltoall(meshd_ctx *ctx, enum meshd_type type, const void *parts,
+                                    const size_t *counts, void *into, size_t room, size_t *received) {
+    return ctx->calls->uneven(ctx, "alltoall", 0, (int)type, parts, counts, into, room, received);
+}
+/* This rank's part of what meshd_allreduce gives. The first count % size parts are one longer. */
+static inline size_t meshd_reduce_scatter(meshd_ctx *ctx, enum meshd_op op, enum meshd_type type,
+                                          const void *values, size_t count, void *into, size_t room) {
+    return ctx->calls->uneven(ctx, "reduce_scatter", op, (int)type, values, &count, into, room, NULL);
+}
+
+/* Each call that may wait notes where it stands in your source. */
+static inline meshd_ctx *meshd_at(meshd_ctx *ctx, const char *file, int line) {
+    ctx->file = file;
+    ctx->line = line;
+    return ctx;
+}
+#define MESHD_HERE(ctx) meshd_at((ctx), __FILE__, __LINE__)
+#define meshd_barrier(ctx) meshd_barrier(MESHD_HERE(ctx))
+#define meshd_allreduce(ctx, ...) meshd_allreduce(MESHD_HERE(ctx), __VA_ARGS__)
+#define meshd_broadcast(ctx, ...) meshd_broadcast(MESHD_HERE(ctx), __VA_ARGS__)
+#define meshd_allgather(ctx, ...) meshd_allgather(MESHD_HERE(ctx), __VA_ARGS__)
+#define meshd_sendrecv(ctx, ...) meshd_sendrecv(MESHD_HERE(ctx), __VA_ARGS__)
+#define meshd_send(ctx, ...) meshd_send(MESHD_HERE(ctx), __VA_ARGS__)
+#define meshd_recv(ctx, ...) meshd_recv(MESHD_HERE(ctx), __VA_ARGS__)
+#define meshd_gather(ctx, ...) meshd_gather(MESHD_HERE(ctx), __VA_ARGS__)
+#define meshd_scatter(ctx, ...) meshd_scatter(MESHD_HERE(ctx), __VA_ARGS__)
+#define meshd_alltoall(ctx, ...) meshd_alltoall(MESHD_HERE(ctx), __VA_ARGS__)
+#define meshd_reduce_scatter(ctx, ...) meshd_reduce_scatter(MESHD_HERE(ctx), __VA_ARGS__)
 
 /* A point of a curve at this step; an addition to one of the manifest's counters. */
 static inline void meshd_metric(meshd_ctx *ctx, const char *name, double value) {

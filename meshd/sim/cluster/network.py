@@ -161,8 +161,9 @@ class _Transport:
 
     def _send(self) -> None:
         for frame in self._frame_relay.collect():
-            for end in self._ends.values():
-                end.post(frame)
+            for ranks, end in self._ends.items():
+                if frame.is_for(ranks):
+                    end.post(frame.data)
         self._links.ring_all()
 
     def _accept(self, ranks: Collection[int], frame: bytes) -> None:
@@ -174,8 +175,8 @@ class _Transport:
             if old := self._ends.get(key := tuple(ranks)):
                 old.close()
             self._ends[key], connection.on_frame = connection, partial(self._accept, ranks)
-            for frame in self._frame_relay.recent():
-                connection.post(frame)
+            for frame in self._frame_relay.recent(ranks):
+                connection.post(frame.data)
             connection.deliver()
             await connection.broken.wait()
 

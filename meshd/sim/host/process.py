@@ -115,7 +115,7 @@ class SimulatedProcess:
         self.wait()
 
     def wait_for_daemon(self) -> None:
-        self.world.listeners.append(self)
+        self.world.listeners.append(self.resume)
         self.wait()
 
     def reach(self, point: Point) -> None:

@@ -16,7 +16,7 @@ from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST, TicketStatus
 from meshd.mailbox.view import Array
 from meshd.program.base import Program
 from meshd.program.context import MemberState
-from meshd.relay import rounds
+from meshd.relay.exchange import Exchange
 from meshd.sim.host.fingerprints import fingerprints
 from meshd.sim.host.hardware import SimulatedExchange, SimulatedRing
 from meshd.sim.host.links import SimulatedLinks
@@ -84,9 +84,7 @@ class SimulatedSession(WorkerSession):
 
     # Watching the program.
 
-    def _make_device(
-        self, cls: type[Program], exchange: rounds.Exchange, state: MemberState
-    ) -> Device:
+    def _make_device(self, cls: type[Program], exchange: Exchange, state: MemberState) -> Device:
         assignment, counters = self._assignment, state.gauges.counters
         if assignment.restore and self._world.subject.has_step:
             restored = _digests(state, assignment.restore.arrays)
@@ -184,7 +182,7 @@ class SimulatedSession(WorkerSession):
             arrays, process = state.layout.arrays, self._process
             capture = Capture(
                 {name: np.array(state.bind(array)) for name, array in arrays.items()},
-                {name for name, array in arrays.items() if array.local},
+                {name for name, array in arrays.items() if not array.replicated},
                 fingerprints(self._device.program, process.modules, process.ambient.generators()),
                 relaunched,
             )
@@ -199,5 +197,5 @@ def _arrays_of(program: Program) -> list[tuple[str, NDArray[Any]]]:
 def _digests(state: MemberState, arrays: tuple[Array, ...]) -> Digests:
     view, digests = memoryview(state.view), (xxhash.xxh3_64(), xxhash.xxh3_64())
     for array in arrays:
-        digests[array.local].update(view[array.offset : array.end])
+        digests[not array.replicated].update(view[array.offset : array.end])
     return Digests(digests[0].intdigest(), digests[1].intdigest())

@@ -74,7 +74,7 @@ class World:
         self.step = 0  # the furthest that any member has come
         self.lives: dict[str, HostLife] = {}  # by host; a lone one has no name
         self.processes: list[Actor] = []
-        self.listeners: list[Actor] = []  # those that wait for the daemon to do something
+        self.listeners: list[Callable[[], None]] = []  # called when the daemon has had a turn
         self.traps: dict[int | None, dict[Point, list[PlannedFault]]] = defaultdict(dict)  # by rank
         for fault in plan.faults:
             self.traps[fault.rank].setdefault(fault.point, []).append(fault)
@@ -110,8 +110,8 @@ class World:
 
     def _rouse_listeners(self) -> None:
         listeners, self.listeners = self.listeners, []
-        for process in listeners:
-            self.timeline.after(0.0, process.resume)
+        for listener in listeners:
+            self.timeline.after(0.0, listener)
 
     # Faults.
 
@@ -183,7 +183,10 @@ class World:
     def conclude(self, group: Group) -> None:
         if commit := group.commit:
             self.record.final, self.record.history = commit.snapshots, self.checks.history(commit)
-            self.record.digest = commit.digest(0, local=False)
+            is_split = bool(commit.snapshots[0].row_sums)
+            self.record.digest = (
+                commit.digest if is_split else commit.member_digest(0, replicated=True)
+            )
         self.checks.at_rest(group, self.record)
         self.over = True
 

@@ -1,0 +1,48 @@
+/* One member's end of the rounds and channels, which py_round.c and py_transfer.c share. */
+#pragma once
+
+#include "binding.h"
+#include "py_array.h"
+#include "round.h"
+#include "transfer.h"
+
+typedef struct {
+    PyObject_HEAD
+    struct member member;
+    uint32_t epoch, phase;
+    int64_t bound_ns;
+    enum { IDLE, IN_COLLECTIVE, IN_TRANSFER } busy; /* `in` and `out` are held meanwhile */
+    struct collective collective;
+    struct transfer transfer;
+    struct array in, out;
+    struct held_pages held;
+} Exchange;
+
+bool exchange_check_idle(Exchange *); /* false with an exception set */
+void exchange_drop_arrays(Exchange *);
+PyObject *exchange_resume(Exchange *, PyObject *unused);
+
+/* In py_round.c. */
+PyObject *exchange_run(Exchange *, PyObject *const *args, Py_ssize_t count);
+PyObject *exchange_begin(Exchange *, PyObject *const *args, Py_ssize_t count);
+PyObject *exchange_stamp(Exchange *, PyObject *rank);
+
+/* In py_transfer.c. */
+PyObject *exchange_transfer(Exchange *, PyObject *const *args, Py_ssize_t count);
+PyObject *exchange_begin_transfer(Exchange *, PyObject *const *args, Py_ssize_t count);
+PyObject *exchange_found(Exchange *, PyObject *unused);
+PyObject *exchange_accept(Exchange *, PyObject *out);
+PyObject *exchange_letters(Exchange *, PyObject *unused);
+PyObject *exchange_message_counts(Exchange *, PyObject *unused);
+bool accept_if_it_fits(Exchange *); /* into `out`, if the caller gave one */
+
+/* For compiled programs, which hold their own memory. Each goes on with the last if given NULL. */
+struct call {
+    uint16_t operation, root, dtype;
+    uint64_t step;
+    const void *in;
+    void *out;
+    size_t count;
+};
+bool is_exchange(PyObject *);
+enum outcome exchange_call(Exchange *, const struct call *);
