@@ -18,7 +18,7 @@ from meshd.cluster.membership.etcd import Etcd
 from meshd.cluster.network import certs
 from meshd.core.cluster.state import place_ranks
 from support.clusters import Cluster, free_port, needs_etcd
-from support.daemons import CHAIN, cli, digests, gone, kill, pids, run_json, until
+from support.daemons import CHAIN, GOSSIP, cli, digests, gone, kill, pids, run_json, until
 
 
 @pytest.fixture
@@ -305,3 +305,28 @@ def test_certs_never_replace_a_folder_in_use(tmp_path):
     assert cli("certs", tmp_path / "tls").returncode == 0
     assert (tmp_path / "tls/key.pem").stat().st_mode & 0o077 == 0
     assert cli("certs", tmp_path / "tls").returncode == 2
+
+
+@needs_etcd
+@pytest.mark.slow
+def test_messages_split_arrays_and_resizes_cross_hosts(cluster, write_program, tmp_path):
+    a, b, c = cluster.form()
+    a.client.load(GOSSIP, n=4, steps=200)
+    kill(pids(b.status_when("gossip", lambda status: status["step"] > 20))[1])
+    status = c.client.wait("gossip")
+    assert status["link"] == "relay"
+    assert status["digest"] == run_json(GOSSIP, "-n", 4, "--steps", 200)["digest"]
+
+    a.client.load(write_program("async def step(self): await self.ctx.recv(0)"), n=3)
+    assert "deadlock" in b.client.wait("it")["error"]
+
+    a.client.load("heat", steps=10**9, set={"rows": 200, "columns": 50})
+    assert {member["host"] for member in b.client.resize("heat", 5)["members"]} == set("abc")
+    assert len(c.client.resize("heat", 2)["members"]) == 2
+    a.kill()
+    status = b.client.stop("heat")
+    flags = "--steps", status["step"], "--set", "rows=200", "--set", "columns=50"
+    expected = run_json("heat", *flags, "--out", tmp_path / "alone")
+    assert (len(status["members"]), status["digest"]) == (2, expected["digest"])
+    c.client.export("heat", tmp_path / "out")
+    assert (tmp_path / "out/state.npz").read_bytes() == (tmp_path / "alone/state.npz").read_bytes()

@@ -9,7 +9,9 @@ export TSAN_OPTIONS=halt_on_error=1
 build() { # sanitizers, source folder
     "${CC:-cc}" -std=c11 -O1 -g -D_GNU_SOURCE -Wall -Wextra -Wconversion -Werror -pthread \
         -Wno-unknown-warning-option -Wno-tsan -fsanitize="$1" -fno-sanitize-recover=all -I"$2" \
-        tests/native/stress.c "$2"/{fold,relay,ring,round,wait}.c -o "$work/stress"
+        tests/native/stress.c \
+        "$2"/{channel,fold,inbox,member,relay,relay_flow,ring,round,shared_fold,transfer,wait}.c \
+        -o "$work/stress"
 }
 
 # Older sanitizer runtimes cannot cope with the address randomisation of newer kernels.
@@ -17,7 +19,7 @@ stress() { setarch "$(uname -m)" -R "$work/stress" "$1"; }
 
 for sanitizers in thread address,undefined; do
     build "$sanitizers" meshd/native
-    for part in ring direct relay; do
+    for part in ring holds {direct,relay}-{rounds,messages}; do
         stress "$part"
         echo "$sanitizers: $part is clean"
     done
@@ -37,5 +39,9 @@ weaken() { # file, the word that is released, the part to run
 
 weaken ring.c 'entry->sequence' ring
 weaken ring.c 'entry->mark' ring
-weaken round.c 'lane->counter' direct
-weaken relay.c 'copy->counter' relay
+weaken round.c 'lane->counter' direct-rounds
+weaken relay.c 'copy->counter' relay-rounds
+weaken channel.c 'flow->sent' direct-messages
+weaken channel.c 'flow->taken' direct-messages
+weaken relay_flow.c 'copy->sent' relay-messages
+weaken relay_flow.c 'copy->taken' relay-messages

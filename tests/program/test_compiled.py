@@ -123,3 +123,87 @@ def test_recording_many_points_is_recording_each():
     for part in np.split(steps, [1, 1, 700, 1025, 4099, 4100]):
         many.record_many("x", part, part / 2)
     assert many.save() == one.save()
+
+
+MESSAGES = """
+#include <string.h>
+static int64_t *seen;
+void launch(meshd_ctx *ctx) { seen = meshd_array(ctx, "seen", MESHD_I64, 1, MESHD_LOCAL); }
+static void hear(const int64_t *values, size_t count) {
+    for (size_t i = 0; i < count; i++) *seen = (*seen * 31 + values[i]) % 1000003;
+    *seen += count;
+}
+void step(meshd_ctx *ctx) {
+    static int64_t large[50000];
+    int64_t rank = ctx->rank, right = (rank + 1) % 3, left = (rank + 2) % 3, own[6], got[12];
+    size_t counts[3] = {1, 0, 2 + rank}, received[3];
+    for (int i = 0; i < 6; i++) own[i] = *seen + 10 * rank + i;
+    large[49999] = own[0];
+    meshd_send(ctx, right, 1, MESHD_I64, large, 50000);
+    hear(got, meshd_sendrecv(ctx, 2, MESHD_I64, right, own, 1 + rank, left, got, 12));
+    hear(large + 49999, meshd_recv(ctx, left, 1, MESHD_I64, large, 50000) - 49999);
+    hear(got, meshd_gather(ctx, 1, MESHD_I64, own, rank, got, 12, NULL));
+    hear(got, meshd_scatter(ctx, 2, MESHD_I64, own, counts, got, 12));
+    hear(got, meshd_alltoall(ctx, MESHD_I64, own, counts, got, 12, received));
+    *seen += received[1];
+    hear(got, meshd_reduce_scatter(ctx, MESHD_SUM, MESHD_I64, own, 5, got, 12));
+    hear(own, meshd_sendrecv(ctx, 0, MESHD_I64, left, own, 6, right, own, 6));
+}
+"""
+
+
+def expected_of_messages(steps):
+    seen = [0, 0, 0]
+    for _ in range(steps):
+        own = [[seen[rank] + 10 * rank + i for i in range(6)] for rank in range(3)]
+        parts = [[it[:1], [], it[1 : 3 + rank]] for rank, it in enumerate(own)]
+        for rank, left, right in ((0, 2, 1), (1, 0, 2), (2, 1, 0)):
+            for values, more in (
+                (own[left][: 1 + left], 0),
+                (own[left][:1], 0),
+                (own[1][:1] + own[2][:2] if rank == 1 else [], 0),
+                (parts[2][rank], 0),
+                ([value for it in parts for value in it[rank]], len(parts[1][rank])),
+                (np.array_split(np.sum(own, axis=0)[:5], 3)[rank].tolist(), 0),
+                (own[right], 0),
+            ):
+                for value in values:
+                    seen[rank] = (seen[rank] * 31 + value) % 1000003
+                seen[rank] += len(values) + more
+    return seen
+
+
+def test_messages_and_uneven_collectives(client, write_c, link):
+    client.load(write_c(MESSAGES), n=3, steps=30, link=link)
+    assert client.wait("it")["error"] is None
+    assert [client.get("it", "seen", r)["values"][0] for r in range(3)] == expected_of_messages(30)
+
+
+@pytest.mark.slow
+def test_they_survive_the_simulator(write_c):
+    assert simulate(write_c(MESSAGES), 3, steps=10, seeds=20).faults["kill"]
+
+
+@pytest.mark.parametrize(
+    ("call", "shown"),
+    [
+        ("meshd_recv(ctx, other, 7, MESHD_I32, x, 2)", "recv(source=0, tag=7) in step 0, at {}:4"),
+        ("if (other) meshd_barrier(ctx)", "rank 0 waits in barrier() in step 0, at {}:4"),
+        (
+            "meshd_gather(ctx, ctx->rank, MESHD_I32, x, 1, x, 2, 0)",
+            "gather(root=1) in step 0, at {}:4",
+        ),
+        ("meshd_send(ctx, 2, 0, MESHD_I32, x, 1)", "must be a rank from 0 to 1, not 2"),
+        ("meshd_send(ctx, other, 5, MESHD_I32, x, 1)", "a message with tag 5 in step 0"),
+        (
+            "meshd_sendrecv(ctx, 0, MESHD_I32, other, x, 2, other, &other, 1)",
+            "does not fit: it is 2 of int32, and there is room for 1 of int32",
+        ),
+    ],
+)
+def test_mistakes_with_messages_are_named(client, write_c, call, shown):
+    folder = write_c(
+        f"void step(meshd_ctx *ctx) {{\nint x[2] = {{0}}, other = !ctx->rank;\n{call};\n}}"
+    )
+    client.load(folder, n=2, steps=3)
+    assert shown.format(folder / "program.c") in client.wait("it")["error"]

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import meshd
-from support.daemons import cli
+from support.daemons import GOSSIP, cli
 
 _JOURNAL_SEARCH = "--seeds=200", "--faults=task,daemon_kill,torn_write"
 
@@ -90,6 +90,57 @@ CANARIES = {
     ),
 }
 
+# These need a program with messages.
+OF_MESSAGES = {
+    "a channel's counter released before its bytes": (
+        "native/transfer.c",
+        "        fill(transfer);\n        transfer->unreleased = true;\n        return FILLED;\n    }\n"
+        "    channel_release(member, transfer->to);",
+        "static char zeros[1 << 20]; struct transfer blank = *transfer; blank.payload = (void *)zeros;"
+        "uint64_t *written = &member->peers[transfer->to].written, before = *written;"
+        "fill(&blank); channel_release(member, transfer->to); *written = before;"
+        "transfer->unreleased = true; return RELEASED; } fill(transfer);",
+        "result",
+    ),
+    "a sender that overwrites what has not been taken": (
+        "native/channel.c",
+        "peer->seen_taken = atomic_load_explicit(&flow_from(member, to)->taken, memory_order_acquire);",
+        "peer->seen_taken = peer->sent;",
+        None,
+    ),
+    "a new connection that does not send the untaken bytes again": (
+        "relay/frames.py",
+        "relay.flow_frame(rank, target, most_bytes)",
+        "relay.flow_frame(rank, target, 0)",
+        "stuck",
+        "--hosts=3",
+        "--faults=lost_connection",
+    ),
+    "a deadlock declared while a message is on its way": (
+        "core/deadlock.py",
+        "stall.seen == tuple(stalls[other].released[rank] for other in range(size))",
+        "True",
+        "result",
+        "--faults=slow_link",
+    ),
+    "a hold at the lowest step that a member has begun": (
+        "daemon/workers/local.py",
+        "max(member.mailbox.hold() for",
+        "min(member.mailbox.hold() for",
+        "result",
+        "--faults=task,stop",
+    ),
+    "a member that begins a step during a hold": (
+        "native/ring.c",
+        "if (ring_is_holding(node->ring)) return HELD;",
+        "",
+        "result",
+        "--hosts=3",
+        "--faults=task,stop",
+    ),
+}
+CANARIES |= OF_MESSAGES
+
 
 @pytest.mark.parametrize("canary", CANARIES)
 @pytest.mark.slow
@@ -106,6 +157,7 @@ def test_it_is_found(canary, tmp_path):
         subprocess.run([compiler, *flags, *copy.glob("native/*.c"), "-o", library], check=True)
 
     flags = "-n3", "--steps=30", "--seeds=60", "--json", *more
-    done = cli("sim", "train", *flags, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    program = GOSSIP if canary in OF_MESSAGES else "train"
+    done = cli("sim", program, *flags, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 1, done.stderr
     assert kind in [finding["kind"] for finding in json.loads(done.stdout)["findings"]]

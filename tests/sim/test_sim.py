@@ -8,7 +8,7 @@ import pytest
 import meshd
 from meshd.sim.plan import kinds_for
 from meshd.testing import simulate
-from support.daemons import CHAIN, MESHD, cli, gone, run_json, until
+from support.daemons import CHAIN, GOSSIP, MESHD, cli, gone, run_json, until
 
 
 @pytest.mark.parametrize("members", [1, 2, 3, 8])
@@ -21,6 +21,13 @@ def test_train_has_no_finding_and_the_bits_of_a_real_run(members):
 def test_a_hash_of_every_round_and_task_meets_every_kind_of_fault():
     report = simulate(CHAIN, 3, steps=40, seeds=100, config={"pause_every": 5})
     assert report.seeds == 100 and all(report.faults[kind] > 0 for kind in kinds_for(1))
+
+
+@pytest.mark.parametrize("hosts", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_so_does_a_hash_of_every_message(hosts):
+    report = simulate(GOSSIP, 3, steps=20, seeds=40, hosts=hosts)
+    assert all(report.faults[kind] > 0 for kind in kinds_for(hosts))
+    assert report.digest == run_json(GOSSIP, "-n", 3, "--steps", 20)["digest"]
 
 
 @pytest.mark.slow

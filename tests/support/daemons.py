@@ -16,7 +16,7 @@ import meshd
 
 MESHD = [sys.executable, "-m", "meshd"]
 SHIPPED = ["fit", "heat", "hello", "infer", "ppo", "rans", "spike", "train", "train-c"]
-CHAIN = Path(__file__).parent / "chain"
+CHAIN, GOSSIP = Path(__file__).parent / "chain", Path(__file__).parent / "gossip"
 
 
 def until(condition, timeout_s=60):
