@@ -191,16 +191,18 @@ void ring_complete(struct node *node, uint32_t ticket, struct completion complet
     if (node->completion_fd >= 0) eventfd_write(node->completion_fd, 1);
 }
 
-/* Both sides store and then load, with sequential consistency. So either the publisher sees that a
- * step has begun, or the node sees the hold before it begins that step. */
+/* Both sides store, fence and then load. So either the publisher sees that a step has begun, or the
+ * node sees the hold before it begins that step. */
 uint64_t ring_hold(struct ring *ring) {
-    atomic_store(&ring->holding, 1);
-    return atomic_load(&ring->steps_begun);
+    atomic_store_explicit(&ring->holding, 1, memory_order_relaxed);
+    wake_fence();
+    return atomic_load_explicit(&ring->steps_begun, memory_order_relaxed);
 }
 
 enum permit ring_begin_step(struct node *node, uint64_t step) {
     if (step >= limit_of(node->entry)) return GRANT_OVER;
-    atomic_store(&node->ring->steps_begun, step + 1);
+    atomic_store_explicit(&node->ring->steps_begun, step + 1, memory_order_relaxed);
+    wake_fence();
     if (ring_is_holding(node->ring)) return HELD;
     return step < limit_of(node->entry) ? MAY_STEP : GRANT_OVER;
 }

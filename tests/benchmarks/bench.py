@@ -91,7 +91,7 @@ _CROWDED = "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle
 
 
 @contextmanager
-def mpirun(script, *args, transport="shared memory", ranks=2):
+def mpirun(script, *args, transport="shared memory", ranks=2, environment=None):
     """Gives the process, and the clock's nanoseconds at which mpirun itself started."""
     btl = {"shared memory": "self,vader", "TCP": "self,tcp"}[transport]  # 5.0 calls vader "sm" too
     command = [
@@ -101,7 +101,7 @@ def mpirun(script, *args, transport="shared memory", ranks=2):
         *("--mca", "pml", "ob1", "--mca", "btl", btl, "--mca", "btl_tcp_if_include", "lo"),
         *("--timeout", "300", sys.executable, HERE / script, *map(str, args)),
     ]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | (environment or {})
     if (libraries := Path(sys.prefix, "openmpi/lib")).exists():
         environment["LD_LIBRARY_PATH"] = str(libraries)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}

@@ -29,7 +29,7 @@ def gloo(calls, floats):
 
 
 def open_mpi(calls, floats):
-    with mpi_turns("mpi_peer.py", "sum", calls, floats, transport="TCP") as turn:
+    with mpi_turns("mpi_peer.py", "allreduce", calls, floats, transport="TCP") as turn:
         return warm(turn())
 
 
@@ -42,7 +42,7 @@ def hosts():
         client = cluster.form("ab")[0].client
         for size, floats, calls, target in (("20 B", 5, 2000, 0.5), ("4 MiB", 1 << 20, 40, 2)):
             name = f"sum{floats}"
-            client.load(PROGRAMS / "sum", n=2, name=name, set={"calls": calls, "floats": floats})
+            client.load(PROGRAMS / "calls", n=2, name=name, set={"calls": calls, "floats": floats})
             time.sleep(1)  # until the next spares are warm
             measure = f"allreduce, {size}, two daemons over TLS"
             peers = (

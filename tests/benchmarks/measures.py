@@ -14,6 +14,7 @@ import trio
 from bench import PROGRAMS, TURNS, Row, daemon, in_turns, mpi_turns, warm
 from fit import fit
 from hosts import hosts
+from messages import alltoall, channels, crowded, heat, holds, sendrecv
 from ppo import ppo
 from rans import rans
 from recovery import recovery, torch_recovery
@@ -181,7 +182,13 @@ def scale():
 
 MEASURES = (
     allreduce,
+    crowded,
     growth,
+    sendrecv,
+    alltoall,
+    heat,
+    channels,
+    holds,
     call,
     train,
     start,

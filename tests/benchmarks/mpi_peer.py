@@ -15,6 +15,23 @@ def sums(world, times, x):
         times[i] = perf_counter_ns() - began
 
 
+def swaps(world, times, x):
+    other, out = 1 - world.rank, x.copy()
+    for i in range(len(times)):
+        began = perf_counter_ns()
+        world.Sendrecv(x, other, 0, out, other)
+        times[i] = perf_counter_ns() - began
+
+
+def all_to_alls(world, times, x):
+    parts = np.stack([x] * world.size)
+    out = parts.copy()
+    for i in range(len(times)):
+        began = perf_counter_ns()
+        world.Alltoall(parts, out)
+        times[i] = perf_counter_ns() - began
+
+
 def ping_pongs(world, times, _):
     word = bytearray(8)  # the quickest buffer for mpi4py
     if world.rank == 0:
@@ -29,10 +46,12 @@ def ping_pongs(world, times, _):
             world.Send(word, 0)
 
 
+KINDS = {"allreduce": sums, "sendrecv": swaps, "alltoall": all_to_alls, "ping-pong": ping_pongs}
+
 fifo, kind, calls, floats = sys.argv[1:]
 with open(fifo, "rb", buffering=0) as turns:
     while turns.read(1):
-        times, x = [0] * int(calls), np.zeros(int(floats), np.float32)
-        {"sum": sums, "ping-pong": ping_pongs}[kind](MPI.COMM_WORLD, times, x)
+        times, x = [0] * int(calls), np.full(int(floats), 0, np.float32)
+        KINDS[kind](MPI.COMM_WORLD, times, x)
         if MPI.COMM_WORLD.rank == 0:
             print(json.dumps(times), flush=True)

@@ -19,27 +19,30 @@ SUMS = [
         )
         for n in (2, 4)
     ),
+    ("4 MiB", 2**20, 30, 8, "direct", 0.7),
     ("20 B", 5, 30_000, 2, "relay", 0.6),
 ]
 SIZES = 2, 4, 8, 16, 32, 64
 
 
-def _sums(measure, floats, calls, members, link, target, turns):
-    """Also gives both sides' median microseconds."""
+def timed_calls(measure, kind, floats, calls, members, target, link="direct", turns=21, mean=False):
+    """Gives a row, and both sides' median microseconds."""
+    summarise = partial(np.mean, keepdims=True) if mean else in_tens
 
     def ours():
-        client.advance("sum", 1)
-        times[0].append(in_tens(warm(client.get("sum", "times")["values"])))
+        client.advance("calls", 1)
+        times[0].append(summarise(warm(client.get("calls", "times")["values"])))
         return times[0][-1]
 
     def peer():
-        times[1].append(in_tens(warm(turn())))
+        times[1].append(summarise(warm(turn())))
         return times[1][-1]
 
     times, transport = ([], []), "TCP" if link == "relay" else "shared memory"
-    mpi = mpi_turns("mpi_peer.py", "sum", calls, floats, ranks=members, transport=transport)
+    mpi = mpi_turns("mpi_peer.py", kind, calls, floats, ranks=members, transport=transport)
     with daemon() as (client, _), mpi as turn:
-        client.load(PROGRAMS / "sum", n=members, link=link, set={"calls": calls, "floats": floats})
+        settings = {"kind": kind, "calls": calls, "floats": floats}
+        client.load(PROGRAMS / "calls", n=members, link=link, set=settings)
         time.sleep(0.7)  # until the next spare is warm
         measure += f", {members} members, {link}; Open MPI over {transport}"
         row = in_turns(measure, ours, peer, target, turns=turns)
@@ -47,15 +50,20 @@ def _sums(measure, floats, calls, members, link, target, turns):
 
 
 def allreduce():
-    for size, *case in SUMS:
-        yield _sums(f"allreduce, {size}", *case, turns=21)[0]
+    for size, floats, calls, members, link, target in SUMS:
+        yield timed_calls(f"allreduce, {size}", "allreduce", floats, calls, members, target, link)[
+            0
+        ]
 
 
 def growth():
     """Also draws docs/rounds.png."""
     curves = {}
     for link in ("direct", "relay"):
-        rows = (_sums("a round of 20 B", 5, 16_000 // n, n, link, np.inf, 7) for n in SIZES)
+        rows = (
+            timed_calls("a round of 20 B", "allreduce", 5, 16_000 // n, n, np.inf, link, 7)
+            for n in SIZES
+        )
         curves[link] = []
         for row, medians in rows:
             curves[link].append(medians)
@@ -82,7 +90,7 @@ def _draw(curves):
     figure.savefig(HERE.parents[1] / "docs/rounds.png", dpi=110)
 
 
-def _steps_per_s(client, name, seconds):
+def steps_per_s(client, name, seconds):
     first, began = client.start(name)["step"], time.perf_counter()
     time.sleep(seconds)
     steps, seconds = client.status(name)["step"] - first, time.perf_counter() - began
@@ -90,7 +98,7 @@ def _steps_per_s(client, name, seconds):
     return steps / seconds
 
 
-def _rates(measure, ours, theirs, target):
+def rates(measure, ours, theirs, target):
     spelled = (f"{np.median(side):,.0f} steps/s" for side in (ours, theirs))
     return Row(measure, *spelled, np.median(np.divide(ours, theirs)), target, at_least=True)
 
@@ -100,10 +108,10 @@ def train():
         for name in ("train-c", "train"):
             client.load(name, n=2, link="direct")
             client.stop(name)
-        ours = partial(_steps_per_s, client, seconds=0.3)
+        ours = partial(steps_per_s, client, seconds=0.3)
         turns = [(peer(), ours("train"), peer(b"m"), ours("train-c")) for _ in range(41)]
     in_numpy, python, with_ours, compiled = np.transpose(turns[1:])
     measure = "train, 2 members, direct; its step under Open MPI"
-    yield _rates(f"{measure}, all in numpy", python, in_numpy, 1)
-    yield _rates(f"{measure}, with meshd's warp sum", python, with_ours, np.inf)
-    yield _rates("train-c, 2 members, direct; train", compiled, python, 20)
+    yield rates(f"{measure}, all in numpy", python, in_numpy, 1)
+    yield rates(f"{measure}, with meshd's warp sum", python, with_ours, np.inf)
+    yield rates("train-c, 2 members, direct; train", compiled, python, 20)

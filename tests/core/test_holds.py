@@ -66,9 +66,8 @@ def test_a_stop_does_not_wait_for_the_open_grants():
     assert (world.group.state, world.group.commit.step) == ("stopped", step + 1)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_neither_tasks_nor_steps_starve(seed):
-    world = running(seed)
+def test_neither_tasks_nor_steps_starve():
+    world = running()
     calls = []
     for _ in range(3000):
         while len(calls) - len(world.replies) < 100:

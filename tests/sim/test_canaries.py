@@ -94,19 +94,20 @@ CANARIES = {
 OF_MESSAGES = {
     "a channel's counter released before its bytes": (
         "native/transfer.c",
-        "        fill(transfer);\n        transfer->unreleased = true;\n        return FILLED;\n    }\n"
-        "    channel_release(member, transfer->to);",
-        "static char zeros[1 << 20]; struct transfer blank = *transfer; blank.payload = (void *)zeros;"
+        "        fill(transfer);\n        transfer->unreleased = true;\n        return FILLED;\n"
+        "    }\n    channel_release(member, transfer->to);",
+        "static char zeros[1 << 20]; struct transfer blank = *transfer;"
+        "blank.payload = (void *)zeros;"
         "uint64_t *written = &member->peers[transfer->to].written, before = *written;"
         "fill(&blank); channel_release(member, transfer->to); *written = before;"
         "transfer->unreleased = true; return RELEASED; } fill(transfer);",
         "result",
     ),
-    "a sender that overwrites what has not been taken": (
+    "a receiver that never hands room back": (
         "native/channel.c",
-        "peer->seen_taken = atomic_load_explicit(&flow_from(member, to)->taken, memory_order_acquire);",
-        "peer->seen_taken = peer->sent;",
-        None,
+        "if (peer->read - peer->taken < size / 4) return;",
+        "return;",
+        "result",
     ),
     "a new connection that does not send the untaken bytes again": (
         "relay/frames.py",
