@@ -1,7 +1,7 @@
 """Messages, and the collectives that are made of them: the uneven ones, and those of subgroups."""
 
 import operator
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -23,7 +23,6 @@ from meshd.relay.exchange import (
     park,
     plain,
 )
-from meshd.relay.links import Geometry
 
 MAX_TAG = 2**63 - 1
 OF_COLLECTIVES = 1  # a bit of a message's context, so that no receive takes a collective's
@@ -31,6 +30,7 @@ OF_COLLECTIVES = 1  # a bit of a message's context, so that no receive takes a c
 _NOBODY = -1
 _MAX_KNOWN_SUBGROUPS = 1024
 _LEAST_PART_BYTES = 32 << 10  # of a fold that is shared out
+_NOTHING = np.empty(0, np.uint8)
 _NO_PARTS: Mapping[int, NDArray[Any]] = {}
 
 
@@ -60,6 +60,10 @@ class _NoPeers(dict[int | None, int]):
         raise InputError("messages, uneven collectives and subgroups need a step program")
 
 
+def _no_channel(error: OSError) -> InputError:
+    return InputError(f"the system refused a channel's shared memory: {limits.explain(error)}")
+
+
 class Communicator:
     """Some ranks, in an order. Whoever gets a result owns it."""
 
@@ -70,10 +74,9 @@ class Communicator:
         self, exchange: Exchange, ranks: tuple[int, ...], whole: "Communicator | None" = None
     ) -> None:
         """`ranks` are those of the whole group, which is this one unless it is given."""
-        own_rank, geometry = exchange.place()
+        own_rank, (self._whole_size, *_) = exchange.place()
         self.rank, self.size = ranks.index(own_rank), len(ranks)
         self._exchange = exchange
-        self._geometry = Geometry(*geometry)
         self._ranks = ranks
         self._peers: dict[int | None, int] = {None: _NOBODY} | dict(enumerate(ranks))
         self._whole = whole or self
@@ -152,23 +155,22 @@ class Communicator:
             raise ValueError(f"a tag is an integer from 0 to 2**63 - 1, not {tag!r}")
         x = None if to is None else plain(x)
         if source is None or out is None:
-            return await self._transfer(self._context, tag, x, to, source, None)
+            return await self._transfer(tag, x, to, source, None)
         check_out(out)
         room = np.empty(out.shape, out.dtype.newbyteorder("="))
-        out[...] = await self._transfer(self._context, tag, x, to, source, plain(room))
+        out[...] = await self._transfer(tag, x, to, source, plain(room))
         return out
 
     async def _transfer(
-        self, context: int, tag: int, x: NDArray[Any] | None, to: int | None, source: int | None,
+        self, tag: int, x: NDArray[Any] | None, to: int | None, source: int | None,
         out: NDArray[Any] | None,
     ) -> Any:  # fmt: skip
         """Of plain arrays that do not overlap."""
-        step, peers = self._whole._step, self._peers
+        step, context, peers = self._whole._step, self._context, self._peers
         try:
             outcome = self._exchange.transfer(step, context, tag, x, peers[to], peers[source], out)
         except OSError as error:
-            reason = limits.explain(error)
-            raise InputError(f"the system refused a channel's shared memory: {reason}") from None
+            raise _no_channel(error) from None
         return out if outcome == DONE else await self._see_transfer_through(outcome, source, out)
 
     async def _see_transfer_through(
@@ -177,7 +179,7 @@ class Communicator:
         exchange, misfit = self._exchange, None
         while outcome != DONE:
             if outcome == FOUND:
-                code, shape = exchange.found()
+                _, code, shape = exchange.found()
                 if out is None:
                     exchange.accept(out := np.empty(shape, dtype_of(code)))
                 else:
@@ -210,9 +212,8 @@ class Communicator:
 
     async def alltoall(self, parts: Sequence[ArrayLike]) -> list[NDArray[Any]]:
         """Send `parts[k]` to rank k, and return what each rank has sent here."""
-        ranks = range(self.size)
-        received = await self._trade(Collective.ALLTOALL, self._by_rank(parts), ranks)
-        return [received[rank] for rank in ranks]
+        sent = self._by_rank(parts)
+        return list((await self._trade(Collective.ALLTOALL, sent, sent)).values())
 
     async def reduce_scatter(self, x: ArrayLike, *, op: str = "sum") -> NDArray[Any]:
         """This rank's `np.array_split` part of what `allreduce` gives, with the same bits."""
@@ -223,42 +224,45 @@ class Communicator:
         return await self._fold_parts(Collective.REDUCE_SCATTER.tag(operation, x), operation, parts)
 
     def _by_rank(self, parts: Sequence[ArrayLike] | None) -> dict[int, NDArray[Any]]:
-        if parts is None or isinstance(parts, Mapping) or not hasattr(parts, "__len__"):
+        if parts is None or hasattr(parts, "keys") or not hasattr(parts, "__len__"):
             raise TypeError(f"`parts` must be a list by rank, not {type(parts).__name__}")
         if len(parts) != self.size:
             raise ValueError(
                 f"`parts` must have an item for each of {self.size} ranks, not {len(parts)}"
             )
-        return {rank: plain(part) for rank, part in enumerate(parts)}
+        return dict(enumerate(map(plain, parts)))
 
     async def _trade(
-        self, tag: int, parts: Mapping[int, NDArray[Any]], sources: Container[int],
+        self, tag: int, parts: Mapping[int, NDArray[Any]], sources: Iterable[int],
         outs: Mapping[int, NDArray[Any]] = _NO_PARTS,
     ) -> dict[int, NDArray[Any]]:  # fmt: skip
-        """Send each part to its rank, and receive one from each source.
-
-        Parts that fit a channel go first. Larger ones go in turns in which each is being received,
-        so that they need no room in an inbox.
-        """
-        rank, size, context = self.rank, self.size, self._context | OF_COLLECTIVES
-        turns = [((rank + shift) % size, (rank - shift) % size) for shift in range(1, size)]
-        large = {}
-        for to, _ in turns:
-            if to in parts and parts[to].nbytes > self._geometry.channel_bytes // 2:
-                large[to] = parts[to]
-            elif to in parts:
-                await self._transfer(context, tag, parts[to], to, None, None)
-        received = {}
-        if rank in sources and rank in outs:
-            outs[rank][...] = parts[rank]
-        elif rank in sources:
-            received[rank] = parts[rank].copy()
-        for to, source in turns:
-            if to in large or source in sources:
-                received[source] = await self._transfer(
-                    context, tag, large.get(to), to if to in large else None,
-                    source if source in sources else None, outs.get(source),
-                )  # fmt: skip
+        """Send each part to its rank, and receive one from each source, all at once."""
+        exchange, peers, own = self._exchange, self._peers, self.rank
+        sent: list[NDArray[Any] | None] = [None] * self._whole_size
+        rooms, received = sent.copy(), {}
+        for rank, part in parts.items():
+            sent[peers[rank]] = part
+        for rank in sources:
+            # Until a part comes, the best guess is that it is like the one that goes there.
+            like = parts.get(rank, _NOTHING)
+            room = outs[rank] if outs else np.empty(like.shape, like.dtype)
+            rooms[peers[rank]] = received[rank] = room
+        if own in received:
+            received[own][...] = parts[own]
+        sent[peers[own]] = rooms[peers[own]] = None
+        try:
+            context = self._context | OF_COLLECTIVES
+            outcome = exchange.trade(self._whole._step, context, tag, sent, rooms)
+        except OSError as error:
+            raise _no_channel(error) from None
+        while outcome != DONE:
+            if outcome == FOUND:
+                source, code, shape = exchange.found()
+                received[self._ranks.index(source)] = room = np.empty(shape, dtype_of(code))
+                exchange.accept(room)
+            else:
+                await park()
+            outcome = exchange.resume()
         return received
 
     async def _fold_parts(
@@ -315,7 +319,7 @@ class Subgroup(Communicator):
 
     async def barrier(self) -> None:
         """Return once every member has called this."""
-        ranks, nothing = range(self.size), np.empty(0, np.uint8)
+        ranks = range(self.size)
         others = ranks if self.rank == 0 else ()
-        await self._trade(Collective.BARRIER, {0: nothing}, others)
-        await self._trade(Collective.BARRIER, dict.fromkeys(others, nothing), (0,))
+        await self._trade(Collective.BARRIER, {0: _NOTHING}, others)
+        await self._trade(Collective.BARRIER, dict.fromkeys(others, _NOTHING), (0,))

@@ -11,6 +11,8 @@ from meshd.core.invariant import invariant
 from meshd.core.origin import Origin, Persistence
 from meshd.errors import Error
 
+_DAEMONS_PART_S = 0.002  # it works about as long on a commit as a member does, up to this
+
 
 @dataclass
 class _Saving:
@@ -44,7 +46,8 @@ class CommitTracker:
         invariant(not last or last.tasks <= tasks, "a commit holds the tasks of the one before")
         self.last = commit
         self._actions.append(Keep(commit))
-        self.spacing.done(max(one.cost_s for one in completions), now_s)
+        cost_s = max(one.cost_s for one in completions)
+        self.spacing.done(cost_s + min(cost_s, _DAEMONS_PART_S), now_s)
         return commit
 
     @property

@@ -1,6 +1,7 @@
 """How much to grant at a time, and how often to commit and to save."""
 
 GRANT_S = 0.04  # long enough for the daemon to cost little, short enough to have little to redo
+_LONGEST_GRANT_S = 0.2
 GRANTS_AHEAD = 2
 MAX_GRANT_STEPS = 1 << 18
 CHECKPOINT_GAP_S = 1.0
@@ -21,6 +22,11 @@ class GrantSize:
     def __init__(self) -> None:
         self.steps = 1
         self.since_s = 0.0
+        self.length_s = GRANT_S
+
+    def follow_commits(self, gap_s: float) -> None:
+        """Grants that are shorter than the gap between commits would only wake the daemon more."""
+        self.length_s = max(GRANT_S, min(gap_s, _LONGEST_GRANT_S))
 
     def started(self, now_s: float) -> None:
         """The members were idle until now."""
@@ -30,7 +36,7 @@ class GrantSize:
         took_s, self.since_s = now_s - self.since_s, now_s
         if cut_short and (not steps or took_s < GRANT_S / 4):
             return  # too short to tell the pace
-        fitting = steps * GRANT_S / max(took_s, 1e-6)
+        fitting = steps * self.length_s / max(took_s, 1e-6)
         self.steps = int(
             max(1, min(fitting, max(self.steps, steps * _MAX_GROWTH), MAX_GRANT_STEPS))
         )

@@ -29,6 +29,7 @@ from meshd.mailbox.view import ViewCopy
 from meshd.program.spec import Spec
 
 _LINGER_S = 0.0002
+_GROUP_LINGER_S = 0.001  # several members must first come to a hold
 _SKIPS_AFTER_A_MISS = 8
 
 
@@ -155,7 +156,7 @@ class Driver:
         After a miss we leave it for a while, so slow tasks hold up nobody."""
         self._lingers_to_skip -= 1
         if self._lingers_to_skip < 0 and len(self._callers) == 1:
-            self._hear(_LINGER_S)
+            self._hear(_LINGER_S if self.spec.size == 1 else _GROUP_LINGER_S)
 
     async def reach(self, milestone: events.Milestone) -> None:
         await self.ask(lambda call: events.Await(call, milestone))
@@ -248,7 +249,7 @@ class Driver:
         if not self._chores:
             return
         try:
-            if linger_s and not self.local.await_newest(linger_s):
+            if linger_s and not self.local.await_task(linger_s):
                 self._lingers_to_skip = _SKIPS_AFTER_A_MISS
             news = self._workers.gather()
         except Exception as error:

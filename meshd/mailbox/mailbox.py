@@ -58,6 +58,10 @@ class Mailbox:
             del self.open[ticket]
         return completion
 
+    def wait(self, ticket: int, timeout_s: float) -> bool:
+        """Whether an open ticket completes in time. It stays open."""
+        return self._ring.collect(ticket & U32_MAX, timeout_s) is not None
+
     def hold(self) -> int:
         """Until `end_hold`, the member begins no step at or past the one returned."""
         return self._ring.hold()

@@ -145,8 +145,14 @@ class Exchange:
     def begin_transfer(
         self, step: int, context: int, tag: int, x: object, to: int, source: int, out: object, /
     ) -> bool: ...
-    def found(self) -> tuple[int, tuple[int, ...]]:
-        """After FOUND: the message's dtype and shape."""
+    def trade(self, step: int, context: int, tag: int, xs: list[Any], outs: list[Any], /) -> int:
+        """A transfer with each rank, all at once. In these lists by rank, None stands for no send
+        or no receive."""
+    def begin_trade(
+        self, step: int, context: int, tag: int, xs: list[Any], outs: list[Any], /
+    ) -> bool: ...
+    def found(self) -> tuple[int, int, tuple[int, ...]]:
+        """After FOUND: the message's source, dtype and shape."""
     def accept(self, out: NDArray[Any] | None, /) -> None:
         """After FOUND: where the message goes. With None it stays, and only the send goes on."""
     def set_phase(self, phase: int, /) -> None:

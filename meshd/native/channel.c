@@ -2,7 +2,7 @@
 
 #include <fcntl.h>
 
-static struct flow *flow_to(struct member *member, uint32_t rank) {
+struct flow *flow_to(struct member *member, uint32_t rank) {
     return &lane_of(own_page(member), rank)->ours;
 }
 
@@ -40,6 +40,11 @@ size_t channel_room(struct member *member, uint32_t to, size_t wanted) {
     return used < size ? size - used : 0;
 }
 
+bool channel_is_empty(struct member *member, uint32_t to) {
+    size_t size = member->geometry.channel_bytes;
+    return channel_room(member, to, size) == size;
+}
+
 void channel_write(struct member *member, uint32_t to, const void *bytes, size_t count) {
     struct peer *peer = &member->peers[to];
     unsigned char *circle = (unsigned char *)own_page(member) + outgoing_offset(member->geometry, to);
@@ -72,14 +77,23 @@ size_t channel_available(struct member *member, uint32_t source) {
     return peer->seen_sent - peer->read < size ? peer->seen_sent - peer->read : size;
 }
 
+void channel_peek(struct member *member, uint32_t source, void *bytes, size_t count) {
+    circle_get(circle_from(member, source), member->geometry.channel_bytes,
+               member->peers[source].read, bytes, count);
+}
+
 void channel_read(struct member *member, uint32_t source, void *bytes, size_t count) {
     struct peer *peer = &member->peers[source];
-    size_t size = member->geometry.channel_bytes;
-    if (bytes) circle_get(circle_from(member, source), size, peer->read, bytes, count);
+    if (bytes) channel_peek(member, source, bytes, count);
     peer->read += count;
     /* Room is handed back a quarter at a time, so a small message costs no answer. A sender waits
      * only while far more than that is in use. */
-    if (peer->read - peer->taken < size / 4) return;
+    if (peer->read - peer->taken >= member->geometry.channel_bytes / 4)
+        channel_hand_back(member, source);
+}
+
+void channel_hand_back(struct member *member, uint32_t source) {
+    struct peer *peer = &member->peers[source];
     struct flow *flow = flow_to(member, source);
     /* Pairs with channel_room or the relay: the bytes before it may be overwritten. */
     atomic_store_explicit(&flow->taken, peer->taken = peer->read, memory_order_release);

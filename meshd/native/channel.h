@@ -11,12 +11,16 @@ int channel_open(struct member *, uint32_t to); /* 0, or an errno. Before the fi
 size_t channel_room(struct member *, uint32_t to, size_t wanted);
 void channel_write(struct member *, uint32_t to, const void *bytes, size_t count); /* NULL pads */
 void channel_release(struct member *, uint32_t to);
+bool channel_is_empty(struct member *, uint32_t to); /* as far as its room has been handed back */
 
 /* The receiver's end. */
 size_t channel_available(struct member *, uint32_t source);
 void channel_read(struct member *, uint32_t source, void *bytes, size_t count); /* NULL skips */
+void channel_peek(struct member *, uint32_t source, void *bytes, size_t count);
+void channel_hand_back(struct member *, uint32_t source); /* the room of all that has been read */
 
-/* That rank's counters towards us, as far as they have reached us. */
+/* Our counters towards that rank, and its towards us as far as they have reached us. */
+struct flow *flow_to(struct member *, uint32_t rank);
 struct flow *flow_from(struct member *, uint32_t rank);
 
 /* A stream's byte number `at` is at `at` modulo the buffer's size. */

@@ -1,6 +1,7 @@
 #include "inbox.h"
 
 #include <stdlib.h>
+#include <sys/uio.h>
 
 #include "channel.h"
 
@@ -51,9 +52,35 @@ static void open_letter(struct member *member, uint32_t source) {
     append(peer, peer->arriving);
 }
 
+static bool copy_out_of(struct loan loan, struct letter *letter) {
+    for (size_t done = 0; done < letter->bytes;) {
+        struct iovec ours = {letter->data + done, letter->bytes - done};
+        struct iovec theirs = {(void *)(uintptr_t)(loan.address + done), ours.iov_len};
+        ssize_t count = process_vm_readv((pid_t)loan.pid, &ours, 1, &theirs, 1, 0);
+        if (count <= 0) return false;
+        done += (size_t)count;
+    }
+    return true;
+}
+
+/* The sender takes an empty channel to mean that its loan is over, so that is read last. */
+static void borrow(struct member *member, uint32_t source, struct letter *letter) {
+    struct loan loan;
+    channel_peek(member, source, &loan, sizeof loan);
+    if (copy_out_of(loan, letter))
+        letter->arrived_bytes = letter->bytes;
+    else
+        atomic_store_explicit(&flow_to(member, source)->cannot_borrow, 1, memory_order_relaxed);
+    letter->label.is_lent = false;
+    channel_read(member, source, NULL,
+                 sizeof loan + padding_after(member->peers[source].read + sizeof loan));
+    channel_hand_back(member, source);
+}
+
 static void fill_letter(struct member *member, uint32_t source) {
     struct peer *peer = &member->peers[source];
     struct letter *letter = peer->arriving;
+    if (letter->label.is_lent) borrow(member, source, letter);
     size_t count = letter->bytes - letter->arrived_bytes, most = member->geometry.channel_bytes / 4;
     if (count) {
         size_t available = channel_available(member, source);

@@ -2,7 +2,10 @@
  *
  * In a channel a message is its envelope, its payload, and padding up to MESSAGE_ALIGNMENT. Once its
  * envelope is read it is a *letter*. The payload then goes straight to the receive that *claims*
- * it, or else, once the letter is *admitted*, into private memory. */
+ * it, or else, once the letter is *admitted*, into private memory.
+ *
+ * A long payload may be *lent*: the channel then carries only its address, and the receiver copies
+ * it straight out of the sender's memory. If the system forbids that, it follows as usual. */
 #pragma once
 
 #include "member.h"
@@ -14,14 +17,18 @@
 struct label {
     uint64_t step, context; /* the context tells subgroups apart, and collectives from messages */
     uint64_t tag;
-    uint32_t phase; /* whether it is of init, a step or an export */
-    uint16_t dtype, ndim; /* these two are not compared */
+    uint16_t phase; /* whether it is of init, a step or an export */
+    uint16_t is_lent, dtype, ndim; /* these are not compared */
 };
 _Static_assert(sizeof(struct label) == 32, "a label has no padding");
 
 struct envelope {
     struct label label;
     uint64_t shape[MAX_DIMS]; /* only the first `ndim` travel */
+};
+
+struct loan {
+    uint64_t pid, address;
 };
 
 struct letter {

@@ -73,6 +73,7 @@ struct slot {
 struct flow {
     alignas(LINE) _Atomic uint64_t sent;  /* it has written these for the other */
     alignas(LINE) _Atomic uint64_t taken; /* it has read these of the other's */
+    _Atomic uint32_t cannot_borrow;       /* the system does not let it read the other's memory */
 };
 
 /* One rank's part of a page. */

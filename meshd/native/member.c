@@ -5,6 +5,10 @@
 
 #include "inbox.h"
 
+/* Members that compute side by side finish a little apart, and a core that has gone idle takes long
+ * to wake. So one with a core of its own stays awake for this long. */
+#define KEEP_CORE_NS 1000000
+
 void page_format(struct page *page, struct geometry geometry, uint64_t round) {
     page->header = (struct header){PAGE_MAGIC, LAYOUT_VERSION};
     for (uint32_t rank = 0; rank < geometry.size; rank++)
@@ -39,6 +43,18 @@ static bool has_something_to_do(void *subject) {
     struct waiter *waiter = subject;
     return !waiter->need.lacking(waiter->need.subject) ||
            (waiter->member->letters_filling && inbox_can_drain(waiter->member));
+}
+
+static bool has_anything_to_do(void *subject) {
+    struct waiter *waiter = subject;
+    return !waiter->need.lacking(waiter->need.subject) || inbox_can_drain(waiter->member);
+}
+
+static bool stay_awake(struct member *member, struct need need) {
+    struct waiter waiter = {member, need};
+    if (linger(&member->patience, has_something_to_do, &waiter)) return true;
+    return member->patience.spin && !need.at_rest && !member->timed_out &&
+           yield_until(&member->patience, KEEP_CORE_NS, has_anything_to_do, &waiter);
 }
 
 static enum outcome sleep_at_door(struct member *member, struct need need, int64_t *deadline_ns) {
@@ -77,8 +93,8 @@ enum outcome member_await(struct member *member, struct need need, int64_t bound
                           int64_t *deadline_ns) {
     if (bound_ns == 0) return inbox_drain(member) ? DONE : TIMED_OUT;
     enum outcome outcome = DONE;
-    if (!linger(&member->patience, has_something_to_do, &(struct waiter){member, need}))
-        outcome = sleep_timed(member, need, bound_ns, deadline_ns);
+    if (!stay_awake(member, need)) outcome = sleep_timed(member, need, bound_ns, deadline_ns);
+    member->timed_out = outcome == TIMED_OUT;
     if (outcome == DONE && need.lacking(need.subject) && inbox_drain(member)) *deadline_ns = 0;
     return outcome;
 }

@@ -24,6 +24,7 @@ struct member {
     uint64_t round;     /* the last one that we released */
     int32_t core;       /* where we last said that we run */
     struct patience patience;
+    bool timed_out; /* our last sleep lasted its whole bound */
 
     struct peer peers[MAX_RANKS];
     uint64_t activity;

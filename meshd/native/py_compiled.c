@@ -115,20 +115,20 @@ static size_t run_transfer(Compiled *self, int type, int64_t tag, int64_t to, in
     size_t count = 0;
     exchange->busy = IN_TRANSFER;
     for (enum outcome outcome;
-         (outcome = transfer_run(&exchange->transfer, exchange->bound_ns, &(int64_t){0})) != DONE;) {
+         (outcome = transfer_run(&exchange->legs->transfer, exchange->bound_ns, &(int64_t){0})) != DONE;) {
         if (outcome != FOUND) {
             tell_place(self);
             TELL(self, "held_up_in_transfer", "LLL", (long long)to, (long long)source, (long long)tag);
             continue;
         }
-        struct letter *letter = transfer_found(&exchange->transfer);
+        struct letter *letter = transfer_found(&exchange->legs->transfer);
         count = letter->bytes / (letter->label.dtype & 0xffu);
         if (letter->label.dtype != type || count > room) {
             tell_place(self);
             TELL(self, "refuse_misfit", "LiKiK", (long long)source, letter->label.dtype,
                  (unsigned long long)count, type, (unsigned long long)room);
         }
-        transfer_accept(&exchange->transfer, into);
+        transfer_accept(&exchange->legs->transfer, into);
     }
     exchange->busy = IDLE;
     return count;
@@ -143,9 +143,11 @@ static size_t transfer(meshd_ctx *ctx, int type, int64_t tag, int64_t to, const 
                     ADDRESS(into) < ADDRESS(values) + count * item_bytes;
     bool in_range = to >= MESHD_NOBODY && to < ctx->size && source >= MESHD_NOBODY && source < ctx->size;
     if (self->exchange && self->has_steps && in_range && tag >= 0 && !overlaps) {
-        struct transfer *it = &self->exchange->transfer;
-        it->envelope.label =
-            (struct label){ctx->step, 0, (uint64_t)tag, self->exchange->phase, (uint16_t)type, 1};
+        struct transfer *it = &self->exchange->legs->transfer;
+        it->next = NULL;
+        it->envelope.label = (struct label){.step = ctx->step, .tag = (uint64_t)tag,
+                                            .phase = (uint16_t)self->exchange->phase,
+                                            .dtype = (uint16_t)type, .ndim = 1};
         it->envelope.shape[0] = count;
         it->to = (uint32_t)to;
         it->source = (uint32_t)source;

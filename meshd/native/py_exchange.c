@@ -1,5 +1,8 @@
 #include "py_exchange.h"
 
+#include <sys/prctl.h>
+#include <unistd.h>
+
 #include "channel.h"
 
 static bool attach(Exchange *self, PyObject *pages, PyObject *doors) {
@@ -13,6 +16,8 @@ static bool attach(Exchange *self, PyObject *pages, PyObject *doors) {
         if (!check_header(&self->held.buffers[rank], PAGE_MAGIC)) return false;
         member->pages[rank] = self->held.buffers[rank].buf;
     }
+    if (!(self->legs = PyMem_Calloc(self->held.count, sizeof *self->legs))) return PyErr_NoMemory();
+    for (uint32_t rank = 0; rank < self->held.count; rank++) self->legs[rank].transfer.member = member;
     member->doors = self->held.doors.buf;
     member->round = atomic_load(&lane_of(own_page(member), member->rank)->counter);
     member->core = -1;
@@ -36,21 +41,27 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
         return NULL;
     }
     self->bound_ns = (int64_t)(bound_s * 1e9);
-    self->transfer.member = member;
     member->max_inbox_bytes = (size_t)max_inbox_bytes;
     member->patience.spin = spin;
+    /* Under Yama, only those whom we name may borrow from us: our owner and its descendants. */
+    if (!member->geometry.relayed) prctl(PR_SET_PTRACER, (unsigned long)getppid(), 0L, 0L, 0L);
     return (PyObject *)self;
 }
 
 void exchange_drop_arrays(Exchange *self) {
     array_return(&self->in);
     array_return(&self->out);
+    for (struct leg *leg = self->legs; leg; leg = (struct leg *)leg->transfer.next) {
+        array_return(&leg->in);
+        array_return(&leg->out);
+    }
     self->busy = IDLE;
 }
 
 static void exchange_dealloc(Exchange *self) {
     exchange_drop_arrays(self);
-    if (self->transfer.member) inbox_clear(&self->member);
+    if (self->legs) inbox_clear(&self->member);
+    PyMem_Free(self->legs);
     release_pages(&self->held);
     free_object(self);
 }
@@ -73,7 +84,7 @@ static enum outcome run(Exchange *self, int64_t *deadline_ns) {
     if (self->busy == IN_COLLECTIVE)
         return collective_run(&self->member, &self->collective, self->bound_ns, deadline_ns);
     enum outcome outcome;
-    do outcome = transfer_run(&self->transfer, self->bound_ns, deadline_ns);
+    do outcome = transfer_run(&self->legs->transfer, self->bound_ns, deadline_ns);
     while (outcome == FOUND && accept_if_it_fits(self));
     return outcome;
 }
@@ -92,7 +103,7 @@ static PyObject *exchange_act(Exchange *self, PyObject *unused) {
     if (!check_busy(self)) return NULL;
     enum outcome outcome;
     do outcome = self->busy == IN_COLLECTIVE ? collective_act(&self->member, &self->collective)
-                                             : transfer_act(&self->transfer);
+                                             : transfer_act(&self->legs->transfer);
     while (outcome == FOUND && accept_if_it_fits(self));
     if (outcome == DONE) exchange_drop_arrays(self);
     return PyLong_FromLong(outcome);
@@ -134,7 +145,7 @@ static PyObject *exchange_await_hold_end(Exchange *self, PyObject *object) {
 /* What it tells of itself. */
 
 static bool can_act(Exchange *self) {
-    if (self->busy == IN_TRANSFER) return !transfer_lacking(&self->transfer);
+    if (self->busy == IN_TRANSFER) return !transfer_lacking(&self->legs->transfer);
     return self->busy == IN_COLLECTIVE &&
            (self->collective.next != TO_FOLD || !round_lacking(&self->member));
 }
@@ -197,6 +208,8 @@ static PyMethodDef exchange_methods[] = {
     METHOD("round", exchange_round, METH_NOARGS),
     METHOD("transfer", exchange_transfer, METH_FASTCALL),
     METHOD("begin_transfer", exchange_begin_transfer, METH_FASTCALL),
+    METHOD("trade", exchange_trade, METH_FASTCALL),
+    METHOD("begin_trade", exchange_begin_trade, METH_FASTCALL),
     METHOD("found", exchange_found, METH_NOARGS),
     METHOD("accept", exchange_accept, METH_O),
     METHOD("resume", exchange_resume, METH_NOARGS),

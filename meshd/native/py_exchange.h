@@ -6,15 +6,21 @@
 #include "round.h"
 #include "transfer.h"
 
+/* A transfer, and the arrays that it holds. */
+struct leg {
+    struct transfer transfer;
+    struct array in, out;
+};
+
 typedef struct {
     PyObject_HEAD
     struct member member;
     uint32_t epoch, phase;
     int64_t bound_ns;
-    enum { IDLE, IN_COLLECTIVE, IN_TRANSFER } busy; /* `in` and `out` are held meanwhile */
+    enum { IDLE, IN_COLLECTIVE, IN_TRANSFER } busy;
     struct collective collective;
-    struct transfer transfer;
-    struct array in, out;
+    struct array in, out; /* the collective's */
+    struct leg *legs;     /* room for one with each rank. The list under way starts at the first */
     struct held_pages held;
 } Exchange;
 
@@ -30,6 +36,8 @@ PyObject *exchange_stamp(Exchange *, PyObject *rank);
 /* In py_transfer.c. */
 PyObject *exchange_transfer(Exchange *, PyObject *const *args, Py_ssize_t count);
 PyObject *exchange_begin_transfer(Exchange *, PyObject *const *args, Py_ssize_t count);
+PyObject *exchange_trade(Exchange *, PyObject *const *args, Py_ssize_t count);
+PyObject *exchange_begin_trade(Exchange *, PyObject *const *args, Py_ssize_t count);
 PyObject *exchange_found(Exchange *, PyObject *unused);
 PyObject *exchange_accept(Exchange *, PyObject *out);
 PyObject *exchange_letters(Exchange *, PyObject *unused);

@@ -9,13 +9,13 @@ static bool as_peer(Exchange *self, PyObject *number, uint32_t *rank) {
     return !PyErr_Occurred();
 }
 
-static bool take_arrays(Exchange *self, PyObject *x, PyObject *out) {
-    struct transfer *transfer = &self->transfer;
-    struct array *in = &self->in;
-    if (transfer->source != NOBODY && out != Py_None && !array_borrow(out, true, &self->out))
+static bool take_arrays(struct leg *leg, PyObject *x, PyObject *out) {
+    struct transfer *transfer = &leg->transfer;
+    struct array *in = &leg->in;
+    if (transfer->source != NOBODY && out != Py_None && !array_borrow(out, true, &leg->out))
         return false;
     if (transfer->to == NOBODY) return true;
-    if (!array_borrow(x, false, in) || (self->out.holder && arrays_overlap(in, &self->out)))
+    if (!array_borrow(x, false, in) || (leg->out.holder && arrays_overlap(in, &leg->out)))
         return false;
     transfer->envelope.label.dtype = in->dtype;
     transfer->envelope.label.ndim = (uint16_t)in->ndim;
@@ -24,74 +24,119 @@ static bool take_arrays(Exchange *self, PyObject *x, PyObject *out) {
     return true;
 }
 
-/* False with an exception set. Otherwise the transfer has begun if `busy` is set. */
-static bool begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
-    struct transfer *transfer = &self->transfer;
-    if (!check_arity(count, 7) || !exchange_check_idle(self)) return false;
-    struct label *label = &transfer->envelope.label;
-    label->phase = self->phase;
-    label->step = PyLong_AsUnsignedLongLongMask(args[0]);
-    label->context = PyLong_AsUnsignedLongLongMask(args[1]);
-    if (!as_peer(self, args[4], &transfer->to) || !as_peer(self, args[5], &transfer->source))
-        return false;
+/* From a step, a context and a tag. False if the tag is unfit. */
+static bool take_label(Exchange *self, PyObject *const *args, struct label *label) {
     long long tag = PyLong_AsLongLong(args[2]);
-    label->tag = (uint64_t)tag;
-    if (tag < 0 || !take_arrays(self, args[3], args[6])) {
-        PyErr_Clear();
-        exchange_drop_arrays(self);
-        return true;
-    }
-    if ((errno = transfer_begin(transfer))) {
-        PyErr_SetFromErrno(PyExc_OSError);
-        exchange_drop_arrays(self);
-        return false;
-    }
-    self->busy = IN_TRANSFER;
-    return true;
+    PyErr_Clear();
+    *label = (struct label){.step = PyLong_AsUnsignedLongLongMask(args[0]),
+                            .context = PyLong_AsUnsignedLongLongMask(args[1]),
+                            .tag = (uint64_t)tag, .phase = (uint16_t)self->phase};
+    return tag >= 0;
 }
 
-PyObject *exchange_transfer(Exchange *self, PyObject *const *args, Py_ssize_t count) {
-    if (!begin(self, args, count)) return NULL;
+/* These three return false with an exception set. Otherwise the legs have begun if `busy` is set. */
+
+static bool begin_legs(Exchange *self, bool fit) {
+    int error = 0;
+    for (struct transfer *it = &self->legs->transfer; fit && it && !error; it = it->next)
+        error = transfer_begin(it);
+    if (fit && !error)
+        self->busy = IN_TRANSFER;
+    else
+        exchange_drop_arrays(self);
+    if ((errno = error)) PyErr_SetFromErrno(PyExc_OSError);
+    return !error;
+}
+
+static bool begin_transfer(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    struct transfer *transfer = &self->legs->transfer;
+    if (!check_arity(count, 7) || !exchange_check_idle(self) ||
+        !as_peer(self, args[4], &transfer->to) || !as_peer(self, args[5], &transfer->source))
+        return false;
+    transfer->next = NULL;
+    return begin_legs(self, take_label(self, args, &transfer->envelope.label) &&
+                                take_arrays(self->legs, args[3], args[6]));
+}
+
+/* The legs start with the next rank, so that not everybody turns to the same one first. */
+static bool begin_trade(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    if (!check_arity(count, 5) || !exchange_check_idle(self)) return false;
+    uint32_t size = self->member.geometry.size;
+    if (PyList_Size(args[3]) != size || PyList_Size(args[4]) != size)
+        return PyErr_Format(PyExc_ValueError, "need lists with an item for each rank");
+    struct label label;
+    bool fit = take_label(self, args, &label);
+    for (uint32_t i = 0; i < size; i++) {
+        struct leg *leg = &self->legs[i];
+        uint32_t rank = (self->member.rank + 1 + i) % size;
+        PyObject *x = PyList_GetItem(args[3], rank), *out = PyList_GetItem(args[4], rank);
+        leg->transfer.next = i + 1 < size ? &leg[1].transfer : NULL;
+        leg->transfer.envelope.label = label;
+        leg->transfer.to = x == Py_None ? NOBODY : rank;
+        leg->transfer.source = out == Py_None ? NOBODY : rank;
+        fit = fit && take_arrays(leg, x, out);
+    }
+    return begin_legs(self, fit);
+}
+
+static PyObject *run_if_begun(Exchange *self) {
     return self->busy ? exchange_resume(self, NULL) : PyLong_FromLong(UNFIT);
 }
 
+PyObject *exchange_transfer(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    return begin_transfer(self, args, count) ? run_if_begun(self) : NULL;
+}
+
 PyObject *exchange_begin_transfer(Exchange *self, PyObject *const *args, Py_ssize_t count) {
-    return begin(self, args, count) ? PyBool_FromLong(self->busy) : NULL;
+    return begin_transfer(self, args, count) ? PyBool_FromLong(self->busy) : NULL;
+}
+
+PyObject *exchange_trade(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    return begin_trade(self, args, count) ? run_if_begun(self) : NULL;
+}
+
+PyObject *exchange_begin_trade(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    return begin_trade(self, args, count) ? PyBool_FromLong(self->busy) : NULL;
+}
+
+static struct leg *finder(Exchange *self) {
+    return (struct leg *)transfer_finder(&self->legs->transfer);
 }
 
 /* This may run without the GIL. */
 bool accept_if_it_fits(Exchange *self) {
-    const struct letter *letter = transfer_found(&self->transfer);
-    const struct array *out = &self->out;
+    struct leg *leg = finder(self);
+    const struct letter *letter = transfer_found(&leg->transfer);
+    const struct array *out = &leg->out;
     if (!out->holder || out->dtype != letter->label.dtype || out->ndim != letter->label.ndim)
         return false;
     for (int axis = 0; axis < out->ndim; axis++)
         if ((uint64_t)out->shape[axis] != letter->shape[axis]) return false;
-    transfer_accept(&self->transfer, out->data);
+    transfer_accept(&leg->transfer, out->data);
     return true;
 }
 
-static struct letter *found_letter(Exchange *self) {
-    struct transfer *transfer = &self->transfer;
-    struct letter *letter =
-        self->busy == IN_TRANSFER && transfer->source != NOBODY ? transfer_found(transfer) : NULL;
-    if (letter && letter->state != CLAIMED) return letter;
-    PyErr_SetString(PyExc_RuntimeError, "no message has been found");
-    return NULL;
+static struct leg *checked_finder(Exchange *self) {
+    struct leg *leg = self->busy == IN_TRANSFER ? finder(self) : NULL;
+    if (!leg) PyErr_SetString(PyExc_RuntimeError, "no message has been found");
+    return leg;
 }
 
 PyObject *exchange_found(Exchange *self, PyObject *unused) {
-    struct letter *letter = found_letter(self);
-    if (!letter) return NULL;
-    return Py_BuildValue("HN", letter->label.dtype, tuple_of(letter->shape, letter->label.ndim));
+    struct leg *leg = checked_finder(self);
+    if (!leg) return NULL;
+    struct letter *letter = transfer_found(&leg->transfer);
+    return Py_BuildValue("IHN", leg->transfer.source, letter->label.dtype,
+                         tuple_of(letter->shape, letter->label.ndim));
 }
 
 PyObject *exchange_accept(Exchange *self, PyObject *out) {
-    if (!found_letter(self)) return NULL;
-    array_return(&self->out);
+    struct leg *leg = checked_finder(self);
+    if (!leg) return NULL;
+    array_return(&leg->out);
     if (out == Py_None)
-        transfer_decline(&self->transfer);
-    else if (!array_borrow(out, true, &self->out) || !accept_if_it_fits(self))
+        transfer_decline(&leg->transfer);
+    else if (!array_borrow(out, true, &leg->out) || !accept_if_it_fits(self))
         return PyErr_Format(PyExc_ValueError, "that array does not fit the message");
     Py_RETURN_NONE;
 }

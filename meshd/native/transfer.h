@@ -7,6 +7,7 @@
 
 struct transfer {
     struct member *member;
+    struct transfer *next;    /* goes on beside this one, with other ranks */
     struct envelope envelope; /* of what is sent. The receive looks for the same label */
     uint32_t to, source;      /* each becomes NOBODY once its half is over */
 
@@ -17,14 +18,15 @@ struct transfer {
     struct letter **link; /* to the first of the source's letters that is not known to differ */
 };
 
-/* With `member`, `envelope`, `to`, `source` and `payload` set. Returns 0, or an errno. */
+/* With `member`, `next`, `envelope`, `to`, `source` and `payload` set. Returns 0, or an errno. */
 int transfer_begin(struct transfer *);
 
-/* Takes its next action: fill the channel, release it, or take in. TIMED_OUT if it can take none.
- * FOUND until the receive has been given a place for the message, or has declined it. */
+/* Takes the next action of a list: fill a channel, release it, or take in. TIMED_OUT if there is
+ * none. FOUND until that receive has been given a place for the message, or has declined it. */
 enum outcome transfer_act(struct transfer *);
 uint32_t transfer_lacking(void *transfer);
 
+struct transfer *transfer_finder(struct transfer *); /* the one of a list that says FOUND */
 static inline struct letter *transfer_found(struct transfer *transfer) { return *transfer->link; }
 void transfer_accept(struct transfer *, void *out);
 void transfer_decline(struct transfer *); /* the message stays in the inbox, and the send goes on */

@@ -55,8 +55,11 @@ static void note_slow_yield(struct patience *patience, int64_t began, int64_t no
 bool linger(struct patience *patience, bool (*ready)(void *), void *subject) {
     if (patience->spin && spin(ready, subject)) return true;
     if (patience->settle_in) patience->settle_in(patience->listener);
+    return yield_until(patience, YIELD_NS, ready, subject);
+}
 
-    int64_t now = now_ns(), end = now + YIELD_NS;
+bool yield_until(struct patience *patience, int64_t most_ns, bool (*ready)(void *), void *subject) {
+    int64_t now = now_ns(), end = now + most_ns;
     while (now < end && now >= patience->yield_after_ns) {
         if (ready(subject)) return true;
         int64_t before = now;

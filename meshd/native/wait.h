@@ -32,6 +32,7 @@ int64_t now_ns(void);
 
 /* Stays awake for some microseconds; returns whether `ready` came true meanwhile. */
 bool linger(struct patience *, bool (*ready)(void *), void *subject);
+bool yield_until(struct patience *, int64_t most_ns, bool (*ready)(void *), void *subject);
 
 static inline uint32_t bell_read(bell_t *bell) {
     /* Pairs with bell_ring: whoever sees the new value also sees the reason for the ringing. */

@@ -90,4 +90,4 @@ def channels():
     silent, ring, all_pairs = map(shared_mib, (0, 1, 63))
     sizes = (f"{mib - silent:.1f} MiB" for mib in (ring, all_pairs))
     share = (ring - silent) / (all_pairs - silent)
-    yield Row("the channels of a ring of 64; of all its pairs", *sizes, share, 0.02)
+    yield Row("the channels of a ring of 64; of all its pairs", *sizes, share, 0.05)

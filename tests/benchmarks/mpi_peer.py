@@ -2,10 +2,20 @@
 
 import json
 import sys
+from functools import cache
 from time import perf_counter_ns
 
 import numpy as np
 from mpi4py import MPI
+
+
+@cache
+def aligned(floats, use):
+    """A copy's speed depends on its huge pages, and so on where the allocator happens to put it."""
+    memory = np.empty(4 * floats + 3 * 2**21, np.uint8)
+    x = memory[-memory.ctypes.data % 2**21 :][: 4 * floats].view(np.float32)
+    x[:] = 0
+    return x
 
 
 def sums(world, times, x):
@@ -16,7 +26,7 @@ def sums(world, times, x):
 
 
 def swaps(world, times, x):
-    other, out = 1 - world.rank, x.copy()
+    other, out = 1 - world.rank, aligned(len(x), "out")
     for i in range(len(times)):
         began = perf_counter_ns()
         world.Sendrecv(x, other, 0, out, other)
@@ -24,7 +34,7 @@ def swaps(world, times, x):
 
 
 def all_to_alls(world, times, x):
-    parts = np.stack([x] * world.size)
+    parts = aligned(len(x) * world.size, "parts")
     out = parts.copy()
     for i in range(len(times)):
         began = perf_counter_ns()
@@ -51,7 +61,7 @@ KINDS = {"allreduce": sums, "sendrecv": swaps, "alltoall": all_to_alls, "ping-po
 fifo, kind, calls, floats = sys.argv[1:]
 with open(fifo, "rb", buffering=0) as turns:
     while turns.read(1):
-        times, x = [0] * int(calls), np.full(int(floats), 0, np.float32)
+        times, x = [0] * int(calls), aligned(int(floats), "x")
         KINDS[kind](MPI.COMM_WORLD, times, x)
         if MPI.COMM_WORLD.rank == 0:
             print(json.dumps(times), flush=True)

@@ -217,3 +217,30 @@ def test_the_harness_names_mistakes_too(write_program, body, shown):
         with pytest.raises(meshd.Error, match=shown):
             for member in group * 5:
                 member.call(meshd.OP_TASK)
+
+
+# A seccomp filter under which process_vm_readv fails, as it does in many containers.
+FORBID_BORROWING = """
+import ctypes, errno, platform, struct
+number = {"x86_64": 310, "aarch64": 270}[platform.machine()]
+load_number, jump_if_equal, give = 0x20, 0x15, 0x06
+rules = [(load_number, 0, 0, 0), (jump_if_equal, 0, 1, number)]
+rules += [(give, 0, 0, 0x50000 | errno.EPERM), (give, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+prctl, no_new_privileges, set_seccomp = ctypes.CDLL(None).prctl, 38, 22
+assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
+assert prctl(set_seccomp, 2, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
+"""
+
+
+def test_long_messages_arrive_even_where_a_rank_may_not_read_anothers_memory(write_program):
+    body = f"""
+if rank == 1 and ctx.step == 1:
+{textwrap.indent(FORBID_BORROWING, "    ")}
+def part(source, to):
+    return np.arange(100_000) * (source + 1) + to + ctx.step
+received = await ctx.alltoall([part(rank, to) for to in range(3)])
+assert all((received[source] == part(source, rank)).all() for source in range(3))
+"""
+    status = run_json(stepping(write_program, body), "-n", 3, "--steps", 4)
+    assert (status["step"], status["recoveries"]) == (4, 0)

@@ -105,8 +105,14 @@ OF_MESSAGES = {
     ),
     "a receiver that never hands room back": (
         "native/channel.c",
-        "if (peer->read - peer->taken < size / 4) return;",
-        "return;",
+        "if (peer->read - peer->taken >= member->geometry.channel_bytes / 4)",
+        "if (false)",
+        "mismatch",
+    ),
+    "a send that returns while its memory is still lent": (
+        "native/transfer.c",
+        "channel_is_empty(transfer->member, transfer->to)",
+        "true",
         "result",
     ),
     "a new connection that does not send the untaken bytes again": (
@@ -116,6 +122,7 @@ OF_MESSAGES = {
         "stuck",
         "--hosts=3",
         "--faults=lost_connection",
+        "--seeds=8",
     ),
     "a deadlock declared while a message is on its way": (
         "core/deadlock.py",

@@ -34,7 +34,7 @@ class Grants:
         self._asked = horizon
         self._size = size
         self._actions = actions
-        self._pace = pacing.GrantSize()
+        self.pace = pacing.GrantSize()
 
         self._floor = horizon  # no hold comes before it: an older epoch or a task has been there
         self._unheard: set[int] = set()  # while holding
@@ -76,8 +76,8 @@ class Grants:
 
     def grant(self, target: int, now_s: float) -> int:
         if not self.open:
-            self._pace.started(now_s)
-        self.limit = min(target, self.limit + self._pace.steps)
+            self.pace.started(now_s)
+        self.limit = min(target, self.limit + self.pace.steps)
         self.horizon = max(self.horizon, self.limit)
         self.open += 1
         self._tasks_here = 0
@@ -87,7 +87,7 @@ class Grants:
         self.open -= 1
         self.reached += steps
         self.furthest = max(self.furthest, self.reached)
-        self._pace.finished(steps, now_s, cut_short=self._cut_short > 0)
+        self.pace.finished(steps, now_s, cut_short=self._cut_short > 0)
         self._cut_short = max(0, self._cut_short - 1)
 
     # Clients' turns.
@@ -109,16 +109,16 @@ class Grants:
         self._floor = self.limit
 
     def task_ended(self, now_s: float) -> None:
-        took_s = max(_LEAST_TURN_S, pacing.time_present_s(self._pace.since_s, now_s))
+        took_s = max(_LEAST_TURN_S, pacing.time_present_s(self.pace.since_s, now_s))
         self._turn_s, self._turn_began_s = min(_LONGEST_TURN_S, self._turn_s + took_s), now_s
-        self._pace.started(now_s)
+        self.pace.started(now_s)
 
     def _earliest_hold(self, now_s: float) -> int:
         if not self._turn_s:
             return self._floor
-        if now_s > self._turn_began_s + self._turn_s + pacing.GRANT_S:  # steps have become slow
+        if now_s > self._turn_began_s + self._turn_s + self.pace.length_s:  # steps have become slow
             return self._floor + 1
-        return self._floor + math.ceil(self._turn_s * self._pace.steps / pacing.GRANT_S)
+        return self._floor + math.ceil(self._turn_s * self.pace.steps / self.pace.length_s)
 
     # Holds.
 

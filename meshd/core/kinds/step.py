@@ -274,6 +274,7 @@ class StepKind(Kind):
     def _accept_commit(self, tasks: int, completions: list[Completed], now_s: float) -> None:
         if self._commits.accept(tasks, completions, now_s).finished:
             self._finish()
+        self._grants.pace.follow_commits(self._commits.spacing.next_s - now_s)
         self._log.committed(tasks)
         if not self._commits.saves:
             self._log.trim(tasks)
@@ -358,7 +359,7 @@ class StepKind(Kind):
     def _publish_next(self, now_s: float, running: bool) -> bool:
         grants, endless = self._grants, running and self.policy is Policy.CONTINUOUS
         has_request = bool(self.queue) and not self._replay and not self._held_back
-        due = now_s + grants.open * pacing.GRANT_S >= self._commits.spacing.next_s
+        due = now_s + grants.open * grants.pace.length_s >= self._commits.spacing.next_s
         if has_request and self.initialised and grants.admits(now_s, endless=endless):
             if not (self._can_commit and now_s >= self._commits.spacing.next_s):
                 self._admit(self.queue.popleft())

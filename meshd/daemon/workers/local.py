@@ -6,6 +6,7 @@ only when all the old ones are dead, so it never meets their memory, their ports
 
 import errno
 import os
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
@@ -221,12 +222,10 @@ class LocalWorkers:
         """An action can cause an event that leaves `fileno` unreadable."""
         return bool(self._news)
 
-    def await_newest(self, timeout_s: float) -> bool:
-        """Block for a lone member's only open ticket. Returns whether it has completed."""
-        member = self.members.get(0)
-        if member and self._spec.size == 1 == len(member.mailbox.open):
-            self._collect(member, timeout_s)
-        return bool(self._news)
+    def await_task(self, timeout_s: float) -> bool:
+        """Block for each member's newest task. Returns whether all have completed it."""
+        deadline_s = time.monotonic() + timeout_s
+        return all(it.await_task(deadline_s - time.monotonic()) for it in self.members.values())
 
     def samples(self) -> dict[int, events.Sample]:
         if self._links is None:
@@ -261,8 +260,8 @@ class LocalWorkers:
             if member.mailbox.open:
                 self._collect(member)
 
-    def _collect(self, member: LocalMember, timeout_s: float = 0.0) -> None:
-        results = member.collect(timeout_s)
+    def _collect(self, member: LocalMember) -> None:
+        results = member.collect()
         if member.has_notes_for(results):
             for node in range(self._spec.manifest.nodes):
                 self._processes.read_messages((member.rank, node))

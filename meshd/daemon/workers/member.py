@@ -71,10 +71,14 @@ class LocalMember:
             raise ValueError("it speaks of a ticket that it was never given")
         return self._open[ticket]
 
-    def collect(self, timeout_s: float = 0.0) -> list[Result]:
+    def await_task(self, timeout_s: float) -> bool:
+        tasks = (n for n, it in reversed(self._open.items()) if it.grant_limit is None)
+        return (ticket := next(tasks, None)) is not None and self.mailbox.wait(ticket, timeout_s)
+
+    def collect(self) -> list[Result]:
         mailbox, results = self.mailbox, []
         for ticket in list(mailbox.open):
-            if completion := mailbox.collect(ticket, timeout_s):
+            if completion := mailbox.collect(ticket):
                 results.append((ticket & U32_MAX, *completion))
             elif len(mailbox.gauges) == 1:
                 break  # never report a later ticket before an earlier one

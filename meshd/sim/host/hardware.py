@@ -1,8 +1,11 @@
 """A simulated member's ring and exchange: the native actions, with virtual waits between them."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from meshd import native
 from meshd.mailbox.tickets import TicketKind, kind_of
@@ -61,6 +64,14 @@ class SimulatedRing:
             world.trace.end_all(process)
 
 
+def _lendable(x: Any) -> Any:
+    """A C program's memory may be on its stack, which is swapped out while another member runs."""
+    owner = x
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return x.copy() if isinstance(getattr(owner, "obj", None), ctypes.Array) else x
+
+
 class SimulatedExchange:
     def __init__(
         self, exchange: native.Exchange, process: SimulatedProcess, links: SimulatedLinks
@@ -92,12 +103,22 @@ class SimulatedExchange:
             trace.begin(self._process, "round", round=self.round() + 1)
         return self.resume()
 
-    def transfer(self, *call: Any) -> int:
-        if not self._native.begin_transfer(*call):
+    def transfer(
+        self, step: int, context: int, tag: int, x: object, to: int, source: int, out: object, /
+    ) -> int:
+        if not self._native.begin_transfer(step, context, tag, _lendable(x), to, source, out):
             return native.UNFIT
+        return self._pass_messages(to=to, source=source)
+
+    def trade(self, step: int, context: int, tag: int, xs: list[Any], outs: list[Any], /) -> int:
+        if not self._native.begin_trade(step, context, tag, list(map(_lendable, xs)), outs):
+            return native.UNFIT
+        return self._pass_messages()
+
+    def _pass_messages(self, **peers: int) -> int:
         self._in_round = False
         if trace := self._process.world.trace:
-            trace.begin(self._process, "message", to=call[4], source=call[5])
+            trace.begin(self._process, "message", **peers)
         return self.resume()
 
     def resume(self) -> int:

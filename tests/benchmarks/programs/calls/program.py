@@ -1,10 +1,20 @@
 """Each step times many calls of one kind. mpi_peer.py does the same."""
 
+from functools import cache
 from time import perf_counter_ns
 
 import numpy as np
 
 import meshd
+
+
+@cache
+def aligned(floats, use):
+    """A copy's speed depends on its huge pages, and so on where the allocator happens to put it."""
+    memory = np.empty(4 * floats + 3 * 2**21, np.uint8)
+    x = memory[-memory.ctypes.data % 2**21 :][: 4 * floats].view(np.float32)
+    x[:] = 0
+    return x
 
 
 async def allreduce(ctx, times, x):
@@ -15,7 +25,7 @@ async def allreduce(ctx, times, x):
 
 
 async def sendrecv(ctx, times, x):
-    other, out = 1 - ctx.rank, x.copy()
+    other, out = 1 - ctx.rank, aligned(len(x), "out")
     for i in range(len(times)):
         began = perf_counter_ns()
         await ctx.sendrecv(x, other, other, out=out)
@@ -23,7 +33,7 @@ async def sendrecv(ctx, times, x):
 
 
 async def alltoall(ctx, times, x):
-    parts = list(np.stack([x] * ctx.size))
+    parts = list(aligned(len(x) * ctx.size, "parts").reshape(ctx.size, -1))
     for i in range(len(times)):
         began = perf_counter_ns()
         await ctx.alltoall(parts)
@@ -37,6 +47,6 @@ class Calls(meshd.Program):
 
     async def step(self):
         ctx, times = self.ctx, [0] * len(self.times)
-        x = np.full(ctx.config["floats"], 0, np.float32)
+        x = aligned(ctx.config["floats"], "x")
         await globals()[ctx.config["kind"]](ctx, times, x)
         self.times[:] = times
