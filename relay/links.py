@@ -17,6 +17,7 @@ _MAX_SENT_SLOT_BYTES = 256 << 10  # between hosts, each round also costs four wa
 _MIN_SLOT_BYTES = 4 << 10
 _GROUP_SLOTS_BYTES = 32 << 20
 _MAX_CHANNEL_BYTES = 256 << 10
+_MIN_CHANNEL_BYTES = 4 << 10
 _GROUP_CHANNELS_BYTES = 128 << 20  # if every pair talks. A relay's copies take as much again
 
 
@@ -41,6 +42,7 @@ def geometry_of(size: int, link: Link = Link.RELAY, *, spans_hosts: bool = False
     else:
         slot_bytes = max(_MAX_SLOT_BYTES, _DIRECT_ROUND_BYTES // size if size > 1 else 0)
     fair_bytes = min(_MAX_CHANNEL_BYTES, _GROUP_CHANNELS_BYTES // (size * size))
+    fair_bytes = max(fair_bytes, _MIN_CHANNEL_BYTES)  # the simulator has larger groups
     return Geometry(
         size=size,
         slot_bytes=max(1, slot_bytes // _MIN_SLOT_BYTES) * _MIN_SLOT_BYTES,

@@ -11,7 +11,8 @@ from meshd.core.invariant import invariant
 from meshd.core.origin import Origin, Persistence
 from meshd.errors import Error
 
-_DAEMONS_PART_S = 0.002  # it works about as long on a commit as a member does, up to this
+_SMALL_COMMIT_S = 0.0008
+_DAEMONS_PART_S = 0.002  # of a larger commit, for which each member first asks it for room
 
 
 @dataclass
@@ -47,7 +48,9 @@ class CommitTracker:
         self.last = commit
         self._actions.append(Keep(commit))
         cost_s = max(one.cost_s for one in completions)
-        self.spacing.done(cost_s + min(cost_s, _DAEMONS_PART_S), now_s)
+        if cost_s > _SMALL_COMMIT_S:
+            cost_s += _DAEMONS_PART_S
+        self.spacing.done(cost_s, now_s)
         return commit
 
     @property

@@ -61,7 +61,8 @@ MISTAKES = {
         "collectives do not match",
     ),
     "nobody receives": (
-        "if rank and ctx.step == 3:\n    time.sleep(0.05)\n    await ctx.send(np.ones(10**6), 0, tag=9)",
+        "if rank and ctx.step == 3:\n    time.sleep(0.05)\n"
+        "    await ctx.send(np.ones(10**6), 0, tag=9)",
         "left over: rank 1 sent rank 0 a message with tag 9 in step 3",
     ),
     "nobody receives in the last step": (
@@ -176,7 +177,8 @@ def test_a_fast_sender_is_held_back_by_a_slow_receiver(client, write_program):
         else:
             await ctx.recv(2)
             self.v[0] = sum([(await ctx.recv(1, out=x))[-1].item() for _ in range(700)])
-            ctx.metric("peak", int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]))
+            status = Path("/proc/self/status").read_text()
+            ctx.metric("peak", int(status.split("VmHWM:")[1].split()[0]))
         self.v[:] = await ctx.broadcast(self.v)
     """
     client.load(stepping(write_program, body), n=3, steps=1)

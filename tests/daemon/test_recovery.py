@@ -77,8 +77,8 @@ trap(rounds, 'park', lambda: True)""",
     "after a fold": "trap(meshd.Context, 'count', lambda ctx, *_: here(ctx))",
     "in init": "Chain.init = lambda self: die(self.ctx.rank == 1)",
     "in the constructor": "trap(Chain, '__init__', lambda p, ctx: ctx.rank == 1)",
-    "before a commit": "trap(device.Device, 'snapshot', lambda d: here(d._ctx, 1))",
-    "in the first commit": "trap(device.Device, 'snapshot', lambda d: here(d._ctx, 0), True)",
+    "before a commit": "trap(device.Device, 'snapshot', lambda d: here(d.ctx, 1))",
+    "in the first commit": "trap(device.Device, 'snapshot', lambda d: here(d.ctx, 0), True)",
     "with a piece half written": """
 commit._INLINE_BYTES = 0
 write_from = commit.write_from
@@ -90,9 +90,9 @@ def torn(fd, data, offset):
 commit.write_from = torn
 trap(Chain, '__init__', lambda p, ctx: setattr(Chain, 'made', p))""",
     "with a commit sent, not completed": (
-        "trap(session.WorkerSession, '_commit', lambda r, d, _: here(d._ctx, 1), True)"
+        "trap(session.WorkerSession, '_commit', lambda r, d, _: here(d.ctx, 1), True)"
     ),
-    "in the last commit": "trap(device.Device, 'snapshot', lambda d: here(d._ctx, 300), True)",
+    "in the last commit": "trap(device.Device, 'snapshot', lambda d: here(d.ctx, 300), True)",
 }
 
 
