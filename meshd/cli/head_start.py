@@ -10,16 +10,22 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def head_start() -> Iterator["Interpreter | None"]:
-    """Import the daemon inside the block. The fork server ends with this process at the latest."""
+def quick_imports() -> Iterator[None]:
     gc.disable()  # imports make no garbage, and collections would only look for some
-    from meshd.limits import raise_descriptor_limit
-    from meshd.worker.process import Interpreter, Role
-
-    raise_descriptor_limit()
-    fork_server = None
-    with suppress(OSError):  # the daemon tries again, and says what went wrong
-        fork_server = Interpreter(Role.FORK_SERVER)
-    yield fork_server
+    yield
     gc.freeze()
     gc.enable()
+
+
+@contextmanager
+def head_start() -> Iterator["Interpreter | None"]:
+    """Import the daemon inside the block. The fork server ends with this process at the latest."""
+    with quick_imports():
+        from meshd.limits import raise_descriptor_limit
+        from meshd.worker.process import Interpreter, Role
+
+        raise_descriptor_limit()
+        fork_server = None
+        with suppress(OSError):  # the daemon tries again, and says what went wrong
+            fork_server = Interpreter(Role.FORK_SERVER)
+        yield fork_server

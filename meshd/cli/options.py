@@ -56,15 +56,16 @@ settings_options = _all(
     click.option("--config", metavar="FILE", help="Settings, as TOML, JSON or YAML."),
     click.option("--set", multiple=True, metavar="KEY=VALUE", help="One setting. Repeatable."),
 )
+link_option = click.option(
+    "--link", type=click.Choice(["auto", "direct", "relay"]), default="auto",
+    help="How members exchange; the results are the same. [default: auto, which is direct on one "
+    "host]",
+)  # fmt: skip
 program_options = _all(
     program_argument,
     click.option("-n", type=int, default=1, metavar="N", help="Members, 1 to 64. [default: 1]"),
     click.option("--steps", type=int, metavar="S", help="End after this many steps."),
-    click.option(
-        "--link", type=click.Choice(["auto", "direct", "relay"]), default="auto",
-        help="How members exchange; the results are the same. [default: auto, which is direct on "
-        "one host]",
-    ),
+    link_option,
     settings_options,
 )  # fmt: skip
 
@@ -114,6 +115,7 @@ def meshd() -> None:
     """Run device programs and data-parallel training without the hardware.
 
     \b
+    meshd exec -n 2 python script.py       in place of mpirun or torchrun
     meshd run train -n 2 --steps 20000     one group, start to end
     meshd serve &                          or a daemon that holds many
     meshd load train -n 2 && meshd status
@@ -121,12 +123,14 @@ def meshd() -> None:
 
 
 def subcommand(
-    *examples: str, socket: bool = True, json: bool = True
+    *examples: str, socket: bool = True, json: bool = True, name: str | None = None, passes_options_on: bool = False
 ) -> Callable[[Callable[..., Any]], click.Command]:
     """Every command takes --socket and --json, but its help shows only those that it heeds."""
     shared = _all(_socket(hidden=not socket), _json(hidden=not json))
     epilog = "\b\nFor example:\n" + "\n".join(f"  {example}" for example in examples)
-    return lambda function: meshd.command(epilog=epilog)(shared(function))
+    settings = {"allow_interspersed_args": not passes_options_on}
+    command = meshd.command(name, epilog=epilog, context_settings=settings)
+    return lambda function: command(shared(function))
 
 
 def connect() -> "Client":

@@ -125,11 +125,7 @@ class Run:
         if not self.as_json and not error:
             lines += await _first_array(daemon, driver)
         if chaos:
-            result["chaos"] = {
-                "seed": self.chaos_seed,
-                "kills": chaos.kills,
-                "pauses": chaos.pauses,
-            }
+            result["chaos"] = chaos.tally()
         show(result, "\n".join(lines), self.as_json)
 
         if error:

@@ -90,7 +90,9 @@ def hex_text(offset: int, data: bytes) -> str:
 def group_text(status: Result, *, with_error: bool = True) -> str:
     members = status["members"]
     head = f"{status['name']}: {status['state']}"
-    if status["committed_step"] is not None:
+    if script := status.get("script"):
+        head += f" after {status['step']:,} calls"
+    elif status["committed_step"] is not None:
         head += f" at step {status['step']}"
     if status["metrics"]:
         head += f", {metrics_text(status['metrics'])}"
@@ -102,6 +104,8 @@ def group_text(status: Result, *, with_error: bool = True) -> str:
     lines += (f"  rank {member['rank']}  {_member_text(member)}" for member in members)
     if len(members) > 1 and members[0]["digest"] and len({m["digest"] for m in members}) == 1:
         lines.append(f"  all {len(members)} members hold the same bits")
+    if script and script["exit_status"] is None:
+        lines.append(f"  {_snapshot_text(script)}")
     if status["fields"]:
         lines.append(f"  {metrics_text(status['fields'])}")
     if late := status["waiting_for"]:
@@ -111,6 +115,12 @@ def group_text(status: Result, *, with_error: bool = True) -> str:
     if status["error"] and with_error:
         lines.append(status["error"])
     return "\n".join(lines)
+
+
+def _snapshot_text(script: Result) -> str:
+    age_s, obstacle = script["snapshot_age_s"], script["snapshot_obstacle"]
+    text = "no snapshot yet" if age_s is None else f"the snapshot is {age_s:.1f} s old"
+    return f"{text}; there is no newer one, because {obstacle}" if obstacle else text
 
 
 def _member_text(member: Result) -> str:

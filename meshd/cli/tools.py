@@ -190,7 +190,7 @@ def certs(folder: Path) -> None:
 
 @subcommand("meshd top", json=False)
 def top() -> None:
-    """Watchdog the daemon's groups, and start, stop or reset them."""
+    """Watch the daemon's groups, and start, stop or reset them."""
     connect().status()  # if there is no daemon, say so in a plain line
     if not sys.stdout.isatty():
         raise InputError("top needs a terminal; for scripts there is `meshd status --json`")

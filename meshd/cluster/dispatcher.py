@@ -28,7 +28,7 @@ from meshd.daemon.driver import Driver
 from meshd.daemon.entry import GroupEntry
 from meshd.daemon.registry import MAX_GROUPS, no_such_group
 from meshd.daemon.storage.disk import make_output_folder
-from meshd.errors import Code, Error
+from meshd.errors import Code, Error, InputError
 from meshd.program import catalog, spec
 from meshd.program.manifest import read_manifest
 
@@ -61,6 +61,8 @@ class ClusterDispatcher(Dispatcher):
         match call:
             case methods.Load():
                 return await self._load(call, running)
+            case methods.Exec():
+                raise InputError("a cluster runs no scripts; leave --detach out")
             case methods.Unload(name):
                 return await self._unload(name)
             case methods.Hosts():

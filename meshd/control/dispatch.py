@@ -14,12 +14,13 @@ from meshd.errors import Code, Error, InputError, InternalError
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.program import catalog
 from meshd.program.manifest import MAX_BODY_BYTES
-from meshd.program.spec import LoadRequest
+from meshd.program.script import Command, ScriptRequest
+from meshd.program.spec import LoadRequest, ScriptOptions
 from meshd.text import name_bytes, suggest
 
 _LOGGED = (
     methods.Load, methods.Unload, methods.Start, methods.Stop, methods.Reset, methods.Upgrade,
-    methods.Rollback, methods.Resize,
+    methods.Rollback, methods.Resize, methods.Exec,
 )  # fmt: skip
 
 
@@ -120,6 +121,8 @@ class Dispatcher:
                 return daemon.driver(name).status()
             case methods.Load():
                 return await daemon.load(load_request_of(call), running=running)
+            case methods.Exec():
+                return await daemon.execute(_script_request_of(call))
             case methods.Wait(name):
                 return await daemon.wait(name)
             case methods.Advance(name, count):
@@ -138,6 +141,15 @@ def load_request_of(load: methods.Load) -> LoadRequest:
     return LoadRequest(
         load.program, folder, load.n, load.steps, load.name, load.link, load.config, load.set
     )
+
+
+def _script_request_of(call: methods.Exec) -> ScriptRequest:
+    if call.words == [b"-m"] or b"\0" in b"".join([*call.interpreter, *call.words, *call.environment]):
+        raise InputError("exec: `words` need a script or a module, and nothing may hold a NUL")
+    environment = dict(variable.partition(b"=")[::2] for variable in call.environment)
+    command = Command(call.interpreter, call.words, call.cwd, environment)
+    options = ScriptOptions(call.snapshots, call.order, call.sync_sends)
+    return ScriptRequest(command, call.n, options, call.name, call.link)
 
 
 def _bounded(data: bytes) -> bytes:

@@ -24,6 +24,21 @@ class Load(Params, frozen=True):
     cwd: str | None = None
 
 
+class Exec(Params, frozen=True):
+    """Start a script, as `meshd exec --detach` does. Returns its status once its ranks are up."""
+
+    interpreter: Annotated[list[bytes], Meta(min_length=1)]
+    words: Annotated[list[bytes], Meta(min_length=1)]
+    cwd: bytes
+    environment: list[bytes] = []
+    n: int = 1
+    name: str | None = None
+    link: str = "auto"
+    snapshots: bool = True
+    order: Annotated[int, Meta(ge=0)] | None = None
+    sync_sends: bool = False
+
+
 class Status(Params, frozen=True):
     """One group's status or, with no name, `{"groups": [...]}`."""
 

@@ -15,6 +15,8 @@ from meshd.mailbox.tickets import (
     TicketKind,
     kind_of,
 )
+from meshd.program.script import Outcome
+from meshd.script.messages import Fork, GoOn
 
 # Workers.
 
@@ -102,6 +104,55 @@ class EndHold:
     limit: int
 
 
+# Scripts.
+
+
+@dataclass(frozen=True)
+class LaunchScript:
+    """End every rank, and undo what they have done since a snapshot. Then wake that."""
+
+    snapshot: int  # 0 is the top of the script
+    ranks: tuple[int, ...]  # the others had ended by then
+
+
+@dataclass(frozen=True)
+class Nudge:
+    """Publish a ticket, unless the rank has yet to take one like it."""
+
+    rank: int
+    op: int
+
+
+@dataclass(frozen=True)
+class Tell:
+    rank: int
+    message: GoOn | Fork
+
+
+@dataclass(frozen=True)
+class KeepSnapshot:
+    """It replaces the last one."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class DropSnapshot:
+    number: int
+
+
+@dataclass(frozen=True)
+class Signal:
+    """Pass it on to every rank."""
+
+    signal: int
+
+
+@dataclass(frozen=True)
+class Conclude:
+    outcome: Outcome
+
+
 # The commit store.
 
 
@@ -163,7 +214,9 @@ class WriteLog:
     text: str
 
 
+ScriptAction = LaunchScript | Nudge | Tell | KeepSnapshot | DropSnapshot | Signal | Conclude
 WorkerAction = (
     Launch | Respawn | Kill | Release | Publish | RequestHold | EndHold | ReserveCommits | Keep
-)
+    | ScriptAction
+)  # fmt: skip
 Action = WorkerAction | Save | Append | Replicate | Reply | WriteLog

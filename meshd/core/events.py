@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from meshd.errors import Error
-from meshd.mailbox.tickets import TicketStatus
+from meshd.mailbox.tickets import OP_READINGS, TicketStatus
 from meshd.relay.stall import Stall
+from meshd.script.messages import FromRank
 from meshd.worker.messages import ProgramKind, Traffic
 from meshd.worker.snapshot import Snapshot
 
@@ -61,6 +62,13 @@ class Confirm:
     """In a cluster: reply once the deputy has confirmed all that has happened so far."""
 
     call: Call
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """A user has sent a script a signal. A second ends it at once."""
+
+    signal: int
 
 
 @dataclass(frozen=True)
@@ -129,11 +137,38 @@ class Stuck:
 
 
 @dataclass(frozen=True)
+class Counters:
+    """What a script's rank has released, as the daemon reads it from the rank's page."""
+
+    round: int
+    sent: tuple[int, ...]  # bytes, by rank
+    taken: tuple[int, ...]
+    calls: int
+
+
+@dataclass(frozen=True)
+class Said:
+    """A script's rank has sent a message."""
+
+    rank: int
+    message: FromRank
+    counters: Counters
+
+
+@dataclass(frozen=True)
+class SnapshotLost:
+    """One of its frozen copies has died."""
+
+    number: int
+
+
+@dataclass(frozen=True)
 class Exited:
     place: Place
     status: int  # the exit status, or minus the signal
     last_output: str
     lost_host: str | None = None  # if it was its host that went
+    counters: Counters | None = None  # of a script's rank
 
 
 @dataclass(frozen=True)
@@ -198,4 +233,12 @@ ClientRequest = RunTask | RunSteps | RunExport
 Command = Await | SetRunning | Pause | Confirm | ClientRequest
 WorkerEvent = Ready | LaunchFailed | Completed | Held | Stuck | Exited | ProtocolViolation
 DiskEvent = Saved | Appended | Replicated | FilesLost
-Event = Command | Forget | Resume | WorkerEvent | Sampled | DiskEvent | Abort
+ScriptEvent = Said | SnapshotLost | Interrupt
+Event = Command | Forget | Resume | WorkerEvent | ScriptEvent | Sampled | DiskEvent | Abort
+
+
+def is_passive(request: ClientRequest) -> bool:
+    """Whether a stopped group takes it too."""
+    if isinstance(request, RunTask):
+        return request.op == OP_READINGS and bool(request.data)
+    return isinstance(request, RunExport)

@@ -2,9 +2,11 @@
 
 import signal
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from meshd.core.events import Exited, Place
+from meshd.core.events import Exited, Place, Sample
 from meshd.errors import Error
 from meshd.worker.messages import name_exit
 
@@ -47,6 +49,12 @@ def fault_of(exited: Exited, step: int | None, reason: str | None) -> Fault:
     return Fault(exited.place[0], step, own, reason or name_exit(exited.status), detail)
 
 
+class Retries(Protocol):
+    def progressed(self, members: Sequence[Sample]) -> None: ...
+    def rested(self) -> None: ...
+    def spend(self, fault: Fault, *, ends_epoch: bool) -> None: ...
+
+
 class RetryBudget:
     """When recovering a step program has become pointless."""
 
@@ -55,8 +63,8 @@ class RetryBudget:
         self._losses: Counter[int] = Counter()  # by rank
         self._furthest = 0
 
-    def progressed(self, step: int) -> None:
-        if step > self._furthest:
+    def progressed(self, members: Sequence[Sample]) -> None:
+        if (step := min(member.step for member in members)) > self._furthest:
             self._furthest = step
             self._losses.clear()
             self._failures = Counter({s: n for s, n in self._failures.items() if (s or 0) >= step})

@@ -15,20 +15,21 @@ from collections.abc import Iterable, Mapping
 from itertools import product
 
 from meshd.core import events
-from meshd.core.actions import Action, Keep, Kill, Launch, Release, Reply, Respawn, WriteLog
+from meshd.core.actions import Action, Keep, Kill, Release, Reply, Respawn, WriteLog
 from meshd.core.commits import Commit
 from meshd.core.durability import Durability
 from meshd.core.events import Call, Milestone, Place, Sample
-from meshd.core.faults import BackOff, Fault, RetryBudget, fault_of
-from meshd.core.kinds import kind_for
-from meshd.core.kinds.base import Kind, KindDependencies, UnknownKind, Verdict, still_starting
+from meshd.core.faults import BackOff, Fault, fault_of
+from meshd.core.kinds import first_kind, kind_for
+from meshd.core.kinds.base import Kind, KindDependencies, Verdict, still_starting
+from meshd.core.milestones import answer_waiters
 from meshd.core.origin import Origin, Persistence
 from meshd.core.pacing import SAMPLE_S
 from meshd.core.status import GroupStatus, State
 from meshd.core.tally import Tally
 from meshd.core.watchdog import Watchdog
 from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped
-from meshd.mailbox.tickets import OP_READINGS, TicketStatus
+from meshd.mailbox.tickets import TicketStatus
 from meshd.program.spec import Spec
 from meshd.relay.links import Link
 
@@ -49,7 +50,7 @@ class Group:
         self._dependencies = KindDependencies(
             spec, origin, persistence, self._durability, self._actions
         )
-        self.kind: Kind = UnknownKind(self._dependencies)
+        self.kind: Kind = first_kind(self._dependencies)
         self._waiters: dict[Call, Milestone] = {}
         self._loaded = False
 
@@ -61,7 +62,6 @@ class Group:
         self._view_bytes = 0
 
         self._watchdog = Watchdog()
-        self._retries = RetryBudget()
         self._back_off = BackOff()
         self._tally = Tally(spec.size)
 
@@ -133,14 +133,15 @@ class Group:
     ) -> GroupStatus:
         commit, samples = self.commit, self._tally.samples
         published, missed = self.kind.beats
+        step, committed_step = self.kind.progress(samples)
         late = [] if self.error else self._watchdog.late
         return GroupStatus(
             name=self.spec.name,
             program=self.spec.manifest.name,
             state=self.state,
-            step=min((sample.step for sample in samples), default=commit.step if commit else 0),
+            step=step,
             steps=self.kind.steps,
-            committed_step=commit.step if commit else None,
+            committed_step=committed_step,
             digest=commit.digest if commit else None,
             link=Link.RELAY if len(set(hosts.values())) > 1 else self.spec.link,
             recoveries=self._tally.recoveries,
@@ -154,6 +155,7 @@ class Group:
             metrics=samples[0].metrics if samples else {},
             fields=fields,
             members=self._tally.members(commit, pids, hosts),
+            script=self.kind.script_status(self.error is not None),
         )
 
     # Events.
@@ -162,6 +164,9 @@ class Group:
         if isinstance(event, events.WorkerEvent | events.Sampled):
             if not self.error:
                 self._hear_workers(event, now_s)
+        elif isinstance(event, events.ScriptEvent):
+            if not self.error and self.kind.heard(event, now_s):
+                self._go_back("a snapshot was lost")
         elif isinstance(event, events.DiskEvent):
             self._hear_disk(event, now_s)
         elif isinstance(event, events.Abort):
@@ -173,7 +178,7 @@ class Group:
     def _hear_client(self, event: events.Command | events.Forget | events.Resume) -> None:
         match event:
             case events.RunTask() | events.RunSteps() | events.RunExport():
-                self._check_usable(needs_running=not _is_passive(event))
+                self._check_usable(needs_running=not events.is_passive(event))
                 self.kind.submit(event)
             case events.Await(call, Milestone.FRESH) if self._loaded and not self.error:
                 self.kind.await_fresh(call)
@@ -183,15 +188,15 @@ class Group:
                 self._waiters.pop(call, None)
             case events.SetRunning(call, running):
                 self._check_usable(needs_running=False)
+                if not running:
+                    self._stop(call)
                 self.running = self._durability.running = running
                 if running:
                     self._acknowledge(call)
-                else:
-                    self._stop(call)
             case events.Pause(call):
                 self._check_usable(needs_running=False)
-                self._paused = True
                 self._stop(call)
+                self._paused = True
             case events.Resume():
                 self._paused = False
             case events.Confirm(call):
@@ -310,7 +315,7 @@ class Group:
         if not self.kind.live:
             return
         self._tally.sampled(members)
-        self._retries.progressed(min(member.step for member in members))
+        self.kind.retries.progressed(members)
         self._check_for_deadlock(members)
 
     def _check_for_deadlock(self, samples: tuple[Sample, ...] = ()) -> None:
@@ -345,6 +350,8 @@ class Group:
     def _exited(self, event: events.Exited, now_s: float) -> None:
         place = event.place
         fault = fault_of(event, self._step_of(place[0]), self._condemned.pop(place, None))
+        if self.kind.takes_exit(event, now_s):
+            return
         self._tally.restarts[fault.rank] += 1
         if self._keeps_mailboxes:
             self._joining.add(place)
@@ -359,13 +366,12 @@ class Group:
             raise Error(str(fault))
         is_a_clients = fault.own and self.kind.blame_caller(fault)
         if not is_a_clients:
-            self._retries.spend(fault, ends_epoch=not self._launch_due)
+            self.kind.retries.spend(fault, ends_epoch=not self._launch_due)
         self._tally.last_fault = str(fault)
         self._go_back(fault.headline)
 
     def _go_back(self, reason: str) -> None:
-        step = self.commit.step if self.commit else 0
-        self._actions.append(WriteLog(f"{reason}; going back to step {step}"))
+        self._actions.append(WriteLog(f"{reason}; going back to {self.kind.restart_point}"))
         self._end_epoch()
 
     def _end_epoch(self) -> None:
@@ -386,9 +392,12 @@ class Group:
         if not self.error:
             self._launch_if_due(now_s)
             self._loaded |= self.kind.initialised and self.kind.live
-            self.kind.decide(now_s, self.going)
+            try:
+                self.kind.decide(now_s, self.going)
+            except Error as error:
+                self._fail(error)
             if self.kind.settled:
-                self._retries.rested()
+                self.kind.retries.rested()
         if self._waiters:
             self._answer_waiters()
         if self._durability.awaited_checkpoint is not None:
@@ -403,8 +412,7 @@ class Group:
             self._launch_due = False
             self._epoch += 1
             self._watchdog = Watchdog()
-            counters, on_one_host = self._origin.counters, not self.kind.spans_hosts
-            self._actions.append(Launch(self._epoch, self.commit, counters, on_one_host))
+            self._actions.append(self.kind.launch(self._epoch))
         if self._watchdog.sampled_s is None or self._launch_due:
             self._watchdog.sampled_s = now_s
         if self._back_off.due_s:
@@ -420,21 +428,4 @@ class Group:
             Milestone.SETTLED: self.going or self.kind.settled,
             Milestone.ENDED: state is State.DONE or (unattended and state is State.STOPPED),
         }
-        for call, milestone in list(self._waiters.items()):
-            if not self.error and not reached[milestone]:
-                continue
-            del self._waiters[call]
-            if self.error:
-                survives = milestone in (Milestone.ENDED, Milestone.FRESH)
-                self._actions.append(Reply(call, None if survives else self.error))
-            elif milestone is Milestone.FRESH:
-                self._actions.append(Reply(call))
-            else:
-                self._acknowledge(call)
-
-
-def _is_passive(request: events.ClientRequest) -> bool:
-    """Whether a stopped group takes it too."""
-    if isinstance(request, events.RunTask):
-        return request.op == OP_READINGS and bool(request.data)
-    return isinstance(request, events.RunExport)
+        answer_waiters(self._waiters, reached, self.error, self._actions, self._acknowledge)

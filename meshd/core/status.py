@@ -26,6 +26,14 @@ class MemberStatus:
 
 
 @dataclass(frozen=True)
+class ScriptStatus:
+    exit_status: int | None
+    snapshots: int
+    snapshot_age_s: float | None
+    snapshot_obstacle: str | None
+
+
+@dataclass(frozen=True)
 class GroupStatus:
     name: str
     program: str
@@ -46,3 +54,4 @@ class GroupStatus:
     metrics: dict[str, float]
     fields: dict[str, float]
     members: list[MemberStatus]
+    script: ScriptStatus | None = None

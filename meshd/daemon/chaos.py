@@ -1,4 +1,4 @@
-"""`run --chaos`: kills and pauses a group's own workers while it runs."""
+"""`--chaos`: kills and pauses a group's own workers while it runs."""
 
 import os
 import random
@@ -20,22 +20,27 @@ class Chaos:
     """The seed fixes the sequence of blows. Which steps they land on depends on timing."""
 
     def __init__(self, driver: Driver, seed: int, say: Callable[[str], None]) -> None:
-        self.kills = 0
-        self.pauses = 0
+        self._seed = seed
+        self._kills = 0
+        self._pauses = 0
+        self._unit = "call" if driver.spec.script else "step"
         self._driver = driver
         self._random = random.Random(seed)
         self._say = say
+
+    def tally(self) -> dict[str, int]:
+        return {"seed": self._seed, "kills": self._kills, "pauses": self._pauses}
 
     def kill(self) -> None:
         """Kill one member or, now and then, all of them. The group knows when this returns."""
         size = self._driver.spec.size
         ranks = range(size) if self._random.random() < 0.1 else [self._random.randrange(size)]
-        step, pids = self._driver.status().step, self._driver.local.pids()
+        step, pids = self._driver.status().step, self._driver.pids()
         victims = {rank: pids[rank] for rank in ranks if rank in pids}
         for rank, pid in victims.items():
             os.kill(pid, signal.SIGKILL)
-            self.kills += 1
-            self._say(f"killed rank {rank} at step {step}")
+            self._kills += 1
+            self._say(f"killed rank {rank} at {self._unit} {step}")
         for pid in victims.values():
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         self._driver.poll()
@@ -64,13 +69,13 @@ class Chaos:
     async def _pause(self) -> None:
         rank = self._random.randrange(self._driver.spec.size)
         pause_s, step = self._random.uniform(*_PAUSE_S), self._driver.status().step
-        if not (pid := self._driver.local.pids().get(rank)):
+        if not (pid := self._driver.pids().get(rank)):
             return
         os.kill(pid, signal.SIGSTOP)
-        self.pauses += 1
-        self._say(f"paused rank {rank} for {pause_s * 1000:.0f} ms at step {step}")
+        self._pauses += 1
+        self._say(f"paused rank {rank} for {pause_s * 1000:.0f} ms at {self._unit} {step}")
         try:
             await trio.sleep(pause_s)
         finally:
-            if self._driver.local.pids().get(rank) == pid:  # else the pid is no longer ours
+            if self._driver.pids().get(rank) == pid:  # else the pid is no longer ours
                 os.kill(pid, signal.SIGCONT)

@@ -18,9 +18,11 @@ from meshd.core.pacing import CHECKPOINT_GAP_S, REPLICATED_CHECKPOINT_GAP_S
 from meshd.core.status import GroupStatus
 from meshd.daemon.commit_store import CommitStore, Pin, pieces_of
 from meshd.daemon.machine import Machine
+from meshd.daemon.scripts.console import LogScreen
+from meshd.daemon.scripts.ranks import ScriptDependencies, ScriptRanks, Streams
 from meshd.daemon.storage.group_files import GroupFiles
 from meshd.daemon.views import Views
-from meshd.daemon.workers.interface import Spawner, WorkerSet
+from meshd.daemon.workers.interface import Spawner, Subreaper, WorkerSet
 from meshd.daemon.workers.local import LocalWorkers, WorkerDependencies
 from meshd.errors import Code, Error, InputError, InternalError, Reshaped
 from meshd.mailbox.region import Budget
@@ -67,6 +69,7 @@ class DriverDependencies:
     nursery: trio.Nursery
     look_up: Callable[[str], ViewCopy | None]  # a group's view, for those that read it
     other_hosts: OtherHosts | None
+    streams: Streams | None = None  # for scripts; without them, they write to the log
 
 
 @dataclass
@@ -111,7 +114,9 @@ class Driver:
         )  # fmt: skip
         self.local = LocalWorkers(spec, self._kept, dependencies)
         self._workers: WorkerSet = self.local
-        if shared.other_hosts:
+        if spec.script:
+            self._workers = self._script_ranks()
+        elif shared.other_hosts:
             self._workers = shared.other_hosts.spread(spec, self.local, self._hear)
         self.views = Views(lambda: self.group, self.local, shared.machine.disk)
 
@@ -124,6 +129,18 @@ class Driver:
         self.opened, self._ended = trio.Event(), trio.Event()
         files.on_lost = self._save_everything
         shared.nursery.start_soon(self._live, find_origin, name=spec.name)
+
+    def _script_ranks(self) -> ScriptRanks:
+        shared, name = self._shared, self.spec.name
+        if not isinstance(shared.spawner, Subreaper):
+            raise InputError("a script needs real processes")
+        on_lines = partial(shared.reporter.output, name)
+        dependencies = ScriptDependencies(
+            shared.machine, shared.budget, shared.spawner,
+            shared.streams or Streams(LogScreen(on_lines), LogScreen(on_lines)),
+            self.files.has_journal, partial(shared.reporter.log, name), self._hear,
+        )  # fmt: skip
+        return ScriptRanks(self.spec, dependencies)
 
     # For clients.
 
@@ -163,7 +180,10 @@ class Driver:
 
     def status(self) -> GroupStatus:
         self.poll()
-        return self.group.status(self._workers.pids(), self.views.fields(), self._workers.hosts())
+        return self.group.status(self.pids(), self.views.fields(), self._workers.hosts())
+
+    def pids(self) -> dict[int, int]:
+        return self._workers.pids()
 
     @property
     def closed(self) -> bool:
@@ -193,6 +213,8 @@ class Driver:
                     try:
                         self.opened.set()
                         self.feed(first)
+                        if isinstance(self._workers, ScriptRanks):
+                            self._start(self._workers.serve)
                         await self._serve()
                     finally:
                         self._chores = None
@@ -203,6 +225,8 @@ class Driver:
             try:
                 with closing(self.files), self._kept:
                     await self._workers.aclose()
+                    if self.spec.script:
+                        await self.local.aclose()
             except Exception:
                 self._shared.reporter.internal_error(self.spec.name)
             finally:
@@ -322,7 +346,7 @@ class Driver:
                 self._start(self._save, action, Pin(self._kept.store, pieces_of(commit.snapshots)))
             case actions.WriteLog(text):
                 self._shared.reporter.log(self.spec.name, text)
-            case actions.Launch() | actions.Respawn():
+            case actions.Launch() | actions.Respawn() | actions.LaunchScript():
                 self.files.image.restore()
                 self._workers.carry_out(action)
             case _:

@@ -16,16 +16,18 @@ from meshd.worker.process import Interpreter
 
 
 class Machine:
-    def __init__(self, disk: Disk | None = None, started: Interpreter | None = None) -> None:
-        """`started` is a fork server that has had a head start."""
+    def __init__(self, disk: Disk | None = None, started: Interpreter | None = None, *, warms_up: bool = True) -> None:
+        """`started` is a fork server that has had a head start. Unless the machine `warms_up`, none
+        starts before a program needs it."""
         self.disk = disk or Disk()
         self._started = started
+        self._warms_up = warms_up
 
     def budget(self, limit_bytes: int | None) -> Budget:
         return Budget(limit_bytes)
 
     def open_spawner(self) -> AbstractAsyncContextManager[Spawner]:
-        return open_fork_servers(self._started)
+        return open_fork_servers(self._started, warms_up=self._warms_up)
 
     def make_links(
         self, spec: Spec, budget: Budget, last_round: int, ranks: Sequence[int]

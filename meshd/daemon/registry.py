@@ -10,6 +10,7 @@ from pathlib import Path
 import trio
 
 from meshd.core import events
+from meshd.core.kinds.script.kind import is_a_script
 from meshd.core.origin import Origin
 from meshd.core.replacement import ViewFate
 from meshd.daemon.commit_store import Pin
@@ -21,6 +22,7 @@ from meshd.daemon.storage.home import Home
 from meshd.daemon.storage.images import KeptImage
 from meshd.daemon.storage.state_file import Listed
 from meshd.errors import Code, Error, InputError, NoSuchGroup
+from meshd.program.script import read_outcome
 from meshd.text import suggest
 
 MAX_GROUPS = 1024
@@ -34,6 +36,10 @@ def no_such_group(name: str, known: Iterable[str]) -> Error:
 def name_taken(name: str) -> Error:
     message = f"a group named {name!r} exists; unload it, or choose another --name"
     return InputError(message, Code.WRONG_STATE)
+
+
+def cannot_be_changed(name: str) -> Error:
+    return is_a_script(name, "it cannot be changed; unload it, and exec it again")
 
 
 class GroupRegistry:
@@ -114,7 +120,11 @@ class GroupRegistry:
             for it in filter(None, (image, previous)):
                 await self.home.disk.offload(it.read)
             log = partial(self._shared.reporter.log, listed.spec.name)
-            return await files.resume(kept, log, listed)
+            if not listed.spec.script:
+                return await files.resume(kept, log, listed)
+            if not (outcome := await self.home.disk.offload(partial(read_outcome, listed.spec))):
+                log("its snapshots ended with the last daemon, so the script starts from the top")
+            return Origin(outcome=outcome)
 
         entry = self._add(Driver(files, find_origin, self._shared))
         entry.listed, entry.previous = listed, previous
@@ -262,6 +272,8 @@ def _changeable(entry: GroupEntry) -> KeptImage:
     name = entry.driver.spec.name
     if entry.driver.closed:
         raise unloaded(name)
+    if entry.driver.spec.script:
+        raise cannot_be_changed(name)
     if not entry.listed:
         raise InputError(f"{name} is still loading; wait, or unload it", Code.WRONG_STATE)
     return entry.driver.files.image

@@ -15,7 +15,8 @@ from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
 from meshd.daemon.driver import Driver, DriverDependencies, OtherHosts, Reporter
 from meshd.daemon.machine import Machine
-from meshd.daemon.registry import GroupRegistry
+from meshd.daemon.registry import GroupRegistry, cannot_be_changed
+from meshd.daemon.scripts.ranks import Streams
 from meshd.daemon.storage.disk import Folder, make_output_folder
 from meshd.daemon.storage.home import Home
 from meshd.daemon.storage.state_file import StateFile
@@ -26,6 +27,7 @@ from meshd.limits import raise_descriptor_limit
 from meshd.mailbox.region import Budget
 from meshd.mailbox.view import ViewCopy
 from meshd.program.scratch import Scratch
+from meshd.program.script import ScriptRequest
 from meshd.program.settings import UnfitSetting
 from meshd.program.spec import LoadRequest, Spec, check_size, prepare
 
@@ -37,6 +39,7 @@ class Options:
     memory_bytes: int | None = None
     machine: Machine = field(default_factory=Machine)
     home: Folder | None = None  # it holds `state`, or else the images; by default a temporary one
+    streams: Streams | None = None  # for scripts; by default they write to the log
     # In a cluster each group has a daemon of its own, and those on one host share the first two.
     budget: Budget | None = None
     spawner: Spawner | None = None
@@ -76,7 +79,7 @@ class Daemon:
         self.spawner = spawner
         look_up = other_hosts.look_up if other_hosts else self.view_of
         shared = DriverDependencies(
-            machine, self.budget, spawner, reporter, nursery, look_up, other_hosts
+            machine, self.budget, spawner, reporter, nursery, look_up, other_hosts, options.streams
         )
         self.registry = GroupRegistry(shared, home)
         self._home = home
@@ -115,6 +118,10 @@ class Daemon:
         )
         return entry.driver.status()
 
+    async def execute(self, request: ScriptRequest) -> GroupStatus:
+        image = await self._home.make_image(request.prepare)
+        return (await self.registry.load(image, running=True)).driver.status()
+
     async def _import(self, state: StateFile) -> None:
         for name, program, running in state.imported:
             try:
@@ -133,7 +140,8 @@ class Daemon:
         self, name: str, program: str | None, cwd: Path, source: str | None = None
     ) -> tuple[GroupStatus, bool]:
         """Returns the status, and whether the view was kept. `program` may be `source`'s copy."""
-        old = (await self._readable(name)).spec
+        if (old := (await self._readable(name)).spec).script:
+            raise cannot_be_changed(name)
         entry = self.registry.entry(name)
 
         def make(images: Path) -> Spec:

@@ -1,5 +1,6 @@
+from collections.abc import Callable
 from mmap import mmap
-from typing import Any, Final, final
+from typing import Any, Final, Self, final
 
 from numpy.typing import NDArray
 
@@ -36,6 +37,11 @@ BARRIER: Final[int]
 UNFOLDED: Final[int]  # a flag: gather the slots, and leave the folding to the caller
 STAMP_ONLY: Final[int]  # a flag: only check that all ranks make this call
 
+# The marks on a script's message that the shortcuts know.
+MARKED_DTYPE: Final[int]
+MARKED_AS_ROWS: Final[int]
+
+_Bytes = bytes | bytearray | memoryview
 _Geometry = tuple[int, int, int, bool]  # size, slot bytes, channel bytes, and whether it is relayed
 _ByRank = tuple[int, ...]
 
@@ -47,6 +53,21 @@ def open_pidfd(pid: int, /) -> int:
 
 def become_subreaper() -> None:
     """From now on, a descendant whose parent ends becomes our child."""
+
+def fork_orphan() -> int:
+    """Like `os.fork`, but the copy is not our child, and Python's fork handlers do not run."""
+
+def loaded_libraries() -> list[str]: ...
+def watch_audit_events(handlers: dict[str, Callable[..., object]], /) -> None:
+    """For the events of files, threads and processes. The table may change later."""
+
+def address_of(buffer: object, /) -> int: ...
+def copy_runs(packed: _Bytes, address: int, runs: object, extent: int, unpacks: bool, /) -> None:
+    """Fill `packed` from the elements at `address`, or empty it into them. `runs` has an int64
+    offset and length for each stretch of one element. Nothing is checked."""
+
+def fold_bytes(operation: int, dtype: int, left: _Bytes, right: _Bytes, /) -> bool:
+    """Fold into `right`, as a round does. False, with nothing done, if C has no such fold."""
 
 def flush_subnormals(on: bool, /) -> bool:
     """Set whether this thread treats subnormal inputs and results as zero. Returns what it did."""
@@ -175,6 +196,78 @@ class Exchange:
     def message_counts(self) -> tuple[_ByRank, _ByRank]:
         """How many were sent to each rank, and received from each. Empty if all are zero."""
 
+class Memory:
+    """Exports memory that something else owns, as a buffer of bytes."""
+
+    def _point_at(self, owner: object, address: int, size: int, readonly: bool, /) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Endpoint:
+    """A script's end of the rounds and channels. Its peers are ranks of the whole group."""
+
+    calls: Final[int]
+    round_outcome: Final[int]  # of the last collective: DONE, MISMATCH, or TIMED_OUT meanwhile
+    is_quiet: bool  # the shortcuts do nothing unless this is set
+
+    def join(
+        self,
+        pages: list[mmap],
+        doors: mmap,
+        geometry: _Geometry,
+        rank: int,
+        page_fd: int,
+        relay_fd: int,
+        node: Node,
+        calls_gauge: memoryview,
+        /,
+    ) -> None:
+        """Again after a snapshot has woken. Whatever was under way then goes on."""
+    def enter(self, counts: bool, /) -> bool:
+        """Begin a call. Returns whether a ticket waits."""
+    def send(self, to: int, context: int, tag: int, marks: int, data: _Bytes, /) -> bool:
+        """Returns whether it is over. Until it is, no other may go to that rank."""
+    def accept(self, source: int, into: _Bytes, /) -> bool:
+        """After FOUND: where the message goes. Returns whether all of it is there."""
+    def begin_round(self, stamp: int, operation: int, dtype: int, x: _Bytes, out: _Bytes, /) -> None: ...
+    def advance(self, last_round: int | None, /) -> list[tuple[int, ...]]:
+        """Take every action that can be taken. Returns (RELEASED, to) for a send that is over,
+        (FILLED, source) for a receive, and (FOUND, source, context, tag, marks, bytes) for each
+        message that is yet to be accepted. With a `last_round`, it releases nothing more."""
+    def has_reached(self, last_round: int, sent: _ByRank, /) -> bool:
+        """Whether it has folded that round, has read this much from each rank, and lends nothing."""
+    def wait(self, bound_s: float, heeds_tickets: bool, /) -> int:
+        """Until anything has changed since the last `advance`. One thread at a time may wait."""
+    def poke(self) -> None:
+        """End another thread's wait."""
+    def stall(self) -> tuple[_ByRank, _ByRank] | None:
+        """As `Exchange.stall`. None if anything has changed since the last `advance`."""
+
+    # Shortcuts. `ranks` are a communicator's, and `...` stands for no send or no receive.
+
+    def swap(
+        self,
+        ranks: _ByRank,
+        context: int,
+        x: object,
+        to: object,
+        send_tag: object,
+        out: object,
+        source: object,
+        receive_tag: object,
+        /,
+    ) -> int:
+        """DONE; RELEASED if it has only sent; UNFIT if it has done nothing."""
+    def reduce(self, stamp: int, operation: int, x: object, out: object, /) -> int:
+        """In place if `x` is `...`. Returns `round_outcome`, or UNFIT if it has done nothing."""
+    def send_bytes(
+        self, ranks: _ByRank, to: object, context: int, tag: object, marks: int, data: object, /
+    ) -> bool:
+        """To all the others if `to` is `...`."""
+    def receive_bytes(
+        self, ranks: _ByRank, source: object, context: int, tag: object, marks: int, /
+    ) -> bytes | None: ...
+
 @final
 class Relay:
     """Formats a group's pages and delivers their rounds and messages, by hand or on a thread."""
@@ -210,6 +303,8 @@ class Relay:
     def flow_frame(self, source: int, target: int, most_bytes: int, /) -> bytes | None:
         """For another host: the counters, and the newest bytes that it may lack. None if unused."""
     def put_flow(self, source: int, target: int, frame: bytes | memoryview, /) -> None: ...
+    def flow_counters(self, rank: int, /) -> tuple[_ByRank, _ByRank]:
+        """How many bytes it claims to have sent to each rank, and to have taken from each."""
     def open_channels(self) -> int:
         """How many have memory here. Raises OSError if the system refused the relay one."""
     def start(self) -> None: ...

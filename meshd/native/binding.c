@@ -1,5 +1,8 @@
 #include "binding.h"
 
+#include <sys/prctl.h>
+#include <unistd.h>
+
 bool hold_region(PyObject *region, Py_buffer *buffer, size_t bytes, bool writable) {
     if (PyObject_GetBuffer(region, buffer, writable ? PyBUF_WRITABLE : PyBUF_SIMPLE) < 0)
         return false;
@@ -44,6 +47,25 @@ bool hold_pages(PyObject *list, PyObject *doors, struct geometry geometry, struc
         held->count++;
     }
     return hold_region(doors, &held->doors, geometry.size * sizeof(struct door), true);
+}
+
+bool attach_member(struct member *member, PyObject *pages, PyObject *doors, struct held_pages *held) {
+    if (!hold_pages(pages, doors, member->geometry, held)) return false;
+    if (member->rank >= held->count || held->buffers[member->rank].readonly) {
+        PyErr_SetString(PyExc_ValueError, "a member needs a writable page of its own");
+        return false;
+    }
+    for (uint32_t rank = 0; rank < held->count; rank++) {
+        if (!check_header(&held->buffers[rank], PAGE_MAGIC)) return false;
+        member->pages[rank] = held->buffers[rank].buf;
+    }
+    member->doors = held->doors.buf;
+    member->round = atomic_load(&lane_of(own_page(member), member->rank)->counter);
+    member->core = -1;
+    member_note_core(member);
+    /* Under Yama, only those whom we name may borrow from us: our owner and its descendants. */
+    if (!member->geometry.relayed) prctl(PR_SET_PTRACER, (unsigned long)getppid(), 0L, 0L, 0L);
+    return true;
 }
 
 void release_pages(struct held_pages *held) {

@@ -6,10 +6,12 @@
 #include <errno.h>
 #include <string.h>
 
+#include "member.h"
 #include "ring.h"
 
 extern PyType_Spec publisher_spec, node_spec, exchange_spec, relay_spec, compiled_spec;
-extern PyMethodDef system_functions[];
+extern PyType_Spec endpoint_spec, memory_spec;
+extern PyMethodDef system_functions[], memory_functions[], process_functions[];
 
 /* On a sum, a minimum or a maximum: gather the slots, and leave the folding to the caller. */
 #define UNFOLDED 0x100u
@@ -28,6 +30,8 @@ struct held_pages {
 bool hold_region(PyObject *region, Py_buffer *, size_t bytes, bool writable);
 bool check_header(const Py_buffer *, uint32_t magic);
 bool hold_pages(PyObject *list, PyObject *doors, struct geometry, struct held_pages *);
+/* With its geometry, rank and descriptors set. */
+bool attach_member(struct member *, PyObject *pages, PyObject *doors, struct held_pages *);
 bool check_arity(Py_ssize_t given, Py_ssize_t wanted);
 bool as_u32(PyObject *, uint32_t *);
 int as_geometry(PyObject *, void *geometry); /* a converter for PyArg_ParseTuple */
@@ -35,6 +39,8 @@ int as_geometry(PyObject *, void *geometry); /* a converter for PyArg_ParseTuple
 /* And these NULL. */
 struct node *node_of(PyObject *node);
 PyObject *tuple_of(const uint64_t *numbers, size_t count);
+
+static inline uint64_t as_u64(PyObject *number) { return PyLong_AsUnsignedLongLongMask(number); }
 
 void release_pages(struct held_pages *);
 void free_object(void *);

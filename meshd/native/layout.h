@@ -105,6 +105,7 @@ struct door {
 #define AWAITS_ROOM 2u
 #define AWAITS_OWNER 4u /* a ticket, or the end of a hold */
 #define AWAITS_ROUND_OF(rank) (((rank) + 1u) << 8)
+#define AWAITS_A_ROUND (~0xffu) /* the bits that say whose */
 
 /* Each process keeps its own copy of this, so no other process can change its idea of a bound. */
 struct geometry {

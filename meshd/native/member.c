@@ -37,17 +37,21 @@ struct waiter {
     struct need need;
 };
 
+static bool can_drain(struct member *member, struct need need) {
+    return !need.leaves_channels && inbox_can_drain(member);
+}
+
 /* A message that is half in is worth staying awake for. A new one is left in its channel until we
  * would sleep, since its receive may come first and save a copy. */
 static bool has_something_to_do(void *subject) {
     struct waiter *waiter = subject;
     return !waiter->need.lacking(waiter->need.subject) ||
-           (waiter->member->letters_filling && inbox_can_drain(waiter->member));
+           (waiter->member->letters_filling && can_drain(waiter->member, waiter->need));
 }
 
 static bool has_anything_to_do(void *subject) {
     struct waiter *waiter = subject;
-    return !waiter->need.lacking(waiter->need.subject) || inbox_can_drain(waiter->member);
+    return !waiter->need.lacking(waiter->need.subject) || can_drain(waiter->member, waiter->need);
 }
 
 static bool stay_awake(struct member *member, struct need need) {
@@ -66,7 +70,7 @@ static enum outcome sleep_at_door(struct member *member, struct need need, int64
         wake_fence();
         if (atomic_load_explicit(&own_page(member)->closed, memory_order_relaxed))
             outcome = CLOSED;
-        else if (inbox_can_drain(member))
+        else if (can_drain(member, need))
             break;
         else if (need.lacking(need.subject) == reasons)
             outcome = bell_sleep(&door->bell, heard, *deadline_ns);
@@ -95,6 +99,7 @@ enum outcome member_await(struct member *member, struct need need, int64_t bound
     enum outcome outcome = DONE;
     if (!stay_awake(member, need)) outcome = sleep_timed(member, need, bound_ns, deadline_ns);
     member->timed_out = outcome == TIMED_OUT;
+    if (need.leaves_channels) return outcome;
     if (outcome == DONE && need.lacking(need.subject) && inbox_drain(member)) *deadline_ns = 0;
     return outcome;
 }

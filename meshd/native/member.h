@@ -48,6 +48,7 @@ struct need {
     uint32_t (*lacking)(void *subject); /* some AWAITS_ reasons, or 0 once the wait is over */
     void *subject;
     bool at_rest; /* it is not waiting for other members, so the time does not count as that */
+    bool leaves_channels; /* its caller empties them, perhaps from another thread */
 };
 
 /* Waits, and meanwhile empties our incoming channels. DONE only means "look again".

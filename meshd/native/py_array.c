@@ -16,13 +16,12 @@ struct ndarray {
 };
 enum { C_ORDER = 0x1, ALIGNED = 0x100, WRITABLE = 0x400 };
 
-/* Looked up late, since the daemon loads this module and has no use for numpy. */
+/* Looked up late, and never imported: the daemon and many scripts have no use for numpy. */
 static PyTypeObject *ndarray_type(void) {
     static PyObject *type;
     if (!type) {
-        PyObject *numpy = PyImport_ImportModule("numpy");
+        PyObject *numpy = PyDict_GetItemString(PyImport_GetModuleDict(), "numpy");
         type = numpy ? PyObject_GetAttrString(numpy, "ndarray") : NULL;
-        Py_XDECREF(numpy);
         PyErr_Clear();
     }
     return (PyTypeObject *)type;

@@ -1,27 +1,12 @@
 #include "py_exchange.h"
 
-#include <sys/prctl.h>
-#include <unistd.h>
-
 #include "channel.h"
 
 static bool attach(Exchange *self, PyObject *pages, PyObject *doors) {
     struct member *member = &self->member;
-    if (!hold_pages(pages, doors, member->geometry, &self->held)) return false;
-    if (member->rank >= self->held.count || self->held.buffers[member->rank].readonly) {
-        PyErr_SetString(PyExc_ValueError, "a member needs a writable page of its own");
-        return false;
-    }
-    for (uint32_t rank = 0; rank < self->held.count; rank++) {
-        if (!check_header(&self->held.buffers[rank], PAGE_MAGIC)) return false;
-        member->pages[rank] = self->held.buffers[rank].buf;
-    }
+    if (!attach_member(member, pages, doors, &self->held)) return false;
     if (!(self->legs = PyMem_Calloc(self->held.count, sizeof *self->legs))) return PyErr_NoMemory();
     for (uint32_t rank = 0; rank < self->held.count; rank++) self->legs[rank].transfer.member = member;
-    member->doors = self->held.doors.buf;
-    member->round = atomic_load(&lane_of(own_page(member), member->rank)->counter);
-    member->core = -1;
-    member_note_core(member);
     return true;
 }
 
@@ -43,8 +28,6 @@ static PyObject *exchange_new(PyTypeObject *type, PyObject *args, PyObject *kwar
     self->bound_ns = (int64_t)(bound_s * 1e9);
     member->max_inbox_bytes = (size_t)max_inbox_bytes;
     member->patience.spin = spin;
-    /* Under Yama, only those whom we name may borrow from us: our owner and its descendants. */
-    if (!member->geometry.relayed) prctl(PR_SET_PTRACER, (unsigned long)getppid(), 0L, 0L, 0L);
     return (PyObject *)self;
 }
 

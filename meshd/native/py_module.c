@@ -1,6 +1,7 @@
 #include "binding.h"
 #include "fold.h"
 #include "py_array.h"
+#include "py_endpoint.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -81,11 +82,12 @@ static const struct {
     NAMED(GRANT_OVER), NAMED(MAY_STEP), NAMED(HELD),
     NAMED(SUM), NAMED(MIN), NAMED(MAX), NAMED(GATHER), NAMED(BROADCAST), NAMED(BARRIER),
     NAMED(UNFOLDED), NAMED(STAMP_ONLY), NAMED(DOOR_BYTES),
+    NAMED(MARKED_DTYPE), NAMED(MARKED_AS_ROWS),
 };
 
 static int add_names(PyObject *module) {
     PyType_Spec *specs[] = {&publisher_spec, &node_spec, &exchange_spec, &relay_spec,
-                           &compiled_spec};
+                            &compiled_spec, &endpoint_spec, &memory_spec};
     for (size_t i = 0; i < sizeof specs / sizeof *specs; i++) {
         PyObject *type = PyType_FromSpec(specs[i]);
         int error = !type || PyModule_AddType(module, (PyTypeObject *)type) < 0;
@@ -94,7 +96,10 @@ static int add_names(PyObject *module) {
     }
     for (size_t i = 0; i < sizeof CONSTANTS / sizeof *CONSTANTS; i++)
         if (PyModule_AddIntConstant(module, CONSTANTS[i].name, CONSTANTS[i].value) < 0) return -1;
-    return PyModule_AddFunctions(module, system_functions);
+    PyMethodDef *tables[] = {system_functions, memory_functions, process_functions};
+    for (size_t i = 0; i < sizeof tables / sizeof *tables; i++)
+        if (PyModule_AddFunctions(module, tables[i]) < 0) return -1;
+    return 0;
 }
 
 static PyMethodDef functions[] = {

@@ -203,6 +203,18 @@ static PyObject *py_put_flow(Relay *self, PyObject *const *args, Py_ssize_t coun
     Py_RETURN_NONE;
 }
 
+static PyObject *py_flow_counters(Relay *self, PyObject *number) {
+    uint32_t rank;
+    uint64_t sent[MAX_RANKS], taken[MAX_RANKS];
+    if (!as_local_rank(self, number, &rank)) return NULL;
+    for (uint32_t other = 0; other < self->held.count; other++) {
+        struct flow *flow = &lane_of(self->relay.pages[rank], other)->ours;
+        sent[other] = atomic_load(&flow->sent);
+        taken[other] = atomic_load(&flow->taken);
+    }
+    return Py_BuildValue("NN", tuple_of(sent, self->held.count), tuple_of(taken, self->held.count));
+}
+
 static PyObject *py_open_channels(Relay *self, PyObject *unused) {
     if ((errno = atomic_load(&self->relay.refusal))) return PyErr_SetFromErrno(PyExc_OSError);
     long count = 0;
@@ -225,6 +237,7 @@ static PyMethodDef relay_methods[] = {
     METHOD("forward_flow", py_forward_flow, METH_FASTCALL),
     METHOD("flow_frame", py_flow_frame, METH_FASTCALL),
     METHOD("put_flow", py_put_flow, METH_FASTCALL),
+    METHOD("flow_counters", py_flow_counters, METH_O),
     METHOD("open_channels", py_open_channels, METH_NOARGS),
     {0},
 };

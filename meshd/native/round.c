@@ -20,6 +20,11 @@ void collective_plan(struct member *member, struct collective *collective) {
     collective->part_bytes = even < most ? even : most;
 }
 
+void collective_post_again(struct member *member, struct collective *collective) {
+    collective->next = TO_FILL;
+    if (collective->part_bytes) shared_fold_restore_result(member, collective);
+}
+
 static void round_fill(struct member *member, struct collective *collective) {
     struct stamp *stamp = &collective->stamp;
     size_t left = collective->bytes - collective->done_bytes, room = member->geometry.slot_bytes;
@@ -108,8 +113,7 @@ static bool round_fold(struct member *member, struct collective *collective) {
     return (collective->done_bytes += bytes) == collective->bytes;
 }
 
-/* Yielding helps only if a member that we wait for wants our core. A relay always may. */
-static bool is_worth_spinning(struct member *member) {
+bool round_is_worth_spinning(struct member *member) {
     if (member->geometry.relayed) return member->patience.spin;
     for (uint32_t rank = 0; rank < member->geometry.size; rank++)
         if (!has_released(member, rank) && member_shares_core(member, rank)) return false;
@@ -117,7 +121,7 @@ static bool is_worth_spinning(struct member *member) {
 }
 
 static enum outcome await_round(struct member *member, int64_t bound_ns, int64_t *deadline_ns) {
-    member->patience.spin = is_worth_spinning(member);
+    member->patience.spin = round_is_worth_spinning(member);
     struct need need = {.lacking = round_lacking, .subject = member};
     return member_await(member, need, bound_ns, deadline_ns);
 }

@@ -19,6 +19,11 @@ struct collective {
 /* Decides whether to share the fold out. All ranks with the same stamp decide alike. */
 void collective_plan(struct member *, struct collective *);
 
+/* For a member that has moved to fresh pages. No rank had finished the round that it was in. */
+void collective_post_again(struct member *, struct collective *);
+
+/* Yielding helps only if a member that we wait for wants our core. A relay always may. */
+bool round_is_worth_spinning(struct member *);
 int round_missing(struct member *); /* a rank whose slot has not arrived, or -1 */
 uint32_t round_lacking(void *member);
 const struct slot *round_slot(struct member *, uint32_t rank);

@@ -21,6 +21,14 @@ void shared_fold_fill(struct member *member, struct collective *collective, stru
     }
 }
 
+void shared_fold_restore_result(struct member *member, struct collective *collective) {
+    if (!collective->done_bytes) return;
+    size_t chunk_bytes = member->geometry.size * collective->part_bytes;
+    struct part part = part_of(collective, collective->done_bytes - chunk_bytes, member->rank);
+    struct slot *next = slot_of(own_page(member), member->geometry, member->rank, member->round + 1);
+    memcpy(next->payload + part.in_slot, collective->out + part.in_array, part.bytes);
+}
+
 static void collect_results(struct member *member, struct collective *collective, size_t chunk_start) {
     for (uint32_t rank = 0; rank < member->geometry.size; rank++) {
         struct part part = part_of(collective, chunk_start, rank);

@@ -8,4 +8,6 @@
 #include "round.h"
 
 void shared_fold_fill(struct member *, struct collective *, struct slot *);
+/* Puts our result for the chunk before into the next slot, where fresh pages lack it. */
+void shared_fold_restore_result(struct member *, struct collective *);
 bool shared_fold_finish_round(struct member *, struct collective *); /* true after the last one */

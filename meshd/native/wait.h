@@ -52,6 +52,6 @@ static inline void door_knock(struct door *door, uint32_t reasons) {
 }
 static inline void doors_tell_of_round(struct door *doors, uint32_t size, uint32_t source) {
     for (uint32_t rank = 0; rank < size; rank++)
-        if (door_awaited(&doors[rank]) == (AWAITS_ROUND_OF(source) | AWAITS_BYTES))
+        if ((door_awaited(&doors[rank]) & AWAITS_A_ROUND) == AWAITS_ROUND_OF(source))
             bell_ring(&doors[rank].bell, 1);
 }

@@ -21,6 +21,12 @@ MAX_STEPS = 2**62
 AUTO_LINK = "auto"  # direct. Whatever its link, a group that spans hosts is relayed
 
 
+class ScriptOptions(Struct, frozen=True):
+    snapshots: bool = True
+    order: int | None = None
+    sync_sends: bool = False
+
+
 class Spec(Struct, frozen=True):
     name: str
     manifest: Manifest
@@ -33,6 +39,7 @@ class Spec(Struct, frozen=True):
     image: str  # our copy of it
     files: dict[str, str]  # digests of the image's files, by relative path
     inputs: dict[str, str]  # digests of what the path settings name, by setting
+    script: ScriptOptions | None = None  # if it is one of `meshd exec`
 
     def check_inputs(self) -> None:
         leaves = settings.flatten(self.settings)

@@ -8,10 +8,10 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+from meshd.mailbox.lifeline import arm_lifeline
 from meshd.worker import messages
 from meshd.worker.channel import Channel
 from meshd.worker.imports import ImportLog
-from meshd.worker.process import arm_lifeline
 from meshd.worker.session import Owner, WorkerSession, run_epoch
 
 

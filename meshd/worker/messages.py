@@ -21,6 +21,7 @@ Traffic = tuple[tuple[int, ...], tuple[int, ...]]
 class ProgramKind(StrEnum):
     TASK = "task"
     STEP = "step"
+    SCRIPT = "script"
 
 
 class LibraryImport(Struct, frozen=True):

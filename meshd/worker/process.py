@@ -1,6 +1,5 @@
 """Starting a new interpreter as a fork server or a worker, and making sure that it ends."""
 
-import fcntl
 import os
 import signal
 import socket
@@ -8,6 +7,8 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 from enum import StrEnum
+
+from meshd.mailbox.lifeline import arm_lifeline
 
 ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
@@ -65,11 +66,3 @@ def kill_group(pid: int) -> None:
     """`pid` must be a child that has not been reaped, so that its number is not in other use."""
     with suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
-
-
-def arm_lifeline(lifeline_fd: int, process_group: int | None = None) -> None:
-    """Have the kernel SIGKILL a process group when a pipe's other end closes, as it does when its
-    holder dies. Unlike PR_SET_PDEATHSIG, this is tied to no thread and reaches grandchildren."""
-    fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -(process_group or os.getpgrp()))
-    fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)

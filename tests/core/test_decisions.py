@@ -37,7 +37,7 @@ def test_back_off_doubles_to_a_cap_and_is_forgotten_after_good_health():
 def test_kills_from_outside_count_only_while_nothing_moves():
     retries, kill = RetryBudget(), Fault(0, 5, False, "was killed")
     for step in range(1, 100):
-        retries.progressed(step)
+        retries.progressed([Sample(0, step, (), {}, {})])
         retries.spend(kill, ends_epoch=True)
     for _ in range(MAX_LOSSES_WITHOUT_PROGRESS - 2):
         retries.spend(kill, ends_epoch=True)

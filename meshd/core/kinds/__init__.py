@@ -4,7 +4,8 @@ To add a kind, implement `base.Kind` and list it here.
 """
 
 from meshd.core.events import Ready
-from meshd.core.kinds.base import Kind, KindDependencies
+from meshd.core.kinds.base import Kind, KindDependencies, UnknownKind
+from meshd.core.kinds.script.kind import ScriptKind
 from meshd.core.kinds.step import StepKind
 from meshd.core.kinds.task import TaskKind
 from meshd.worker.messages import ProgramKind
@@ -13,6 +14,11 @@ _KINDS: dict[ProgramKind, type[StepKind | TaskKind]] = {
     ProgramKind.STEP: StepKind,
     ProgramKind.TASK: TaskKind,
 }
+
+
+def first_kind(dependencies: KindDependencies) -> Kind:
+    """A script is known to be one. A program shows its kind only once it is constructed."""
+    return ScriptKind(dependencies) if dependencies.spec.script else UnknownKind(dependencies)
 
 
 def kind_for(ready: Ready, dependencies: KindDependencies) -> Kind:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
 
-from meshd.core.actions import Action, Reply
+from meshd.core.actions import Action, Launch, Reply
 from meshd.core.commits import Commit
 from meshd.core.deadlock import find_abandoned_round
 from meshd.core.durability import Durability
@@ -16,17 +16,20 @@ from meshd.core.events import (
     Call,
     ClientRequest,
     Completed,
+    Exited,
     Held,
     RunExport,
     RunTask,
     Sample,
     Saved,
+    ScriptEvent,
     Stuck,
 )
-from meshd.core.faults import Fault
+from meshd.core.faults import Fault, Retries, RetryBudget
 from meshd.core.journal import Progress
 from meshd.core.kinds.beats import Beats
 from meshd.core.origin import Origin, Persistence
+from meshd.core.status import ScriptStatus
 from meshd.core.tickets import Tickets
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import TicketStatus
@@ -77,6 +80,7 @@ class Kind(ABC):
         self.live = False  # every member has joined the current epoch
         self.queue: deque[RunTask | RunExport] = deque()
         self.tickets: Tickets[Any] = Tickets(spec.size, self.actions)
+        self.retries: Retries = RetryBudget()
         self._beats = Beats(spec.manifest.hz or 1)
 
     # What the group reads.
@@ -120,6 +124,18 @@ class Kind(ABC):
         """How many were published, and how many missed."""
         return self._beats.published, self._beats.missed
 
+    @property
+    def restart_point(self) -> str:
+        return f"step {self.commit.step if self.commit else 0}"
+
+    def progress(self, samples: Sequence[Sample]) -> tuple[int, int | None]:
+        """Its step and its committed step, as its status gives them."""
+        committed = self.commit.step if self.commit else None
+        return min((sample.step for sample in samples), default=committed or 0), committed
+
+    def script_status(self, has_failed: bool) -> ScriptStatus | None:
+        return None
+
     def uncommitted(self) -> Progress:
         """What was acknowledged beyond `commit`, which a successor must run again."""
         return self.origin.progress
@@ -128,6 +144,9 @@ class Kind(ABC):
         return sum(edges // 2 for edges in samples[0].task_edges) if samples else 0
 
     # Epochs.
+
+    def launch(self, epoch: int) -> Action:
+        return Launch(epoch, self.commit, self.origin.counters, not self.spans_hosts)
 
     @abstractmethod
     def begin(self, view_bytes: int) -> None:
@@ -150,6 +169,14 @@ class Kind(ABC):
 
     def stuck(self, event: Stuck) -> None:  # noqa: B027
         """Only a kind whose members report their stalls does."""
+
+    def heard(self, event: ScriptEvent, now_s: float) -> bool:
+        """Returns whether the launch that is under way has to be made again."""
+        return False
+
+    def takes_exit(self, event: Exited, now_s: float) -> bool:
+        """Whether that is one of its workers' ways to end, as opposed to a loss."""
+        return False
 
     def find_deadlock(self, samples: Sequence[Sample]) -> tuple[int, str] | None:
         """One of the ranks that will wait for ever, and the story."""

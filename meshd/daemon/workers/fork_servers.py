@@ -23,12 +23,15 @@ _DESCRIPTORS_IN_FLIGHT_S = 0.01  # the kernel limits them, and has no event for 
 
 
 @asynccontextmanager
-async def open_fork_servers(started: Interpreter | None) -> AsyncIterator["ForkServers"]:
+async def open_fork_servers(started: Interpreter | None, *, warms_up: bool) -> AsyncIterator["ForkServers"]:
     """`started` is a first fork server that has had a head start. None outlives the block."""
     native.become_subreaper()
     with trio.open_signal_receiver(signal.SIGCHLD) as exits:
         async with trio.open_nursery() as nursery:
-            servers = ForkServers(nursery, started)
+            servers = ForkServers(nursery)
+            with suppress(OSError):  # the first load tries again, and says what went wrong
+                if warms_up:
+                    servers.start_first(started)
             nursery.start_soon(servers.reap_orphans_at, exits)
             try:
                 yield servers
@@ -86,14 +89,12 @@ class _Requests:
 class ForkServers:
     """The first fork server, and the daemon's duties as the parent of all that descends from it."""
 
-    def __init__(self, nursery: trio.Nursery, started: Interpreter | None) -> None:
-        self.workers: set[int] = set()  # the children whose exit status somebody is waiting for
+    def __init__(self, nursery: trio.Nursery) -> None:
+        self._claimed: set[int] = set()  # the children whose exit status somebody is waiting for
         self._nursery = nursery
         self._first: tuple[Interpreter, _Requests] | None = None
-        with suppress(OSError):  # the first load tries again, and says what went wrong
-            self._start_first(started)
 
-    def _start_first(self, started: Interpreter | None = None) -> _Requests:
+    def start_first(self, started: Interpreter | None = None) -> _Requests:
         self._end_first()
         interpreter = started or Interpreter(Role.FORK_SERVER)
         self._first = interpreter, _Requests(interpreter.socket, self._nursery)
@@ -110,10 +111,20 @@ class ForkServers:
         return _ProgramForkServer(self, spec, self._nursery)
 
     def fork_server_for(self, image: str) -> _Requests:
-        first = self._first[1] if self._first and self._first[1].open else self._start_first()
+        first = self._first[1] if self._first and self._first[1].open else self.start_first()
         near_end, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         first.send(messages.ForkServerFor(image), [far_end.detach()])
         return _Requests(near_end, self._nursery)
+
+    def claim(self, pid: int) -> None:
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises unless it is ours
+        self._claimed.add(pid)
+
+    def reap(self, pid: int) -> int:
+        self._claimed.remove(pid)
+        reaped, status = os.waitpid(pid, os.WNOHANG)
+        self.reap_orphans()
+        return os.waitstatus_to_exitcode(status) if reaped else -signal.SIGKILL
 
     async def reap_orphans_at(self, exits: AsyncIterator[int]) -> None:
         async for _ in exits:
@@ -124,7 +135,7 @@ class ForkServers:
         worker hides those behind it, so this is called again once that is reaped."""
         with suppress(ChildProcessError):
             while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                if dead.si_pid in self.workers:
+                if dead.si_pid in self._claimed:
                     return
                 if self._first and dead.si_pid == self._first[0].pid:
                     self._end_first()
@@ -230,11 +241,10 @@ class _ForkedWorker:
         self._cleanup.callback(self.channel.close)
 
     def adopt(self, pid: int) -> int:
-        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises unless it is ours
+        self._servers.claim(pid)
+        self._pid = pid
         exit_fd = native.open_pidfd(pid)
         self._cleanup.callback(os.close, exit_fd)
-        self._servers.workers.add(pid)
-        self._pid = pid
         self._on_start()
         return exit_fd
 
@@ -248,9 +258,4 @@ class _ForkedWorker:
         self.kill()
         self._cleanup.close()
         pid, self._pid = self._pid, None
-        if pid is None:
-            return 1
-        self._servers.workers.remove(pid)
-        reaped, status = os.waitpid(pid, os.WNOHANG)
-        self._servers.reap_orphans()
-        return os.waitstatus_to_exitcode(status) if reaped else -signal.SIGKILL
+        return 1 if pid is None else self._servers.reap(pid)

@@ -1,6 +1,6 @@
 """What the daemon needs of workers, and of whatever starts them."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from meshd.core.actions import WorkerAction
 from meshd.core.events import Event, Sample
@@ -55,3 +55,14 @@ class ProgramSpawner(Protocol):
 
 class Spawner(Protocol):
     def for_program(self, spec: Spec) -> ProgramSpawner: ...
+
+
+@runtime_checkable
+class Subreaper(Protocol):
+    """It reaps every child of the daemon that nobody has claimed."""
+
+    def claim(self, pid: int) -> None:
+        """Raises ChildProcessError if that is no child, or is gone already."""
+
+    def reap(self, pid: int) -> int:
+        """Its exit status, or minus its signal. One that has not ended yet is left as an orphan."""

@@ -8,7 +8,7 @@ import errno
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import product
 
@@ -20,6 +20,7 @@ from meshd.core.events import Place
 from meshd.daemon.commit_store import Draft, Pin, pieces_of
 from meshd.daemon.workers.interface import Spawner
 from meshd.daemon.workers.member import LocalMember, ViewLayout
+from meshd.daemon.workers.poller import Poller
 from meshd.daemon.workers.processes import Processes
 from meshd.errors import InputError
 from meshd.mailbox.gauges import STEP
@@ -73,16 +74,17 @@ class LocalWorkers:
         self._constructing: set[Place] = set()
         self._news: list[events.Event] = []
         with ExitStack() as cleanup:
-            self._processes = Processes(dependencies.spawner.for_program(spec), self)
+            self._poller = cleanup.enter_context(closing(Poller()))
+            self._processes = Processes(dependencies.spawner.for_program(spec), self._poller, self)
             cleanup.callback(self._processes.close)
             self._completion_fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
             cleanup.callback(os.close, self._completion_fd)
-            self._processes.watch(self._completion_fd, self._collect_all)
+            self._poller.watch(self._completion_fd, self._collect_all)
             self._cleanup = cleanup.pop_all()
 
     def fileno(self) -> int:
         """Readable when `gather` has something to do."""
-        return self._processes.fileno()
+        return self._poller.fileno()
 
     # Actions.
 
@@ -202,7 +204,7 @@ class LocalWorkers:
             with trio.move_on_after(_DYING_S, shield=True):
                 while self._processes.any_dying:
                     await trio.lowlevel.wait_readable(self)
-                    self._processes.serve()
+                    self._poller.serve()
         finally:
             self._cleanup.close()
             for draft in self._old_drafts:
@@ -211,7 +213,7 @@ class LocalWorkers:
     # Events.
 
     def gather(self) -> list[events.Event]:
-        self._processes.serve()
+        self._poller.serve()
         if self._unassigned or self._old_drafts:
             self._assign_workers()
         news, self._news = self._news, []

@@ -7,7 +7,6 @@ A worker runs no user's code before it is assigned, so until then it suits any e
 """
 
 import os
-import select
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from typing import Protocol
 from meshd.core.events import Place
 from meshd.daemon.workers.interface import ProgramSpawner, WorkerProcess
 from meshd.daemon.workers.output import Output
+from meshd.daemon.workers.poller import Poller
 from meshd.worker import messages
 from meshd.worker.channel import close_all
 
@@ -47,32 +47,12 @@ class _Worker:
 
 
 class Processes:
-    def __init__(self, spawner: ProgramSpawner, listener: ProcessListener) -> None:
+    def __init__(self, spawner: ProgramSpawner, poller: Poller, listener: ProcessListener) -> None:
         self._spawner = spawner
         self._listener = listener
         self._workers: dict[Place, _Worker] = {}
         self._dismissed: list[_Worker] = []
-        # One descriptor stands for all of the group's, so one task serves it, in a fixed order.
-        self._poll = select.epoll()
-        self._handlers: dict[int, Callable[[], object]] = {}
-
-    def fileno(self) -> int:
-        """Readable when `serve` has something to do."""
-        return self._poll.fileno()
-
-    def serve(self) -> None:
-        # A descriptor's number may be in use again by the time that its turn comes.
-        for fd, handler in [(fd, self._handlers[fd]) for fd, _ in self._poll.poll(0)]:
-            if self._handlers.get(fd) is handler:
-                handler()
-
-    def watch(self, fd: int, handler: Callable[[], object]) -> None:
-        self._poll.register(fd, select.EPOLLIN)
-        self._handlers[fd] = handler
-
-    def _unwatch(self, fd: int) -> None:
-        if self._handlers.pop(fd, None):
-            self._poll.unregister(fd)
+        self._poller = poller
 
     # What the owner reads.
 
@@ -95,8 +75,8 @@ class Processes:
         if place not in self._workers:
             worker = self._workers[place] = _Worker(place, self._spawner.spawn(), attempt)
             channel_fd = worker.process.channel.socket.fileno()
-            self.watch(channel_fd, partial(self._read_messages, worker))
-            self.watch(worker.process.output_fd, partial(self._read_output, worker))
+            self._poller.watch(channel_fd, partial(self._read_messages, worker))
+            self._poller.watch(worker.process.output_fd, partial(self._read_output, worker))
 
     def assign(self, place: Place, assignment: messages.Assignment, fds: list[int]) -> None:
         self.tell(place, assignment, *fds)
@@ -126,7 +106,7 @@ class Processes:
             if worker.assigned or not keep(place):
                 del self._workers[place]
                 worker.process.kill()
-                self._unwatch(worker.process.channel.socket.fileno())
+                self._poller.unwatch(worker.process.channel.socket.fileno())
                 if worker.pid is None:
                     self._close(worker)
                 else:
@@ -140,7 +120,6 @@ class Processes:
         self.release()
         while self._dismissed:
             self._close(self._dismissed.pop())
-        self._poll.close()
 
     def _reap(self, worker: _Worker) -> None:
         if worker in self._dismissed:
@@ -159,7 +138,7 @@ class Processes:
         if lines := worker.output.feed(b""):
             self._listener.on_lines(worker.place[0], lines)
         for fd in (process.channel.socket.fileno(), process.output_fd, worker.exit_fd):
-            self._unwatch(fd)
+            self._poller.unwatch(fd)
         return process.close()
 
     def _failed_to_start(self, worker: _Worker) -> None:
@@ -177,7 +156,7 @@ class Processes:
 
     def _read_messages(self, worker: _Worker) -> None:
         channel = worker.process.channel
-        if channel.socket.fileno() not in self._handlers:
+        if not self._poller.is_watching(channel.socket.fileno()):
             return
         try:
             for _ in range(_MESSAGES_PER_TURN):
@@ -187,17 +166,17 @@ class Processes:
         except BlockingIOError:
             pass
         except (EOFError, ConnectionError, ChildProcessError):
-            self._unwatch(channel.socket.fileno())  # if it had started, its exit will say more
+            self._poller.unwatch(channel.socket.fileno())  # if it had started, its exit will say more
             if worker.pid is None:
                 self._failed_to_start(worker)
         except ValueError as error:
-            self._unwatch(channel.socket.fileno())
+            self._poller.unwatch(channel.socket.fileno())
             self._listener.on_nonsense(worker.place, str(error))
 
     def _on_message(self, worker: _Worker, message: messages.FromWorker) -> None:
         if isinstance(message, messages.Started) and worker.pid is None:
             worker.exit_fd, worker.pid = worker.process.adopt(message.pid), message.pid
-            self.watch(worker.exit_fd, partial(self._reap, worker))
+            self._poller.watch(worker.exit_fd, partial(self._reap, worker))
         elif isinstance(message, messages.Imported):
             self._spawner.learn(message)
         else:
@@ -216,11 +195,11 @@ class Processes:
     def _read_output(self, worker: _Worker) -> bool:
         """Whether there may be more."""
         fd, data = worker.process.output_fd, None
-        if fd in self._handlers:
+        if self._poller.is_watching(fd):
             with suppress(BlockingIOError):
                 data = os.read(fd, _READ_BYTES)
         if data == b"":
-            self._unwatch(fd)
+            self._poller.unwatch(fd)
         if data is not None and (lines := worker.output.feed(data)):
             self._listener.on_lines(worker.place[0], lines)
         return bool(data)

@@ -1,0 +1,142 @@
+"""`meshd exec`: one script on a daemon of its own, inside this process."""
+
+import errno
+import json
+import os
+import select
+import signal
+import sys
+import traceback
+from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import trio
+
+from meshd import limits
+from meshd.cli.loop import ending_signals, run_trio
+from meshd.cli.show import complain, lost_output, say, silence
+from meshd.core import events
+from meshd.daemon.chaos import Chaos
+from meshd.daemon.driver import Driver
+from meshd.daemon.machine import Machine
+from meshd.daemon.scripts.console import SharedScreen
+from meshd.daemon.scripts.ranks import Streams
+from meshd.daemon.service import Daemon, Options, open_daemon
+from meshd.errors import Error, InputError
+from meshd.program.script import ScriptRequest
+
+_BACKGROUND_RETRY_S = 0.5
+
+
+class Execution:
+    def __init__(
+        self, request: ScriptRequest, chaos_seed: int | None, status_file: Path | None, *, tags: bool
+    ) -> None:
+        self._request = request
+        self._chaos_seed = chaos_seed
+        self._status_file = status_file
+        self._stdout = SharedScreen(partial(_write, 1), tags=tags)
+        self._stderr = SharedScreen(partial(_write, 2), tags=tags)
+
+    def main(self) -> int:
+        """Returns the exit status."""
+        self._write_status("")  # now, not after hours of training
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # in the background, stdin is just not ready
+        return run_trio(self._main)
+
+    def _write_status(self, text: str) -> None:
+        try:
+            if self._status_file:
+                self._status_file.write_text(text)
+        except OSError as error:
+            raise InputError(f"cannot write {self._status_file}: {limits.explain(error)}") from None
+
+    # As the daemon's reporter.
+
+    def log(self, group: str, text: str) -> None:
+        self._stderr.end_line()
+        complain(text)
+
+    def output(self, group: str, rank: int, lines: list[str]) -> None:
+        """A script's goes to its streams."""
+
+    def failed(self, group: str, error: Error) -> None:
+        """Said once, at the end."""
+
+    def internal_error(self, group: str) -> None:
+        self.log(group, f"internal error:\n{traceback.format_exc()}")
+
+    async def _main(self) -> int:
+        streams = Streams(self._stdout, self._stderr, _read_stdin)
+        options = Options(machine=Machine(warms_up=False), streams=streams)
+        with trio.open_signal_receiver(*ending_signals()) as signals:
+            async with open_daemon(self, options) as daemon:
+                return await self._run(daemon, signals)
+
+    async def _run(self, daemon: Daemon, signals: AsyncIterator[int]) -> int:
+        name = (await daemon.execute(self._request)).name
+        driver = daemon.driver(name)
+        chaos = None if self._chaos_seed is None else Chaos(driver, self._chaos_seed, self._say_chaos)
+        async with trio.open_nursery() as nursery:
+            if chaos:
+                chaos.kill()
+            blows = trio.CancelScope()
+            nursery.start_soon(_heed, signals, driver, blows)
+            with blows:
+                async with trio.open_nursery() as inner:
+                    if chaos:
+                        inner.start_soon(chaos.run)
+                    await daemon.wait(name)
+                    blows.cancel()
+            status = await daemon.wait(name)
+            nursery.cancel_scope.cancel()
+
+        if status.error:
+            self.log(name, status.error)
+        result = msgspec.to_builtins(status)
+        if chaos:
+            result["chaos"] = chaos.tally()
+        self._write_status(json.dumps(result) + "\n")
+        return (status.script and status.script.exit_status) or 0
+
+    def _say_chaos(self, text: str) -> None:
+        self._stderr.end_line()
+        say(f"chaos: {text}", sys.stderr)
+
+
+async def _heed(signals: AsyncIterator[int], driver: Driver, blows: trio.CancelScope) -> None:
+    """A terminal that closes sends SIGHUP itself, and again through its shell."""
+    last = None
+    async for number in signals:
+        blows.cancel()
+        if not number == last == signal.SIGHUP:
+            driver.feed([events.Interrupt(number)])
+        last = number
+
+
+async def _read_stdin() -> bytes:
+    while True:
+        try:
+            return await trio.to_thread.run_sync(os.read, 0, 64 << 10, abandon_on_cancel=True)
+        except BlockingIOError:
+            await trio.lowlevel.wait_readable(0)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                return b""
+            await trio.sleep(_BACKGROUND_RETRY_S)
+
+
+def _write(fd: int, data: bytes) -> None:
+    """A slow reader holds the script back. One that has gone is no reason to stop it."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+        except OSError as error:
+            silence(sys.stdout if fd == 1 else sys.stderr)
+            if fd == 1 and error.errno not in (errno.EPIPE, errno.EIO):
+                lost_output.append(error)

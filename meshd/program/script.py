@@ -1,0 +1,91 @@
+"""A script as `meshd exec` is given it. It runs in place, so its image holds only the command."""
+
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from meshd.errors import Error
+from meshd.program.manifest import Manifest
+from meshd.program.spec import AUTO_LINK, LoadRequest, ScriptOptions, Spec, check
+from meshd.relay.links import Link
+
+VERSION = 1
+_COMMAND = "command.json"
+_OUTCOME = "outcome.json"
+
+
+class Command(Struct, frozen=True):
+    """In bytes, since none of it need be valid text."""
+
+    interpreter: list[bytes]  # with its flags
+    words: list[bytes]  # the script or `-m MODULE`, and its arguments
+    cwd: bytes
+    environment: dict[bytes, bytes]
+    version: int = VERSION
+
+    @property
+    def title(self) -> str:
+        target = self.words[1] if self.words[0] == b"-m" else os.path.basename(self.words[0])
+        return target.decode(errors="replace")
+
+
+class Outcome(Struct, frozen=True):
+    """How a script has ended. A daemon that comes back does not run it again."""
+
+    exit_status: int
+    error: str | None = None
+    version: int = VERSION
+
+
+@dataclass(frozen=True)
+class ScriptRequest:
+    command: Command
+    size: int
+    options: ScriptOptions
+    name: str | None = None
+    link: str = AUTO_LINK
+
+    def check(self) -> None:
+        check(LoadRequest("", Path(), self.size, None, self.name, self.link))
+
+    def prepare(self, images: Path) -> Spec:
+        self.check()
+        title = self.command.title
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "-", title.removesuffix(".py")).lstrip("_.-")[:64]
+        folder = tempfile.mkdtemp(prefix="script-", dir=images)  # private, as the environment is
+        Path(folder, _COMMAND).write_bytes(msgspec.json.encode(self.command))
+        return Spec(
+            name=self.name or name or "script",
+            manifest=Manifest(name or "script"),
+            size=self.size,
+            steps=None,
+            link=Link.DIRECT if self.link == AUTO_LINK else Link(self.link),
+            settings={},
+            given=(),
+            source=title,
+            image=folder,
+            files={},
+            inputs={},
+            script=self.options,
+        )
+
+
+def read_command(spec: Spec) -> Command:
+    try:
+        return msgspec.json.decode(Path(spec.image, _COMMAND).read_bytes(), type=Command)
+    except (OSError, msgspec.DecodeError) as error:
+        raise Error(f"cannot read the command of {spec.name}: {error}") from None
+
+
+def outcome_path(spec: Spec) -> Path:
+    return Path(spec.image, _OUTCOME)
+
+
+def read_outcome(spec: Spec) -> Outcome | None:
+    path = outcome_path(spec)
+    return msgspec.json.decode(path.read_bytes(), type=Outcome) if path.exists() else None

@@ -1,0 +1,96 @@
+"""What happens as a script imports certain libraries. None is imported before the script does so."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+from meshd import native
+from meshd.script.rank import Rank
+
+NOT_A_RANK = (
+    "this process was started by the script, and is not one of meshd's ranks; leave the starting "
+    "of ranks to `meshd exec -n N`"
+)
+_REAL_MPI = re.compile(r"lib(mpi|mpich|mpi_abi|mpi_cray|mpi_ibm)(-[0-9a-f]+)?\.so")
+
+rank: Rank  # for the modules that stand in for a library
+
+
+def install(this_rank: Rank) -> None:
+    global rank
+    rank = this_rank
+    sys.meta_path.insert(0, _Finder())
+    _then_check_for_mpi(ExtensionFileLoader, "create_module")
+    for name in _ADAPTERS.keys() & sys.modules.keys():
+        _ADAPTERS[name](sys.modules[name])
+
+
+def _then_check_for_mpi(loader: type, method: str) -> None:
+    load = getattr(loader, method)
+
+    def load_and_check(*arguments: Any, **options: Any) -> Any:
+        loaded = load(*arguments, **options)
+        _check_for_mpi()
+        return loaded
+
+    setattr(loader, method, load_and_check)
+
+
+def _check_for_mpi() -> None:
+    for path in native.loaded_libraries():
+        if "libmpi" in path and _REAL_MPI.match(os.path.basename(path)):
+            if os.environ.get("MESHD_ALLOW_MPI") == "1":
+                return
+            rank.abort(
+                1,
+                f"loaded {path}, a real MPI library. Compiled code that uses it cannot reach the "
+                "other ranks, and would run as separate serial copies. Run this script with "
+                "mpirun or, if nothing calls that library, set MESHD_ALLOW_MPI=1",
+            )
+
+
+def _adapt_tqdm(module: Any) -> None:
+    """Its monitor is a thread, and its lock would be shared with the snapshots."""
+    module.tqdm.monitor_interval = 0
+    module.TqdmDefaultWriteLock.mp_lock = None
+
+
+def _adapt_torch(name: str) -> Callable[[ModuleType], None]:
+    return lambda module: getattr(import_module("meshd.script.distributed.install"), name)(module)
+
+
+_ADAPTERS: dict[str, Callable[[Any], None]] = {
+    "ctypes": lambda module: _then_check_for_mpi(module.CDLL, "__init__"),
+    "tqdm.std": _adapt_tqdm,
+    "torch.distributed.distributed_c10d": _adapt_torch("adapt_process_groups"),
+    "torch.multiprocessing.spawn": _adapt_torch("adapt_spawn"),
+    "torch.serialization": _adapt_torch("adapt_serialization"),
+}
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in _ADAPTERS and name not in ("mpi4py", "mpi4py.MPI"):
+            return None
+        finders = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
+        spec = next(filter(None, (it.find_spec(name, path, target) for it in finders)), None)
+        if name not in _ADAPTERS:
+            from meshd.script.mpi.package import spec_for
+
+            return spec_for(name, spec)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _AdaptingLoader(spec.loader.name, spec.loader.path)
+        return spec
+
+
+class _AdaptingLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _ADAPTERS[module.__name__](module)
