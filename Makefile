@@ -44,7 +44,7 @@ fuzz: .venv/installed-dev  ## The parsers under atheris, for SECONDS
 	$(BIN)/python tests/fuzz.py -max_total_time=$(or $(SECONDS),300) -timeout=5 -rss_limit_mb=1024
 
 bench: .venv/installed-bench  ## Measure beside the peers; ONLY=word picks measures by name
-	PATH="$(CURDIR)/.venv/openmpi/bin:$$PATH" $(BIN)/python tests/benchmarks/run.py $(ONLY)
+	PYTHONPATH=tests $(BIN)/python tests/benchmarks/run.py $(ONLY)
 
 clean:
 	rm -rf .venv build dist meshd.egg-info meshd/native/*.so

@@ -1,5 +1,6 @@
 """`--chaos`: kills and pauses a group's own workers while it runs."""
 
+import itertools
 import os
 import random
 import signal
@@ -46,9 +47,9 @@ class Chaos:
         self._driver.poll()
 
     async def run(self) -> None:
-        while True:
+        for blow in itertools.count():
             began_s = trio.current_time()
-            await self._await_progress()
+            await self._await_progress(is_first=not blow)
             # A program that is slow to start again gets as long to work, or it would crawl.
             lost_s = max(0.0, trio.current_time() - began_s - _QUICK_RECOVERY_S)
             await trio.sleep(self._random.uniform(*_GAP_S) + lost_s)
@@ -57,13 +58,14 @@ class Chaos:
             else:
                 await self._pause()
 
-    async def _await_progress(self) -> None:
+    async def _await_progress(self, *, is_first: bool) -> None:
         """Let the group keep some work between blows, or a slow one would never end."""
         before = self._driver.status().committed_step
+        is_due = before is None and (is_first or not self._driver.spec.script)  # it may never commit
         while True:
             await trio.sleep(_LOOK_S)
             now = self._driver.status()
-            if now.state is State.RUNNING and (before is None or now.committed_step != before):
+            if now.state is State.RUNNING and (is_due or now.committed_step != before):
                 return
 
     async def _pause(self) -> None:

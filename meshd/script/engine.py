@@ -8,7 +8,8 @@ counters, and the others wait for that one.
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from meshd import native
@@ -60,9 +61,10 @@ class Engine:
     def __init__(self) -> None:
         self.endpoint = native.Endpoint()
         self.choices = Choices()
-        self.inbox = Inbox(self.endpoint, self.choices, self._finish, self._send_receipt)
+        self.inbox = Inbox(self.endpoint, self.choices, self.finish, self._send_receipt)
         self.waiters: dict[int, Waiter] = {}  # by thread
         self.outbox: dict[int, deque[Send]] = {}  # by rank. None is empty
+        self.unsent_bytes = 0
         self.sync_sends = False
         self.refusal: str | None = None  # why no call can be made
         self.lock = threading.RLock()
@@ -142,6 +144,15 @@ class Engine:
         self.await_(lambda: not has_rivals and options(), choice)
         return self.choices.pick(number, self.rank, possible) if (possible := options()) else None
 
+    @contextmanager
+    def atomically(self) -> Iterator[None]:
+        """No other thread makes a call meanwhile, unless this one waits."""
+        self.enter(counts=False)
+        try:
+            yield
+        finally:
+            self.leave()
+
     def enter(self, *, counts: bool = True) -> None:
         if self.refusal:
             raise RuntimeError(self.refusal)
@@ -187,6 +198,7 @@ class Engine:
             self.inbox.add(letter)
         else:
             self.outbox.setdefault(to, deque()).append(send)
+            self.unsent_bytes += len(data)
             self._begin_sends(to)
         return send
 
@@ -215,7 +227,7 @@ class Engine:
 
     # Progress.
 
-    def _finish(self, request: Request) -> None:
+    def finish(self, request: Request) -> None:
         request.done = True
         if task := request.awaited_by:
             request.awaited_by = None
@@ -233,17 +245,18 @@ class Engine:
 
     def _end_send(self, to: int) -> None:
         send = self.outbox[to].popleft()
+        self.unsent_bytes -= len(send.data)
         send.data = b""
         if not self.outbox[to]:
             del self.outbox[to]
-        self._finish(send)
+        self.finish(send)
 
     def _follow_rounds(self) -> bool:
         """Returns whether any has ended."""
         endpoint, count = self.endpoint, len(self._rounds)
         while self._rounds and endpoint.round_outcome == native.DONE and not self._is_frozen:
             if self._has_begun_round:
-                self._finish(self._rounds.popleft())
+                self.finish(self._rounds.popleft())
             else:
                 endpoint.begin_round(*self._rounds[0].arguments)
             self._has_begun_round = not self._has_begun_round
@@ -272,7 +285,7 @@ class Engine:
         while self._runnable and not self._is_frozen:
             moved = True
             if (task := self._runnable.popleft()).resume():
-                self._finish(task)
+                self.finish(task)
         return moved
 
     def _catch_up(self, is_over: Callable[[], object]) -> None:
@@ -330,11 +343,11 @@ class Engine:
             self._changed.wait(_BOUND_S)
             return False
         self._is_watched = True
-        self.lock.release()
+        held = self.lock._release_save()  # type: ignore[attr-defined]  # however often it is held
         try:
             return self.endpoint.wait(bound_s, True) != native.DONE
         finally:
-            self.lock.acquire()
+            self.lock._acquire_restore(held)  # type: ignore[attr-defined]
             self._is_watched = False
             if len(self.waiters) > 1:
                 self._changed.notify_all()

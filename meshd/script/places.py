@@ -63,8 +63,9 @@ def describe_call(innermost: FrameType) -> tuple[str, str]:
         if (is_ours(file) or file.endswith(_TORCH_CALLS)) and not name.startswith(("_", "<")):
             call = frame
     shown = []
-    for name in call.f_code.co_varnames[: call.f_code.co_argcount]:
-        if name in _SHOWN_ARGUMENTS and isinstance(value := call.f_locals.get(name), int):
+    given = getattr(call.f_locals.get("steps"), "gi_frame", None) or call  # a collective's work
+    for name in given.f_code.co_varnames[: given.f_code.co_argcount]:
+        if name in _SHOWN_ARGUMENTS and isinstance(value := given.f_locals.get(name), int):
             shown.append(f"{name}={_WILDCARDS.get(name, value) if value == -1 else value}")
     text = f"{call.f_code.co_name}({', '.join(shown)})"
     return text, name_place((script.f_code, script.f_lasti))

@@ -28,6 +28,7 @@ _LETTERS_SHOWN = 4
 class Rank:
     def __init__(self, channel_fd: int, lifeline_fd: int) -> None:
         self.pid = 0  # of the process that is this rank, as opposed to one that it has forked
+        self.has_failed = False
         self._fds: list[int] = []  # the epoch's
         self._stall: messages.Stalled | None = None
         self._has_mismatched = False
@@ -190,7 +191,7 @@ class Rank:
 
     def end(self) -> None:
         """At the interpreter's exit."""
-        if os.getpid() == self.pid and not engine.refusal:
+        if os.getpid() == self.pid and not self.has_failed:
             _finish_sending()
             self._send(messages.Ending(team.history()))
 
@@ -199,8 +200,7 @@ class Rank:
         if os.getpid() != self.pid:
             return True
         with engine.lock, _signals_blocked():
-            engine.refusal = "this rank is failing, so it can make no more calls"
-            engine.endpoint.is_quiet = False
+            self.has_failed = True
             streams.mark_both(messages.MARK_OF_FAILURE)
             return bool(self._ask(messages.Failing(status, summary, aborts)).granted)
 

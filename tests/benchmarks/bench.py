@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import meshd
+from support.peers import mpirun_line
 
 HERE = Path(__file__).parent
 PROGRAMS = HERE / "programs"
@@ -78,32 +79,12 @@ def daemon(prelude="", state=None, settle_s=0.5):
                 process.terminate()
 
 
-# Open MPI probes every interface, so it gets a network namespace that has only loopback.
-_ISOLATE = """
-import fcntl, os, socket, struct, sys, time
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-socket.sethostname("localhost")
-print(time.perf_counter_ns(), flush=True)
-os.execvp(sys.argv[1], sys.argv[1:])
-"""
-_CROWDED = "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"
-
-
 @contextmanager
 def mpirun(script, *args, transport="shared memory", ranks=2, environment=None):
     """Gives the process, and the clock's nanoseconds at which mpirun itself started."""
-    btl = {"shared memory": "self,vader", "TCP": "self,tcp"}[transport]  # 5.0 calls vader "sm" too
-    command = [
-        *("unshare", "--net", "--uts", *(["--map-root-user"] if os.getuid() else [])),
-        *(sys.executable, "-c", _ISOLATE, "mpirun", "--allow-run-as-root", "-n", str(ranks)),
-        *(_CROWDED if ranks > len(os.sched_getaffinity(0)) else ()),
-        *("--mca", "pml", "ob1", "--mca", "btl", btl, "--mca", "btl_tcp_if_include", "lo"),
-        *("--timeout", "300", sys.executable, HERE / script, *map(str, args)),
-    ]
+    line = mpirun_line(ranks, transport=transport, timed=True)
+    command = [*line, sys.executable, HERE / script, *map(str, args)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | (environment or {})
-    if (libraries := Path(sys.prefix, "openmpi/lib")).exists():
-        environment["LD_LIBRARY_PATH"] = str(libraries)
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=environment, **pipes) as process:
         yield process, int(process.stdout.readline())

@@ -197,6 +197,7 @@ class ScriptKind(Kind):
             self._end(_Ending(report.status, text, now_s), now_s)
             if report.aborts:
                 self._conclude(report.status, text)
+        self._standings.stalls.pop(rank, None)
         if self._ending:
             self._ending.queue.append((rank, report.summary))
 
@@ -218,9 +219,8 @@ class ScriptKind(Kind):
                 ending.speaker = rank
                 ending.deadline_s = max(ending.deadline_s, now_s + _OWN_GRACE_S * (not ending.said))
                 ending.said.add(summary)
-        is_over = len(standings.ended) == self.spec.size or (
-            standings.all_wait_or_have_ended and ending.speaker is None and not ending.is_interrupted
-        )
+        is_quiet = standings.all_wait_or_have_ended and not ending.is_interrupted
+        is_over = is_quiet or len(standings.ended) == self.spec.size
         if is_over or not self.live or now_s >= ending.deadline_s:
             text = standings.mismatch(ending.text) if ending.is_mismatch else ending.text
             self._conclude(ending.status, text)
