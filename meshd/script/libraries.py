@@ -69,6 +69,7 @@ _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "ctypes": lambda module: _then_check_for_mpi(module.CDLL, "__init__"),
     "tqdm.std": _adapt_tqdm,
     "torch.distributed.distributed_c10d": _adapt_torch("adapt_process_groups"),
+    "torch._dynamo": _adapt_torch("adapt_compiler"),
     "torch.multiprocessing.spawn": _adapt_torch("adapt_spawn"),
     "torch.serialization": _adapt_torch("adapt_serialization"),
 }

@@ -51,7 +51,7 @@ class Journal:
         builtins.open = io.open = _Open(self)  # type: ignore[assignment]
         handlers: dict[str, Callable[..., None]] = {
             "open": self._opening,
-            "os.truncate": lambda path, length: self.overwriting(path),
+            "os.truncate": lambda path, length: self._overwriting(path),
             "os.mkdir": lambda path, mode, folder: self._creating(_name_at(path, folder)),
             "os.symlink": lambda target, path, folder: self._creating(_name_at(path, folder)),
             "os.link": lambda target, path, _, folder: self._creating(_name_at(path, folder)),
@@ -97,7 +97,7 @@ class Journal:
         elif flags & os.O_APPEND and not flags & os.O_TRUNC:
             self.note(Change.EXTENDED, path, size=os.path.getsize(path))
         else:
-            self.overwriting(path)
+            self._overwriting(path)
 
     def _connecting(self, database: Any) -> None:
         name = os.fsencode(database)
@@ -105,10 +105,12 @@ class Journal:
             name = b"" if b"mode=ro" in name else name[5:].partition(b"?")[0]
         if name not in (b"", b":memory:"):
             for suffix in (b"", b"-journal", b"-wal", b"-shm"):
-                self.overwriting(name + suffix)
+                self._overwriting(name + suffix)
 
-    def overwriting(self, path: Any) -> None:
-        """Also for native code that is known to be about to write a file."""
+    def before_native_write(self, path: Any) -> None:
+        self._unless_ours(self._overwriting)(path)
+
+    def _overwriting(self, path: Any) -> None:
         path = os.path.realpath(f"/proc/self/fd/{path}" if isinstance(path, int) else path)
         if not os.path.exists(path := os.fsencode(path)):
             self._creating(path)
