@@ -40,10 +40,12 @@ class Comm(Messages, Objects):
 
     @classmethod
     def _class_for(cls, state: Context) -> Any:
-        if cls.__module__ != Comm.__module__ or not state.ranks:
-            return cls
-        kind = state.topology.kind if state.topology else "inter" if state.remote else "intra"
-        return cls._classes[kind]
+        return cls if cls.__module__ != Comm.__module__ or not state.ranks else _own_class(state)
+
+    @classmethod
+    def _can_stand_for(cls, state: Context) -> bool:
+        ours = next(base for base in cls.__mro__ if base.__module__ == Comm.__module__)
+        return not state.ranks or issubclass(_own_class(state), ours)
 
     def Get_size(self) -> int:
         return len(self._live.ranks)
@@ -131,6 +133,17 @@ class Comm(Messages, Objects):
         color = None if engine.rank not in ranks else 0 if self._mpi.remote else ranks
         return self._plain(self._split("Create", color, group.rank))
 
+    @classmethod
+    def _from_groups(
+        cls, ranks: tuple[int, ...], remote: tuple[int, ...], tag: str, errhandler: Errhandler | None
+    ) -> Self:
+        if engine.rank not in ranks:
+            return cls._of(cls._null)
+        context = cls._null.derive(cls._null.next_id((*sorted([ranks, remote]), tag)), ranks, remote)
+        if errhandler:
+            context.reaction = state_of(errhandler, Errhandler)
+        return cls._of(context)
+
     def Disconnect(self) -> None:
         engine.run(self._live.team.barrier("Disconnect()", may_take_round=False))
         Comm.Free(self)
@@ -174,6 +187,11 @@ class Comm(Messages, Objects):
         return False
 
 
+def _own_class(state: Context) -> type[Comm]:
+    kind = state.topology.kind if state.topology else "inter" if state.remote else "intra"
+    return Comm._classes[kind]
+
+
 class Intercomm(Comm):
     def Get_remote_group(self) -> Group:
         return Group._with(self._live.remote)
@@ -182,6 +200,13 @@ class Intercomm(Comm):
         return len(self._live.remote)
 
     remote_group, remote_size = property(Get_remote_group), property(Get_remote_size)
+
+    @classmethod
+    def Create_from_groups(
+        cls, local_group: Group, local_leader: int, remote_group: Group, remote_leader: int,
+        stringtag: str = "org.mpi4py", info: Info = INFO_NULL, errhandler: Errhandler | None = None,
+    ) -> Self:  # fmt: skip
+        return cls._from_groups(ranks_of(local_group), ranks_of(remote_group), stringtag, errhandler)
 
     def Merge(self, high: bool = False) -> Any:
         context = self._live
@@ -196,7 +221,6 @@ add_lacking(
     Comm, "MPI's fault tolerance: it recovers a lost rank by itself",
     "Revoke Get_failed Ack_failed Agree Iagree Shrink Ishrink",
 )  # fmt: skip
-add_lacking(Intercomm, "sessions", "Create_from_groups")
 Comm._classes["inter"] = Intercomm
 Comm._define_null("COMM_NULL", Context(0, ()))
 Context.wrap = lambda context: Comm._class_for(context)._of(context)

@@ -110,6 +110,8 @@ class Datatype(NamedHandle[Recipe]):
         self._copy_attributes(copy._mpi)
         return copy
 
+    Create_dup = Dup
+
     def Create_contiguous(self, count: int) -> Self:
         return self._derive(strided(self._map, 1, *_counts(count), 0), "CONTIGUOUS", count=count)
 
@@ -314,14 +316,7 @@ class Datatype(NamedHandle[Recipe]):
 
 
 def _make_again(cls: type[Datatype], base: Datatype, combiner: str, arguments: Any) -> Datatype:
-    return cls._of(create(base, combiner, arguments).Commit()._mpi)
-
-
-def create(base: Datatype, combiner: str, arguments: dict[str, Any]) -> Datatype:
-    """From what `decode` gives."""
-    if combiner in ("NAMED", "DUP"):
-        return base.Dup() if combiner == "DUP" else base
-    return getattr(base, f"Create_{combiner.lower()}")(**arguments)  # type: ignore[no-any-return]
+    return cls._of(getattr(base, f"Create_{combiner.lower()}")(**arguments).Commit()._mpi)
 
 
 @cache

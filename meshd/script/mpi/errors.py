@@ -26,7 +26,7 @@ class MPIError(RuntimeError):
     _detail = ""
 
     def __init__(self, ierr: int = SUCCESS, /) -> None:
-        self.error_code = index(ierr)
+        self.error_code = index(ierr) if ierr >= SUCCESS else CODES["ERR_UNKNOWN"]
         super().__init__(self.error_code)
 
     @property
@@ -107,11 +107,15 @@ def Add_error_string(errorcode: int, string: str) -> None:
 
 
 def Remove_error_code(errorcode: int) -> None:
-    del _classes[_added(errorcode)]
+    if _added(errorcode) in _strings:
+        raise error("ARG", f"{errorcode} still has its string; remove that first")
+    del _classes[errorcode]
 
 
 def Remove_error_class(errorclass: int) -> None:
-    del _classes[_added(errorclass)]
+    if list(_classes.values()).count(errorclass) > 1:
+        raise error("ARG", f"the class {errorclass} still has codes; remove those first")
+    Remove_error_code(errorclass)
 
 
 def Remove_error_string(errorcode: int) -> None:

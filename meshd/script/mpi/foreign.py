@@ -1,6 +1,7 @@
 """The memory behind a Python object: by the buffer protocol, DLPack, or CUDA's array interface."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from math import prod
@@ -10,7 +11,10 @@ from typing import Any, NamedTuple
 from meshd import native
 from meshd.script import marks
 
+RAW = "V1"  # the format of memory whose type MPI has no name for
+
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 4: "B", 5: "c", 6: "b"}
+_DLPACK_LONG_COMPLEX = 2, 128, 2  # two lanes of floats, since its bits do not fit their field
 _DLPACK_CPU = 1
 _DLPACK_READ_ONLY = 1
 
@@ -104,7 +108,11 @@ def _by_cuda_interface(interface: dict[str, Any]) -> Region:
     strides = interface.get("strides")
     count, order = _laid_out(shape, None if strides is None else tuple(strides), item)
     _check_is_in_main_memory(address, count)
-    return Region(None, address, count * item, bool(readonly), typestr[1:], order)
+    format = typestr[1:]
+    if len(interface.get("descr") or ()) > 1:
+        warnings.warn("an array of records is sent as plain bytes", RuntimeWarning, stacklevel=2)
+        format = RAW
+    return Region(None, address, count * item, bool(readonly), format, order)
 
 
 @cache
@@ -131,10 +139,11 @@ def _by_dlpack(obj: Any) -> Region:
     """The capsule is left unused, so it frees its tensor when we let go of it."""
     kinds, is_valid, pointer = _dlpack()
     device, _ = map(index, obj.__dlpack_device__())
+    stream = {} if device == _DLPACK_CPU else {"stream": -1}  # which asks for no synchronisation
     try:
-        capsule = obj.__dlpack__(max_version=(1, 0))
+        capsule = obj.__dlpack__(**stream, max_version=(1, 0))
     except TypeError:  # a producer from before version 1
-        capsule = obj.__dlpack__()
+        capsule = obj.__dlpack__(**stream)
     if not (name := next((name for name in kinds if is_valid(capsule, name)), None)):
         raise BufferError("__dlpack__ did not give an unused tensor")
     managed = kinds[name].from_address(pointer(capsule, name))
@@ -149,9 +158,11 @@ def _by_dlpack(obj: Any) -> Region:
     if device != _DLPACK_CPU:
         _check_is_in_main_memory(address, count)
     kind = _DLPACK_KINDS.get(tensor.code) if tensor.lanes == 1 else None
+    if (tensor.code, tensor.bits, tensor.lanes) == _DLPACK_LONG_COMPLEX:
+        kind = "c"
     readonly = bool(getattr(managed, "flags", 0) & _DLPACK_READ_ONLY)
     holder = _Exported(obj, capsule)
-    return Region(holder, address, count * item, readonly, f"{kind}{item}" if kind else "B", order)
+    return Region(holder, address, count * item, readonly, f"{kind}{item}" if kind else RAW, order)
 
 
 class _Exported(NamedTuple):

@@ -35,7 +35,13 @@ class Handle(Generic[S]):
         if other is not None and getattr(other, "_null", None) is not cls._null:
             raise TypeError(f"{cls.__name__} cannot be made from {type(other).__name__}")
         self._mpi = cls._null if other is None else other._mpi
+        if other is not None and not cls._can_stand_for(other._mpi):
+            raise TypeError(f"{cls.__name__} cannot be made from that {type(other).__name__}")
         return self
+
+    @classmethod
+    def _can_stand_for(cls, state: Any) -> bool:
+        return True
 
     @classmethod
     def _of(cls, state: S) -> Self:
@@ -176,9 +182,11 @@ class NamedHandle(Handle[S]):
 
     def Delete_attr(self, keyval: int) -> None:
         attributes = self._live.attributes or {}
-        if (delete := _key(keyval).delete) and keyval in attributes:
-            _call_back(delete, self, keyval, attributes[keyval])
-        attributes.pop(keyval, None)
+        try:
+            if (delete := _key(keyval).delete) and keyval in attributes:
+                _call_back(delete, self, keyval, attributes[keyval])
+        finally:
+            attributes.pop(keyval, None)
 
     def _copy_attributes(self, to: State) -> None:
         for keyval, value in (self._mpi.attributes or {}).items():
@@ -208,10 +216,11 @@ def _call_back(function: Callable[..., Any], handle: Handle[Any], *arguments: An
 
 
 def call_users(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """MPI's callbacks fail with an error code."""
+    """MPI's callbacks fail with an error code, so their own traceback is printed."""
     try:
         return function(*arguments, **options)
-    except MPIError:
-        raise
     except Exception as cause:
-        raise error("OTHER", f"a callback raised {cause!r}") from cause
+        import traceback
+
+        traceback.print_exc()
+        raise cause if isinstance(cause, MPIError) else error("OTHER", "a callback failed") from None

@@ -33,6 +33,12 @@ class Intracomm(Comm, Scans):
             return self._plain(self._null)
         return self._plain(context.derive(context.next_id((ranks, index(tag))), ranks))
 
+    @classmethod
+    def Create_from_group(
+        cls, group: Group, stringtag: str = "org.mpi4py", info: object = None, errhandler: Any = None
+    ) -> Any:
+        return cls._from_groups(ranks_of(group), (), stringtag, errhandler)
+
     def Create_intercomm(
         self, local_leader: int, peer_comm: Comm, remote_leader: int, tag: int = 0
     ) -> Intercomm:
@@ -98,7 +104,6 @@ class Intracomm(Comm, Scans):
 
 add_lacking(Intracomm, "spawning; start all ranks with `meshd exec -n N`", "Spawn Spawn_multiple")
 add_lacking(Intracomm, "connections between separate programs", "Accept Connect")
-add_lacking(Intracomm, "sessions", "Create_from_group")
 Comm._classes["intra"] = Intracomm
 
 COMM_WORLD = Intracomm._define(

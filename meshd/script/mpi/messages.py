@@ -4,6 +4,7 @@ The blocking ones first try a shortcut in C. The rest is *work* for the engine, 
 whether it is then run, started, or kept in a persistent request.
 """
 
+import warnings
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, Self
@@ -41,9 +42,10 @@ def _send(
     context: Context, content: Callable[[], tuple[Bytes, int]], dest: int, tag: int, mode: _Mode
 ) -> Work[None]:
     to, tag = context.peer(dest), context.tag(tag)
+    data, marked = (b"", 0) if to == PROC_NULL else content()
+    yield ()  # its arguments are sound, and it has done nothing yet
     if to == PROC_NULL:
         return
-    data, marked = content()
     if mode is _Mode.BUFFERED:
         attached = len(context.attached or _Buffering.attached or b"")  # type: ignore[arg-type]
         if engine.unsent_bytes + len(data) <= max(attached, MAX_INBOX_BYTES):
@@ -74,10 +76,11 @@ def _receive(
 ) -> Work[Outcome]:  # fmt: skip
     """With a `letter`, which a probe has matched, it receives that one."""
     source, tag = context.peer(source, may_be_any=True), context.tag(tag, may_be_any=True)
+    part = None if spec is _PICKLED or source == PROC_NULL else part_of(spec, writable=True)
+    receive = Receive(source, context.id, tag, landing := part and part.landing(may_shrink=True))
+    yield ()  # as in `_send`
     if source == PROC_NULL:
         return _FROM_NOBODY
-    part = None if spec is _PICKLED else part_of(spec, writable=True)
-    receive = Receive(source, context.id, tag, landing := part and part.landing(may_shrink=True))
     if letter:
         engine.inbox.deliver(letter, receive)
     else:
@@ -113,14 +116,11 @@ def _misfit(letter: Letter, part: Part, sender: int) -> MPIError | None:
     return None
 
 
-def _both(send: Work[None], receive: Work[Outcome], *, sends_first: bool = False) -> Work[Outcome]:
-    tasks = []
-    for work in (send, receive) if sends_first else (receive, send):
-        tasks.append(task := engine.spawn(work))  # type: ignore[misc]
-        if task.error:
-            raise task.error
-    yield tasks
-    return tasks[sends_first].outcome()  # type: ignore[return-value]
+def _both(send: Work[None], receive: Work[Outcome]) -> Work[Outcome]:
+    next(send), next(receive)  # so that neither begins if the other is refused
+    yield (receiving := engine.spawn(receive), sending := engine.spawn(send))
+    sending.outcome()
+    return receiving.outcome()
 
 
 def _probe(
@@ -186,7 +186,7 @@ class Messages(NamedHandle[Context]):
 
     def _run(self, work: Work[Outcome], status: Status | None) -> Any:
         conclude(outcome := engine.run(work), status, self._mpi)
-        return None if outcome.pickled is None else pickle.loads(outcome.pickled)
+        return pickle.loads(outcome.pickled) if outcome.pickled else None
 
     def _start_receive(self, spec: object, source: int, tag: int) -> Request:
         operation = Operation(self._live)
@@ -227,7 +227,7 @@ class Messages(NamedHandle[Context]):
 
     def _replacing(self, buf: object, dest: int, sendtag: int, source: int, tag: int) -> Work[Outcome]:
         send = _send(self._live, _buffer(buf, copies=True), dest, sendtag, _Mode.STANDARD)
-        return _both(send, _receive(self._mpi, buf, source, tag), sends_first=True)
+        return _both(send, _receive(self._mpi, buf, source, tag))
 
     def Sendrecv_replace(
         self, buf: object, dest: int, sendtag: int = 0, source: int = ANY_SOURCE,
@@ -292,8 +292,12 @@ class Messages(NamedHandle[Context]):
         status: Status | None = None,
     ) -> Any:  # fmt: skip
         context = self._live
-        if status is None and (data := _receive_bytes(context.peers, source, context.id, tag, 0)) is not None:
-            return pickle.loads(data)
+        if buf is not None:
+            warnings.warn("recv needs no buffer, and ignores this one", stacklevel=2)
+        if status is None:
+            data = _receive_bytes(context.peers, source, context.id, tag, 0)
+            if data is not None:
+                return pickle.loads(data) if data else None
         return self._run(_receive(context, _PICKLED, source, tag), status)
 
     def sendrecv(

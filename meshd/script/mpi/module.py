@@ -72,7 +72,7 @@ def _typecode(datatype: Datatype) -> str | None:
 
 
 def _typealign(datatype: Datatype) -> int | None:
-    return basic.alignment if datatype.is_predefined and (basic := datatype._mpi.basic) else None
+    return datatype._mpi.typemap.alignment if datatype and datatype.is_predefined else None
 
 
 def start() -> dict[str, Any]:

@@ -95,6 +95,8 @@ def _datatype(given: object, region: Region) -> Datatype:
     code = region.format.lstrip("@=<") if given is None else given
     if not isinstance(code, str):
         raise TypeError(f"expected a datatype or its code, not {type(code).__name__}")
+    if given is None and code.startswith((">", "!")):
+        raise BufferError("the array is not in this machine's byte order")
     if code not in DATATYPES_BY_CODE:
         raise KeyError(f"no MPI datatype has the format {code!r}; give one, as in [array, MPI.BYTE]")
     return DATATYPES_BY_CODE[code]
@@ -157,14 +159,7 @@ def part_of(spec: object, *, writable: bool) -> Part:
 def _one_each(values: Any, blocks: int, what: str) -> list[int]:
     if len(values) != blocks:
         raise ValueError(f"expected {blocks} {what}, one for each rank, not {len(values)}")
-    return [_whole_number(value) for value in values]
-
-
-def _whole_number(value: Any) -> int:
-    """Scripts work counts out with numpy, and often as floats."""
-    if (number := int(value)) != value:
-        raise ValueError(f"a count or a displacement cannot be {value}")
-    return number
+    return list(map(index, values))
 
 
 def vector_of(spec: object, blocks: int, *, writable: bool) -> list[Part]:

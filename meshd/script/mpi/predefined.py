@@ -78,7 +78,7 @@ NAMES_BY_CODE = {
 } | {
     "Zf": "C_FLOAT_COMPLEX", "Zd": "C_DOUBLE_COMPLEX", "Zg": "C_LONG_DOUBLE_COMPLEX", "n": "AINT",
     "N": "UNSIGNED_LONG", "P": "UNSIGNED_LONG", "S": "CHAR", "s": "CHAR", "1s": "CHAR", "u": "WCHAR",
-    "w": "WCHAR", "1w": "WCHAR",
+    "w": "WCHAR", "1w": "WCHAR", "V1": "BYTE",
 }  # fmt: skip
 
 

@@ -48,7 +48,7 @@ class Operation(State):
                     engine.inbox.cancel(receive)
 
     def value_of(self, outcome: Outcome) -> Any:
-        return None if outcome.pickled is None else pickle.loads(outcome.pickled)
+        return pickle.loads(outcome.pickled) if outcome.pickled else None
 
 
 def conclude(outcome: Outcome, status: Status | None, context: Context | None) -> None:
@@ -61,7 +61,10 @@ def conclude(outcome: Outcome, status: Status | None, context: Context | None) -
 def _status_at(statuses: Statuses, position: int) -> Status | None:
     if statuses is None:
         return None
-    statuses += (Status() for _ in range(len(statuses), position + 1))
+    if len(statuses) <= position:
+        if not isinstance(statuses, list):
+            return None
+        statuses.append(Status())
     statuses[position].error = SUCCESS
     return statuses[position]
 
@@ -97,7 +100,7 @@ def _any(
     requests: Sequence["Request"], status: Status | None, *, blocks: bool, retires: bool = True
 ) -> tuple[int, bool, Any]:
     if not (tasks := _active(requests)):
-        conclude(EMPTY, status, None)
+        conclude(EMPTY, _status_at(None if status is None else [status], 0), None)
         return UNDEFINED, True, None
     if (position := _one_done(tasks, blocks=blocks)) is None:
         return UNDEFINED, False, None
@@ -256,6 +259,10 @@ Request._define_null("REQUEST_NULL", Operation())
 
 class Prequest(Request):
     @classmethod
+    def _can_stand_for(cls, state: Operation) -> bool:
+        return state is cls._null or state.again is not None
+
+    @classmethod
     def _for(cls, context: Context, work: Callable[[Operation], Work[Outcome | None]]) -> Self:
         operation = Operation(context)
         operation.again = work
@@ -311,6 +318,10 @@ class _UsersOperation(Operation):
 
 
 class Grequest(Request):
+    @classmethod
+    def _can_stand_for(cls, state: Operation) -> bool:
+        return state is cls._null or isinstance(state, _UsersOperation)
+
     @classmethod
     def Start(
         cls, query_fn: Any = None, free_fn: Any = None, cancel_fn: Any = None, args: Any = None,
