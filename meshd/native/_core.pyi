@@ -41,6 +41,10 @@ STAMP_ONLY: Final[int]  # a flag: only check that all ranks make this call
 MARKED_DTYPE: Final[int]
 MARKED_AS_ROWS: Final[int]
 
+# Up to these limits, each rank of a sum by messages sends its whole array to all the others.
+MAX_SUMMED_BY_ALL_BYTES: Final[int]
+MAX_SUMMED_BY_ALL_RANKS: Final[int]
+
 _Bytes = bytes | bytearray | memoryview
 _Geometry = tuple[int, int, int, bool]  # size, slot bytes, channel bytes, and whether it is relayed
 _ByRank = tuple[int, ...]
@@ -208,6 +212,7 @@ class Endpoint:
 
     calls: Final[int]
     round_outcome: Final[int]  # of the last collective: DONE, MISMATCH, or TIMED_OUT meanwhile
+    deferred_count: Final[int]
     is_quiet: bool  # the shortcuts do nothing unless this is set
 
     def join(
@@ -255,15 +260,30 @@ class Endpoint:
         out: object,
         source: object,
         receive_tag: object,
+        chain: int,
         /,
     ) -> int:
-        """DONE; RELEASED if it has only sent; UNFIT if it has done nothing."""
+        """DONE; RELEASED if it has only sent; UNFIT if it has done nothing. A collective gives the
+        marks of its `chain`, and may send to all the others with a `to` of None."""
+    def defer(
+        self, ranks: _ByRank, context: int, out: object, source: object, tag: object, task: object, /
+    ) -> bool:
+        """Take a receive on. Any shortcut may complete it, and sets the task's `done`, `tag` and
+        `size`."""
+    def serve_deferred(self, task: object, /) -> bool:
+        """Returns whether that one is done now."""
+    def hand_over(self) -> list[Any]:
+        """Give up the deferred receives. Returns their tasks, oldest first."""
+    def reduce_among(
+        self, ranks: _ByRank, context: int, tag: int, chain: int, operation: int, x: object, out: object, /
+    ) -> int:
+        """An allreduce in which each sends to all. It returns what `swap` does."""
     def reduce(self, stamp: int, operation: int, x: object, out: object, /) -> int:
         """In place if `x` is `...`. Returns `round_outcome`, or UNFIT if it has done nothing."""
     def send_bytes(
         self, ranks: _ByRank, to: object, context: int, tag: object, marks: int, data: object, /
     ) -> bool:
-        """To all the others if `to` is `...`."""
+        """To all the others if `to` is None."""
     def receive_bytes(
         self, ranks: _ByRank, source: object, context: int, tag: object, marks: int, /
     ) -> bytes | None: ...

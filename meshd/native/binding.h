@@ -42,6 +42,13 @@ PyObject *tuple_of(const uint64_t *numbers, size_t count);
 
 static inline uint64_t as_u64(PyObject *number) { return PyLong_AsUnsignedLongLongMask(number); }
 
+/* LONG_MIN, with no exception, unless it is a plain int below 2^31. */
+static inline long as_small_number(PyObject *object) {
+    int overflows = 1;
+    long value = PyLong_CheckExact(object) ? PyLong_AsLongAndOverflow(object, &overflows) : 0;
+    return overflows || value > INT32_MAX ? LONG_MIN : value;
+}
+
 void release_pages(struct held_pages *);
 void free_object(void *);
 

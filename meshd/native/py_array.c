@@ -76,3 +76,12 @@ bool array_borrow(PyObject *object, bool writable, struct array *array) {
 }
 
 void array_return(struct array *array) { Py_CLEAR(array->holder); }
+
+bool array_is_part_of_one_with(PyObject *object, int64_t start, int64_t end) {
+    const struct ndarray *it = (const struct ndarray *)object;
+    struct array whole;
+    if (!it->base || !array_borrow(it->base, false, &whole)) return false;
+    array_return(&whole);
+    int64_t offset = it->data - whole.data;
+    return offset + start >= 0 && offset + end <= (int64_t)whole.bytes;
+}

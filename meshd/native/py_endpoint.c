@@ -311,6 +311,10 @@ static PyMethodDef endpoint_methods[] = {
     METHOD("poke", endpoint_poke, METH_NOARGS),
     METHOD("stall", endpoint_stall, METH_NOARGS),
     METHOD("swap", endpoint_swap, METH_FASTCALL),
+    METHOD("defer", endpoint_defer, METH_FASTCALL),
+    METHOD("serve_deferred", endpoint_serve_deferred, METH_O),
+    METHOD("hand_over", endpoint_hand_over, METH_NOARGS),
+    METHOD("reduce_among", endpoint_reduce_among, METH_FASTCALL),
     METHOD("reduce", endpoint_reduce, METH_FASTCALL),
     METHOD("send_bytes", endpoint_send_bytes, METH_FASTCALL),
     METHOD("receive_bytes", endpoint_receive_bytes, METH_FASTCALL),
@@ -320,6 +324,7 @@ static PyMethodDef endpoint_methods[] = {
 static PyMemberDef endpoint_members[] = {
     {"calls", T_ULONGLONG, offsetof(Endpoint, calls), READONLY, NULL},
     {"round_outcome", T_INT, offsetof(Endpoint, round_outcome), READONLY, NULL},
+    {"deferred_count", T_INT, offsetof(Endpoint, deferred_count), READONLY, NULL},
     {"is_quiet", T_BOOL, offsetof(Endpoint, is_quiet), 0, NULL},
     {0},
 };

@@ -5,7 +5,7 @@
  * Everything but `wait` keeps the GIL, and `wait` reads only shared counters, so any thread may call. */
 #pragma once
 
-#include "binding.h"
+#include "py_piece.h"
 #include "round.h"
 #include "transfer.h"
 
@@ -17,6 +17,24 @@
 struct traffic {
     struct transfer send; /* its `to` is NOBODY while none is under way */
     PyObject *sent_from, *received_into;
+};
+
+#define MAX_DEFERRED 64
+
+/* In a sum by messages, each sends its whole array to all the others if they are few and it is small. */
+#define MAX_SUMMED_BY_ALL_BYTES (32u << 10) /* that one rank sends */
+#define MAX_SUMMED_BY_ALL_RANKS 8
+static inline bool is_summed_by_all(long ranks, size_t bytes) {
+    return ranks <= MAX_SUMMED_BY_ALL_RANKS && (size_t)ranks * bytes <= MAX_SUMMED_BY_ALL_BYTES;
+}
+
+/* A non-blocking receive that a shortcut has taken on. It holds references to its piece's objects. */
+struct deferred {
+    PyObject *task; /* gets `done`, `tag` and `size` */
+    uint64_t context;
+    long tag;
+    uint32_t source;
+    struct piece piece;
 };
 
 typedef struct {
@@ -34,6 +52,8 @@ typedef struct {
     int round_outcome; /* TIMED_OUT while the collective is under way */
 
     char is_quiet; /* Python has nothing under way and nothing put by, so shortcuts are safe */
+    struct deferred deferred[MAX_DEFERRED]; /* oldest first */
+    int deferred_count;
     uint64_t looked_at;
     _Atomic uint64_t pokes;
 } Endpoint;
@@ -56,6 +76,10 @@ bool endpoint_fill_letter(Endpoint *, uint32_t source);
 
 /* In py_shortcuts.c. */
 PyObject *endpoint_swap(Endpoint *, PyObject *const *args, Py_ssize_t count);
+PyObject *endpoint_defer(Endpoint *, PyObject *const *args, Py_ssize_t count);
+PyObject *endpoint_serve_deferred(Endpoint *, PyObject *task);
+PyObject *endpoint_hand_over(Endpoint *, PyObject *unused);
+PyObject *endpoint_reduce_among(Endpoint *, PyObject *const *args, Py_ssize_t count);
 PyObject *endpoint_reduce(Endpoint *, PyObject *const *args, Py_ssize_t count);
 PyObject *endpoint_send_bytes(Endpoint *, PyObject *const *args, Py_ssize_t count);
 PyObject *endpoint_receive_bytes(Endpoint *, PyObject *const *args, Py_ssize_t count);

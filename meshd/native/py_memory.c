@@ -1,6 +1,6 @@
 /* Memory by its address, for scripts: MPI's datatypes and PyTorch's tensors describe it that way. */
-#include "binding.h"
 #include "fold.h"
+#include "py_piece.h"
 
 static PyObject *address_of(PyObject *module, PyObject *object) {
     Py_buffer buffer;
@@ -52,20 +52,13 @@ static PyType_Slot memory_slots[] = {{Py_tp_new, PyType_GenericNew},
 PyType_Spec memory_spec = {"meshd.native.Memory", sizeof(Memory), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, memory_slots};
 
-static PyObject *copy_runs(PyObject *module, PyObject *args) {
+static PyObject *py_copy_runs(PyObject *module, PyObject *args) {
     Py_buffer packed, runs;
     long long address, extent;
     int unpacks;
     if (!PyArg_ParseTuple(args, "y*Ly*Lp", &packed, &address, &runs, &extent, &unpacks)) return NULL;
-    const struct { int64_t offset, bytes; } *run = runs.buf;
-    size_t count = (size_t)runs.len / sizeof *run, left = (size_t)packed.len;
-    for (char *at = packed.buf; left && count; address += extent)
-        for (size_t i = 0; left && i < count; i++) {
-            char *spread = (char *)(intptr_t)(address + run[i].offset);
-            size_t bytes = (size_t)run[i].bytes < left ? (size_t)run[i].bytes : left;
-            memmove(unpacks ? spread : at, unpacks ? at : spread, bytes);
-            at += bytes, left -= bytes;
-        }
+    copy_runs(packed.buf, (size_t)packed.len, (intptr_t)address, runs.buf,
+              (size_t)runs.len / sizeof(struct run), extent, unpacks);
     PyBuffer_Release(&packed);
     PyBuffer_Release(&runs);
     Py_RETURN_NONE;
@@ -84,7 +77,7 @@ static PyObject *fold_bytes(PyObject *module, PyObject *args) {
 
 PyMethodDef memory_functions[] = {
     METHOD("address_of", address_of, METH_O),
-    METHOD("copy_runs", copy_runs, METH_VARARGS),
+    METHOD("copy_runs", py_copy_runs, METH_VARARGS),
     METHOD("fold_bytes", fold_bytes, METH_VARARGS),
     {0},
 };

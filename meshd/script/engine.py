@@ -160,6 +160,8 @@ class Engine:
         self._depth += 1
         self.endpoint.is_quiet = False
         try:
+            for task in self.endpoint.hand_over() if self.endpoint.deferred_count else ():
+                task.take_over()
             if self.endpoint.enter(counts):
                 self.supervisor.attend_to_tickets()
         except BaseException:

@@ -104,8 +104,8 @@ class Rank:
         """The script is about to start a thread or a process, which will prevent snapshots."""
         is_of_use = self.assignment.takes_snapshots and engine.endpoint.calls
         if is_of_use and not (engine.refusal or self._is_pausing or process.busy_with()):
-            with engine.lock:
-                if not engine.is_in_call:
+            if not engine.is_in_call:
+                with engine.atomically():
                     self._pause(by_its_wish=True)
 
     def _pause(self, *, by_its_wish: bool) -> None:

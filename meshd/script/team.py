@@ -95,6 +95,9 @@ class Team:
         else:
             yield from self.begin(text).barrier()
 
+    def takes_round_for(self, fold: Fold) -> bool:
+        return self.has_rounds and fold.operation is not None
+
     def allreduce(self, text: str, x: memoryview, out: memoryview, fold: Fold) -> Work[None]:
         """`x` is `out`, or else does not overlap it."""
         if self.has_rounds and fold.operation is not None:
@@ -185,7 +188,17 @@ class Collective:
     def reduce_scatter(self, parts: Sequence[memoryview], fold: Fold) -> Work[memoryview]:
         return self.fold_from(range(self.size), len(parts[self.index]), enumerate(parts), fold)
 
-    def allreduce(self, x: memoryview, out: memoryview, fold: Fold) -> Work[None]:
+    def allreduce(
+        self, x: memoryview, out: memoryview, fold: Fold, *, has_sent: bool = False
+    ) -> Work[None]:
+        """A shortcut may have made the sends of a small one."""
+        is_few = self.size <= native.MAX_SUMMED_BY_ALL_RANKS
+        if is_few and self.size * len(x) <= native.MAX_SUMMED_BY_ALL_BYTES:
+            targets = [self.index] if has_sent else range(self.size)
+            total = yield from self.fold_from(range(self.size), len(x), [(to, x) for to in targets], fold)
+            if len(out):
+                out[:] = total
+            return
         if len(x) < _SHARED_FOLD_BYTES or self.size == 1:
             total = yield from self.reduce(x, fold, 0)
             if self.index == 0 and len(out):

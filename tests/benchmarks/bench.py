@@ -80,9 +80,12 @@ def daemon(prelude="", state=None, settle_s=0.5):
 
 
 @contextmanager
-def mpirun(script, *args, transport="shared memory", ranks=2, environment=None):
-    """Gives the process, and the clock's nanoseconds at which mpirun itself started."""
-    line = mpirun_line(ranks, transport=transport, timed=True)
+def mpirun(script, *args, transport="shared memory", ranks=2, environment=None, line=None):
+    """Gives the process, and the clock's nanoseconds at which mpirun itself started.
+
+    `line` starts another launcher in its place.
+    """
+    line = line or mpirun_line(ranks, transport=transport, timed=True)
     command = [*line, sys.executable, HERE / script, *map(str, args)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | (environment or {})
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from bench import HERE, PROGRAMS, in_turns, mpi_turns, warm
 
-sys.path.insert(0, str(HERE.parent))
 from support.clusters import Cluster
 
 

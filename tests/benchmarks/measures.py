@@ -19,6 +19,7 @@ from ppo import ppo
 from rans import rans
 from recovery import recovery, torch_recovery
 from rounds import allreduce, growth, train
+from scripts import script_calls, script_memory, script_recovery, script_snapshots, script_start, script_steps
 from simulator import sim
 from spike import spike
 from start import start
@@ -207,4 +208,10 @@ MEASURES = (
     ppo,
     spike,
     hosts,
+    script_calls,
+    script_steps,
+    script_start,
+    script_snapshots,
+    script_recovery,
+    script_memory,
 )

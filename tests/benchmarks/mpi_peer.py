@@ -1,4 +1,4 @@
-"""Under mpirun, a turn for each letter in a FIFO: rank 0 prints each call's nanoseconds as JSON."""
+"""Under mpirun or exec, a turn for each letter in a FIFO: rank 0 prints each call's nanoseconds as JSON."""
 
 import json
 import sys
@@ -33,6 +33,15 @@ def swaps(world, times, x):
         times[i] = perf_counter_ns() - began
 
 
+def pickled_broadcasts(world, times, _):
+    """The root changes each time, or it would run ahead and time only its own pickling."""
+    settings = {"step": 7, "rate": 0.01, "name": "train", "sizes": [64, 128]}
+    for i in range(len(times)):
+        began = perf_counter_ns()
+        world.bcast(settings, i % 2)
+        times[i] = perf_counter_ns() - began
+
+
 def all_to_alls(world, times, x):
     parts = aligned(len(x) * world.size, "parts")
     out = parts.copy()
@@ -56,7 +65,18 @@ def ping_pongs(world, times, _):
             world.Send(word, 0)
 
 
-KINDS = {"allreduce": sums, "sendrecv": swaps, "alltoall": all_to_alls, "ping-pong": ping_pongs}
+def sums_apart(world, times, x):
+    out = aligned(len(x), "out")
+    for i in range(len(times)):
+        began = perf_counter_ns()
+        world.Allreduce(x, out)
+        times[i] = perf_counter_ns() - began
+
+
+KINDS = {
+    "allreduce": sums, "allreduce apart": sums_apart, "sendrecv": swaps, "alltoall": all_to_alls,
+    "ping-pong": ping_pongs, "bcast": pickled_broadcasts,
+}  # fmt: skip
 
 fifo, kind, calls, floats = sys.argv[1:]
 with open(fifo, "rb", buffering=0) as turns:

@@ -11,7 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from support.peers import mpirun_line
+from support.peers import exec_line, mpirun_line
 
 HERE = Path(__file__).parent
 LEAST_TESTS, LEAST_SHARE = 1100, 0.95
@@ -40,10 +40,6 @@ def skipped_by_open_mpi(size, suite, module):
     if not kept.exists():
         kept.write_text(json.dumps(run(mpirun_line, size, suite, module)))
     return {test for test, (how, _) in json.loads(kept.read_text()).items() if how == "skipped"}
-
-
-def exec_line(size):
-    return [sys.executable, "-m", "meshd", "exec", "-n", str(size)]
 
 
 def main():

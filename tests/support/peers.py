@@ -1,5 +1,5 @@
-"""Launch lines for Open MPI and torchrun. Both probe every interface, so each gets a network
-namespace that has only loopback."""
+"""Launch lines for `meshd exec`, Open MPI and torchrun. The last two probe every interface, so each
+gets a network namespace that has only loopback."""
 
 import os
 import sys
@@ -35,6 +35,12 @@ def mpirun_line(ranks, *, transport="shared memory", timed=False):
         timed=timed,
     )
     return ["env", *(ours if OPEN_MPI.exists() else ()), *line]
+
+
+def exec_line(ranks, *options, timed=False):
+    """When it is timed, it is isolated as its peers are."""
+    line = [sys.executable, "-m", "meshd", "exec", "-n", str(ranks), *options]
+    return isolated(*line, timed=True) if timed else line
 
 
 def torchrun_line(ranks, *options, timed=False):

@@ -2,9 +2,11 @@
 its blocking, non-blocking and persistent forms from that."""
 
 from collections.abc import Callable, Iterable, Sequence
+from sys import _getframe
 from typing import Any
 
-from meshd.native import BARRIER, DONE, UNFIT
+from meshd import native
+from meshd.native import BARRIER, DONE, RELEASED, UNFIT
 from meshd.script.engine import engine
 from meshd.script.mpi.context import Context
 from meshd.script.mpi.handles import NamedHandle
@@ -25,7 +27,11 @@ from meshd.script.team import Collective, split
 Parse = Callable[..., list[Part]]
 Parts = Iterable[tuple[int, Part]]  # each with its member of the team
 
-_reduce = engine.endpoint.reduce
+_reduce, _reduce_among = engine.endpoint.reduce, engine.endpoint.reduce_among
+_swap = engine.endpoint.swap
+_ALLREDUCE_TEXTS = {
+    getattr(native, name): f"Allreduce({name})".encode() for name in ("SUM", "MIN", "MAX")
+}
 
 
 def add_forms(cls: type, name: str, work: Callable[..., Work[Any]], *fixed: object) -> None:
@@ -75,9 +81,13 @@ def _barrier(context: Context, name: str) -> Work[None]:
 
 
 def _bcast(context: Context, name: str, buf: object, root: int = 0) -> Work[None]:
+    context.roles(root)
+    yield from _broadcast(context, context.team.begin(context.rooted(name, root)), buf, root)
+
+
+def _broadcast(context: Context, call: Collective, buf: object, root: int) -> Work[None]:
     is_root, at = context.roles(root)
     part = part_of(buf, writable=not is_root) if is_root or at is not None else None
-    call = context.team.begin(context.rooted(name, root))
     if part and is_root:
         data = part.outgoing()
         yield from call.exchange((to, data, part.marks) for to in context.peer_indices if to != at)
@@ -157,19 +167,30 @@ def _reduce_to_root(
 
 def _allreduce(context: Context, name: str, sendbuf: object, recvbuf: object, op: Op = SUM) -> Work[None]:
     x, out = _operands(context, sendbuf, recvbuf)
-    fold, text, landing = fold_for(op, out), f"{name}({name_of(op)})", out.landing()
-    data = landing if x is out else x.outgoing()
-    if x is not out and _overlap(x, out):
-        data = memoryview(bytes(data))
+    fold, text, team = fold_for(op, out), f"{name}({name_of(op)})", context.team
     if context.remote:
-        peers, call = context.peer_indices, context.team.begin(text)
-        out.store((yield from call.fold_from(peers, out.size, [(to, data) for to in peers], fold)))
-        return
-    if name == "Allreduce":
-        yield from context.team.allreduce(text, data, landing, fold)
+        peers, data = context.peer_indices, x.outgoing()
+        sends = [(to, data) for to in peers]
+        out.store((yield from team.begin(text).fold_from(peers, out.size, sends, fold)))
+    elif name == "Allreduce" and team.takes_round_for(fold):
+        data, landing = _bytes_to_sum(x, out)
+        yield from team.allreduce(text, data, landing, fold)
+        out.landed(landing)
     else:
-        yield from context.team.begin(text).allreduce(data, landing, fold)
+        yield from _sum(team.begin(text), x, out, op)
+
+
+def _sum(call: Collective, x: Part, out: Part, op: Op, *, has_sent: bool = False) -> Work[None]:
+    data, landing = _bytes_to_sum(x, out)
+    yield from call.allreduce(data, landing, fold_for(op, out), has_sent=has_sent)
     out.landed(landing)
+
+
+def _bytes_to_sum(x: Part, out: Part) -> tuple[memoryview, memoryview]:
+    landing = out.landing()
+    if x is out:
+        return landing, landing
+    return memoryview(bytes(x.outgoing())) if _overlap(x, out) else x.outgoing(), landing
 
 
 def _overlap(one: Part, other: Part) -> bool:
@@ -229,13 +250,32 @@ class Collectives(NamedHandle[Context]):
             engine.run(_barrier(self._live, "Barrier") if got == UNFIT else _rest_of_round())
 
     def Allreduce(self, sendbuf: object, recvbuf: object, op: Op = SUM) -> None:
-        context, got = self._mpi, UNFIT
-        if context.is_world and type(op) is Op:
-            x = ... if sendbuf is IN_PLACE else sendbuf
-            if (got := _reduce(context.team.chain, op._mpi.in_c, x, recvbuf)) == DONE:
-                return
-        work = _allreduce(self._live, "Allreduce", sendbuf, recvbuf, op)
-        engine.run(work if got == UNFIT else _rest_of_round())
+        context, x = self._mpi, ... if sendbuf is IN_PLACE else sendbuf
+        in_c = op._mpi.in_c if type(op) is Op else -1
+        if context.is_world:
+            if (got := _reduce(context.team.chain, in_c, x, recvbuf)) != DONE:
+                work = _allreduce(context, "Allreduce", sendbuf, recvbuf, op)
+                engine.run(work if got == UNFIT else _rest_of_round())
+        elif context.remote or not context.ranks or in_c < 0:
+            engine.run(_allreduce(self._live, "Allreduce", sendbuf, recvbuf, op))
+        else:
+            team, caller = context.team, _getframe(1)
+            chain = team.add(_ALLREDUCE_TEXTS[in_c], (caller.f_code, caller.f_lasti))
+            got = _reduce_among(team.ranks, team.context, team.number, chain, in_c, x, recvbuf)
+            if got != DONE:
+                x, out = _operands(context, sendbuf, recvbuf)
+                engine.run(_sum(Collective(team), x, out, op, has_sent=got == RELEASED))
+
+    def Bcast(self, buf: object, root: int = 0) -> None:
+        context = self._mpi
+        if context.remote or type(root) is not int or not 0 <= root < len(context.ranks):
+            engine.run(_bcast(self._live, "Bcast", buf, root))
+            return
+        team, caller = context.team, _getframe(1)
+        chain = team.add(b"Bcast(root=%d)" % root, (caller.f_code, caller.f_lasti))
+        to, source, tag = *((None, ...) if root == context.rank else (..., root)), team.number
+        if _swap(team.ranks, team.context, buf, to, tag, buf, source, tag, chain) != DONE:
+            engine.run(_broadcast(context, Collective(team), buf, root))
 
 
 class Scans(NamedHandle[Context]):

@@ -25,6 +25,7 @@ class Recipe(State):
     """A datatype's typemap, and how that was made."""
 
     basic: Basic | None = None
+    layout: bytes | None = None  # for the shortcuts, once it has been used without them
 
     def __init__(
         self, typemap: Typemap, combiner: str, base: "Recipe | None" = None, **arguments: Any
@@ -63,7 +64,6 @@ def _counts(*values: int) -> list[int]:
 
 class Datatype(NamedHandle[Recipe]):
     _error = "TYPE"
-    _dtype = 0  # for the shortcuts, on the handles that the module exports
 
     @property
     def _map(self) -> Typemap:
@@ -332,7 +332,7 @@ def _define_all() -> None:
     for name, basic in BASICS.items():
         recipe = Recipe(Typemap.basic(basic.dtype, basic.size, basic.alignment), "NAMED")
         recipe.basic = basic
-        Datatype._define(name, recipe)._dtype = basic.dtype
+        Datatype._define(name, recipe)
     for name, parts in PAIRS.items():
         value, position = (CONSTANTS[part]._map for part in parts)
         blocks = Block(value, 1, (0,)), Block(position, 1, (max(value.size, position.alignment),))

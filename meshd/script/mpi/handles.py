@@ -45,7 +45,7 @@ class Handle(Generic[S]):
 
     @classmethod
     def _of(cls, state: S) -> Self:
-        self = cls.__new__(cls)
+        self = object.__new__(cls) if cls.__new__ is Handle.__new__ else cls.__new__(cls)
         self._mpi = state
         return self
 

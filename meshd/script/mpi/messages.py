@@ -21,11 +21,11 @@ from meshd.script.mpi.handles import Handle, NamedHandle, State, state_of
 from meshd.script.mpi.memory import BUFFER_AUTOMATIC, buffer
 from meshd.script.mpi.parts import Part, part_of
 from meshd.script.mpi.pickling import pickle
-from meshd.script.mpi.requests import Operation, Prequest, Request, conclude
+from meshd.script.mpi.requests import SUCCEEDED, Operation, Prequest, Request, conclude
 from meshd.script.mpi.status import Outcome, Status
-from meshd.script.requests import Bytes, Letter, Receive, Work
+from meshd.script.requests import Bytes, Letter, Receive, Task, Work
 
-_swap = engine.endpoint.swap
+_swap, _defer = engine.endpoint.swap, engine.endpoint.defer
 _send_bytes, _receive_bytes = engine.endpoint.send_bytes, engine.endpoint.receive_bytes
 
 _FROM_NOBODY = Outcome(PROC_NULL)
@@ -71,7 +71,7 @@ def _pickled(obj: object, dest: int) -> Callable[[], tuple[Bytes, int]]:
 
 
 def _receive(
-    context: Context, spec: object, source: int, tag: int, operation: Operation | None = None,
+    context: Context, spec: object, source: int, tag: int, operation: "Operation | _Deferred | None" = None,
     letter: Letter | None = None,
 ) -> Work[Outcome]:  # fmt: skip
     """With a `letter`, which a probe has matched, it receives that one."""
@@ -97,6 +97,24 @@ def _receive(
     part.landed(landing[: letter.size])
     size = min(letter.size, part.size)
     return Outcome(sender, letter.tag, size, error=_misfit(letter, part, sender))
+
+
+class _Deferred(Task[Outcome | None]):
+    """A receive that a shortcut has taken on. The engine takes it over at its next call."""
+
+    receive: Receive | None = None
+    size = -1  # until a shortcut has completed it
+
+    def __init__(self, context: Context, spec: object, source: int, tag: int) -> None:
+        self.context, self.source, self.tag = context, source, tag
+        self.spec = tuple(spec) if type(spec) is list else spec  # the script may use its list again
+
+    def take_over(self) -> None:
+        super().__init__(_receive(self.context, self.spec, self.source, self.tag, self))
+        self.done = self.resume()
+
+    def outcome(self) -> Outcome | None:
+        return super().outcome() if self.size < 0 else Outcome(self.source, self.tag, self.size)
 
 
 def _misfit(letter: Letter, part: Part, sender: int) -> MPIError | None:
@@ -173,11 +191,7 @@ def Flush_buffer() -> None:
 
 
 def Iflush_buffer() -> Request:
-    return Request._of(Operation().start(_nothing()))
-
-
-def _nothing() -> Work[None]:
-    yield ()
+    return Request._of(Operation(None, SUCCEEDED))
 
 
 class Messages(NamedHandle[Context]):
@@ -200,14 +214,14 @@ class Messages(NamedHandle[Context]):
 
     def Send(self, buf: object, dest: int, tag: int = 0) -> None:
         context = self._mpi
-        if _swap(context.peers, context.id, buf, dest, tag, None, ..., 0) != DONE:
+        if _swap(context.peers, context.id, buf, dest, tag, None, ..., 0, 0) != DONE:
             engine.run(_send(self._live, _buffer(buf), dest, tag, _Mode.STANDARD))
 
     def Recv(
         self, buf: object, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> None:
         context = self._mpi
-        if status is not None or _swap(context.peers, context.id, None, ..., 0, buf, source, tag):
+        if status is not None or _swap(context.peers, context.id, None, ..., 0, buf, source, tag, 0):
             self._run(_receive(self._live, buf, source, tag), status)
 
     def Sendrecv(
@@ -216,7 +230,7 @@ class Messages(NamedHandle[Context]):
     ) -> None:  # fmt: skip
         context = self._mpi
         if status is None:
-            got = _swap(context.peers, context.id, sendbuf, dest, sendtag, recvbuf, source, recvtag)
+            got = _swap(context.peers, context.id, sendbuf, dest, sendtag, recvbuf, source, recvtag, 0)
             if got == DONE:
                 return
             if got == RELEASED:
@@ -254,6 +268,9 @@ class Messages(NamedHandle[Context]):
         engine.run(_send(self._live, _buffer(buf), dest, tag, _Mode.BUFFERED))
 
     def Isend(self, buf: object, dest: int, tag: int = 0) -> Request:
+        context = self._mpi
+        if _swap(context.peers, context.id, buf, dest, tag, None, ..., 0, 0) == DONE:
+            return Request._of(Operation(context, SUCCEEDED))
         return self._start(_send(self._live, _buffer(buf), dest, tag, _Mode.STANDARD))
 
     def Issend(self, buf: object, dest: int, tag: int = 0) -> Request:
@@ -263,7 +280,13 @@ class Messages(NamedHandle[Context]):
         return self._start(_send(self._live, _buffer(buf), dest, tag, _Mode.BUFFERED))
 
     def Irecv(self, buf: object, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
-        return self._start_receive(buf, source, tag)
+        context = self._mpi
+        if source == PROC_NULL and self:
+            return Request._of(Operation(context, _NOBODY_HAS_SENT))
+        operation = Operation(context, task := _Deferred(context, buf, source, tag))
+        if not _defer(context.peers, context.id, buf, source, tag, task):
+            return self._start_receive(buf, source, tag)
+        return Request._of(operation)
 
     def Send_init(self, buf: object, dest: int, tag: int = 0) -> Prequest:
         return self._persistent_send(buf, dest, tag, _Mode.STANDARD)
@@ -314,7 +337,10 @@ class Messages(NamedHandle[Context]):
         engine.run(_send(self._live, _pickled(obj, dest), dest, tag, _Mode.BUFFERED))
 
     def isend(self, obj: object, dest: int, tag: int = 0) -> Request:
-        return self._start(_send(self._live, _pickled(obj, dest), dest, tag, _Mode.STANDARD))
+        context, content = self._live, _pickled(obj, dest)
+        if _send_bytes(context.peers, dest, context.id, tag, 0, content()[0]):
+            return Request._of(Operation(context, SUCCEEDED))
+        return self._start(_send(context, content, dest, tag, _Mode.STANDARD))
 
     def issend(self, obj: object, dest: int, tag: int = 0) -> Request:
         return self._start(_send(self._live, _pickled(obj, dest), dest, tag, _Mode.SYNCHRONOUS))
@@ -358,6 +384,9 @@ class _Matched(State):
 def _from_nobody() -> Work[Outcome]:
     yield ()
     return _FROM_NOBODY
+
+
+_NOBODY_HAS_SENT: Task[Any] = engine.spawn(_from_nobody())
 
 
 class Message(Handle[_Matched]):

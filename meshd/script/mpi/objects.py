@@ -77,7 +77,7 @@ class Objects(Collectives):
             data = _receive_bytes(team.ranks, root, team.context, team.number, marked)
             if data is None:
                 return _trade(Collective(team), (), [root])[0]
-        elif not _send_bytes(team.ranks, ..., team.context, team.number, marked, data):
+        elif not _send_bytes(team.ranks, None, team.context, team.number, marked, data):
             _trade(Collective(team), [(to, memoryview(buffer(data))) for to in team.others], ())
         return pickle.loads(data)
 

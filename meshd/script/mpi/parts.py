@@ -31,12 +31,15 @@ class Part:
             raise error("TYPE", "the datatype has not been committed; call its Commit()")
         self.region, self.start, self.count, self.datatype = region, start, count, datatype
         self.typemap = typemap = recipe.typemap
+        if recipe.layout is None:
+            recipe.layout = typemap.layout(is_basic=bool(recipe.basic))
         self.size = count * typemap.size
         self.marks = typemap.marks | (region.order if recipe.basic else 0)
 
     def _excess(self) -> int:
         """How far it reaches past its array. What is based on BOTTOM cannot be checked."""
-        low, high = (self.start + edge for edge in self.typemap.reach(self.count))
+        low, high = self.typemap.reach(self.count)
+        low, high = self.start + low, self.start + high
         if not self.size or (low >= 0 and high <= self.region.size):
             return 0
         if self.region is _BOTTOM:
@@ -153,6 +156,10 @@ def blocks_of(spec: object, blocks: int, *, writable: bool) -> list[Part]:
 
 
 def part_of(spec: object, *, writable: bool) -> Part:
+    if not isinstance(spec, list | tuple) and spec is not None:
+        region = region_of(spec, writable=writable)
+        if datatype := DATATYPES_BY_CODE.get(region.format):
+            return Part(region, 0, region.size // datatype._mpi.typemap.size, datatype)
     return blocks_of(spec, 1, writable=writable)[0]
 
 

@@ -16,16 +16,25 @@ from meshd.script.requests import Receive, Task, Work
 
 Statuses = list[Status] | None
 
+_serve_deferred, _count_call = engine.endpoint.serve_deferred, engine.endpoint.enter
+
+
+def _nothing() -> Work[None]:
+    yield ()
+
+
+SUCCEEDED: Task[Outcome | None] = engine.spawn(_nothing())
+
 
 class Operation(State):
     """Its task is None while it is inactive."""
 
-    task: Task[Outcome | None] | None = None
     receive: Receive | None = None  # what Cancel cancels
     again: Callable[["Operation"], Work[Outcome | None]] | None = None  # if it is persistent
 
-    def __init__(self, context: Context | None = None) -> None:
+    def __init__(self, context: Context | None = None, task: Task[Outcome | None] | None = None) -> None:
         self.context = context
+        self.task = task
 
     def start(self, work: Work[Outcome | None]) -> Self:
         task = engine.start(work)
@@ -42,10 +51,10 @@ class Operation(State):
 
     def cancel(self) -> None:
         """Whether that is in time depends on timing, and so is a choice."""
-        if receive := self.receive:
-            with engine.atomically():
-                if engine.choose(lambda: [not receive.is_matched], blocks=True):
-                    engine.inbox.cancel(receive)
+        with engine.atomically():
+            receive = self.receive or getattr(self.task, "receive", None)
+            if engine.choose(lambda: [bool(receive and not receive.is_matched)], blocks=True) and receive:
+                engine.inbox.cancel(receive)
 
     def value_of(self, outcome: Outcome) -> Any:
         return pickle.loads(outcome.pickled) if outcome.pickled else None
@@ -84,16 +93,26 @@ def _one_done(tasks: dict[int, Task[Any]], *, blocks: bool) -> int | None:
 
 
 def _all_done(requests: Sequence["Request"], *, blocks: bool) -> bool:
-    def are_done() -> list[int]:
-        while tasks and tasks[-1].done:
-            tasks.pop()
-        return [] if tasks else [0]
-
     if not (tasks := list(_active(requests).values())):
         return True
     if blocks:
-        engine.wait(are_done)
-    return blocks or engine.choose(are_done, blocks=False, has_rivals=False) is not None
+        _await(tasks)
+        return True
+    return engine.choose(lambda: [0] * _are_done(tasks), blocks=False, has_rivals=False) is not None
+
+
+def _are_done(tasks: list[Task[Any]]) -> bool:
+    while tasks and tasks[-1].done:
+        tasks.pop()
+    return not tasks
+
+
+def _await(tasks: list[Task[Any]]) -> None:
+    for task in tasks:
+        if not task.done and not _serve_deferred(task):
+            engine.wait(lambda: _are_done(tasks))
+            return
+    _count_call(True)
 
 
 def _any(
@@ -110,7 +129,7 @@ def _any(
 def _finish_all(requests: Sequence["Request"], statuses: Statuses, *, retires: bool) -> list[Any]:
     values, failure = [], None
     for position, request in enumerate(requests):
-        status = _status_at(statuses, position)
+        status = None if statuses is None else _status_at(statuses, position)
         try:
             values.append(request._finish(status, retires=retires))
         except MPIError as problem:
@@ -150,6 +169,11 @@ class Request(Handle[Operation]):
     def _finish(self, status: Status | None, *, retires: bool = True) -> Any:
         """Once it is done. Returns the object that it has received, if any."""
         operation = self._mpi
+        task = operation.task
+        is_plain = task is SUCCEEDED or getattr(task, "size", -1) >= 0  # a shortcut has done it
+        if is_plain and retires and status is None:
+            operation.task, self._mpi = None, self._null
+            return None
         try:
             outcome = operation.outcome()
         finally:
@@ -172,7 +196,7 @@ class Request(Handle[Operation]):
 
     def wait(self, status: Status | None = None) -> Any:
         if task := self._mpi.task:
-            engine.wait(lambda: task.done)
+            _await([task])
         return self._finish(status)
 
     def test(self, status: Status | None = None) -> tuple[bool, Any]:

@@ -11,6 +11,7 @@ from meshd.script import marks
 from meshd.script.mpi.errors import error
 
 MAX_RUNS = 1 << 26  # separate stretches of memory, in one element of a datatype that is used
+_MAX_SHORTCUT_BYTES = 64 << 10
 
 
 class Block(NamedTuple):
@@ -101,6 +102,14 @@ class Typemap:
     def is_dense(self) -> bool:
         """Any number of its elements are one stretch of memory."""
         return self.size == self.extent and len(self.runs) == 2
+
+    def layout(self, *, is_basic: bool) -> bytes | None:
+        """As the shortcuts in C read it, if it is of use to them."""
+        if not 0 < self.size <= _MAX_SHORTCUT_BYTES or not 0 < self.extent < 2**31:
+            return None
+        runs = array("q") if self.is_dense else self.runs
+        head = self.size, self.extent, self.true_lb, self.true_ub, self.marks, is_basic, len(runs) // 2
+        return (array("q", head) + runs).tobytes()
 
     def reach(self, count: int) -> tuple[int, int]:
         """The first byte and the end of so many elements, from their buffer's address."""
