@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= torch==2.13.0
+MPI4PY := mpi4py-4.1.2
 NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
 
-.PHONY: run test test-slow lint sanitize arm install-check conda-check soak learn fuzz bench clean
+.PHONY: run test test-slow lint sanitize arm install-check conda-check soak learn fuzz bench mpi4py-suite beside-peers clean
 
 run: .venv/installed  ## Train a group of two
 	@$(BIN)/meshd run train -n 2 --steps 20000
@@ -46,12 +47,23 @@ fuzz: .venv/installed-dev  ## The parsers under atheris, for SECONDS
 bench: .venv/installed-bench  ## Measure beside the peers; ONLY=word picks measures by name
 	PYTHONPATH=tests $(BIN)/python tests/benchmarks/run.py $(ONLY)
 
+mpi4py-suite: .venv/installed-bench build/$(MPI4PY)  ## mpi4py's own tests, at 1 to 4 ranks
+	PYTHONPATH=tests $(BIN)/python tests/conformance/mpi4py_suite.py build/$(MPI4PY)/test
+
+beside-peers: .venv/installed-bench  ## Ordinary programs under exec, mpirun and torchrun
+	$(BIN)/pip install --quiet transformers accelerate
+	PYTHONPATH=tests $(BIN)/python tests/conformance/beside_peers.py $(ONLY)
+
 clean:
 	rm -rf .venv build dist meshd.egg-info meshd/native/*.so
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "meshd needs Python 3.11 or later: make PYTHON=...")'
 	@$(PYTHON) -m venv .venv
+
+build/$(MPI4PY): | .venv/installed-dev
+	$(BIN)/pip download --quiet --no-deps --no-binary mpi4py --dest build $(subst -,==,$(MPI4PY))
+	tar -xf $@.tar.gz -C build
 
 .venv/installed: pyproject.toml $(NATIVE) | $(BIN)/pip
 	@echo "Building meshd in .venv" >&2
@@ -66,7 +78,7 @@ $(BIN)/pip:
 
 .venv/installed-bench: .venv/installed-dev
 	bash tests/benchmarks/install_open_mpi.sh .venv/openmpi
-	$(BIN)/pip install --quiet mpi4py $(TORCH) stable-baselines3
+	$(BIN)/pip install --quiet $(subst -,==,$(MPI4PY)) $(TORCH) stable-baselines3
 	$(PYTHON) -m venv .venv/nengo
 	.venv/nengo/bin/pip install --quiet nengo==4.1.0 nengo-loihi==1.1.0 "numpy==1.26.*" scipy
 	@touch $@

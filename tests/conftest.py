@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from support.daemons import Daemon
+from support.scripts import Scripts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -52,6 +53,11 @@ def daemon(serve):
 @pytest.fixture
 def client(daemon):
     return daemon.client
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    return Scripts(tmp_path)
 
 
 @pytest.fixture(params=["relay", "direct"])

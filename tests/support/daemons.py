@@ -88,7 +88,7 @@ class Daemon:
         return int(until(lambda: re.findall(rf"{label} at \S+:(\d+)", self.log))[-1])
 
     def cli(self, *args, **options):
-        return cli(*args, "--socket", self.socket, **options)
+        return cli("--socket", self.socket, *args, **options)
 
     def status_when(self, name, condition):
         return until(lambda: condition(status := self.client.status(name)) and status)

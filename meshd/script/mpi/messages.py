@@ -66,7 +66,7 @@ def _buffer(spec: object, *, copies: bool = False) -> Callable[[], tuple[Bytes, 
 
 
 def _pickled(obj: object, dest: int) -> Callable[[], tuple[Bytes, int]]:
-    data = b"" if dest == PROC_NULL else pickle.dumps(obj)
+    data = b"" if dest == PROC_NULL else pickle.encode(obj)
     return lambda: (data if type(data) is bytes else memoryview(buffer(data)), 0)
 
 
@@ -200,7 +200,7 @@ class Messages(NamedHandle[Context]):
 
     def _run(self, work: Work[Outcome], status: Status | None) -> Any:
         conclude(outcome := engine.run(work), status, self._mpi)
-        return pickle.loads(outcome.pickled) if outcome.pickled else None
+        return pickle.decode(outcome.pickled) if outcome.pickled else None
 
     def _start_receive(self, spec: object, source: int, tag: int) -> Request:
         operation = Operation(self._live)
@@ -320,7 +320,7 @@ class Messages(NamedHandle[Context]):
         if status is None:
             data = _receive_bytes(context.peers, source, context.id, tag, 0)
             if data is not None:
-                return pickle.loads(data) if data else None
+                return pickle.decode(data) if data else None
         return self._run(_receive(context, _PICKLED, source, tag), status)
 
     def sendrecv(

@@ -20,13 +20,13 @@ _send_bytes, _receive_bytes = engine.endpoint.send_bytes, engine.endpoint.receiv
 
 
 def dumps(obj: object) -> Bytes:
-    data = pickle.dumps(obj)
+    data = pickle.encode(obj)
     return data if type(data) is bytes else memoryview(buffer(data))
 
 
 def _trade(call: Collective, sends: Iterable[tuple[int, Bytes]], sources: Iterable[int]) -> list[Any]:
     work = call.exchange([(to, data, 0) for to, data in sends], [(it, None, 0) for it in sources])
-    return list(map(pickle.loads, engine.run(work)))
+    return list(map(pickle.decode, engine.run(work)))
 
 
 def trade(
@@ -38,7 +38,7 @@ def trade(
         parts = [(to, data, 0) for to, data in sends], [(source, None, 0) for source in sources]
         return (yield from context.team.begin(text).exchange(*parts))
 
-    return list(map(pickle.loads, engine.run(work())))
+    return list(map(pickle.decode, engine.run(work())))
 
 
 def to_each(members: Iterable[int], obj: object) -> list[tuple[int, Bytes]]:
@@ -71,7 +71,7 @@ class Objects(Collectives):
             return came[0] if came else None
 
         team, caller = context.team, _getframe(1)
-        data = pickle.dumps(obj) if root == context.rank else None
+        data = pickle.encode(obj) if root == context.rank else None
         marked = team.add(_bcast_text(root), (caller.f_code, caller.f_lasti))
         if data is None:
             data = _receive_bytes(team.ranks, root, team.context, team.number, marked)
@@ -79,7 +79,7 @@ class Objects(Collectives):
                 return _trade(Collective(team), (), [root])[0]
         elif not _send_bytes(team.ranks, None, team.context, team.number, marked, data):
             _trade(Collective(team), [(to, memoryview(buffer(data))) for to in team.others], ())
-        return pickle.loads(data)
+        return pickle.decode(data)
 
     def _gather(self, name: str, obj: object, root: int) -> list[Any] | None:
         context = self._live

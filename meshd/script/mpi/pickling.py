@@ -29,6 +29,11 @@ class Pickle:
         if protocol is None and self._dumps is standard.dumps:
             protocol = standard.HIGHEST_PROTOCOL
         self._protocol = protocol
+        # With the standard functions, these two cost no call in Python.
+        self.encode: Callable[[object], Any] = self.dumps
+        self.decode: Callable[[Any], Any] = self.loads
+        if (self._dumps, self._loads) == (standard.dumps, standard.loads):
+            self.encode, self.decode = partial(standard.dumps, protocol=protocol), standard.loads
 
     @property
     def THRESHOLD(self) -> int | None:

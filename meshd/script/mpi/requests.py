@@ -57,7 +57,7 @@ class Operation(State):
                 engine.inbox.cancel(receive)
 
     def value_of(self, outcome: Outcome) -> Any:
-        return pickle.loads(outcome.pickled) if outcome.pickled else None
+        return pickle.decode(outcome.pickled) if outcome.pickled else None
 
 
 def conclude(outcome: Outcome, status: Status | None, context: Context | None) -> None:
