@@ -52,7 +52,9 @@ def _count_ranks(text: str) -> int:
 @click.option("-x", "variables", multiple=True, metavar="NAME=VALUE", help="Set a variable.")
 @link_option
 @click.option("--chaos", type=int, metavar="SEED", help="Kill and pause ranks along the way.")
-@click.option("--order", type=int, metavar="SEED", help="Let a seed decide receives from any source.")
+@click.option(
+    "--order", type=int, metavar="SEED", help="Let a seed decide receives from any source."
+)
 @click.option("--sync-sends", is_flag=True, help="Make every send wait for its receive.")
 @click.option("--no-snapshots", is_flag=True, help="Save memory; a recovery starts from the top.")
 @click.option("--tag-output", is_flag=True, help="Begin each line with its rank.")

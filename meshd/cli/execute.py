@@ -32,7 +32,12 @@ _BACKGROUND_RETRY_S = 0.5
 
 class Execution:
     def __init__(
-        self, request: ScriptRequest, chaos_seed: int | None, status_file: Path | None, *, tags: bool
+        self,
+        request: ScriptRequest,
+        chaos_seed: int | None,
+        status_file: Path | None,
+        *,
+        tags: bool,
     ) -> None:
         self._request = request
         self._chaos_seed = chaos_seed
@@ -78,7 +83,9 @@ class Execution:
     async def _run(self, daemon: Daemon, signals: AsyncIterator[int]) -> int:
         name = (await daemon.execute(self._request)).name
         driver = daemon.driver(name)
-        chaos = None if self._chaos_seed is None else Chaos(driver, self._chaos_seed, self._say_chaos)
+        chaos = (
+            None if self._chaos_seed is None else Chaos(driver, self._chaos_seed, self._say_chaos)
+        )
         async with trio.open_nursery() as nursery:
             if chaos:
                 chaos.kill()

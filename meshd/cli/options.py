@@ -123,7 +123,11 @@ def meshd() -> None:
 
 
 def subcommand(
-    *examples: str, socket: bool = True, json: bool = True, name: str | None = None, passes_options_on: bool = False
+    *examples: str,
+    socket: bool = True,
+    json: bool = True,
+    name: str | None = None,
+    passes_options_on: bool = False,
 ) -> Callable[[Callable[..., Any]], click.Command]:
     """Every command takes --socket and --json, but its help shows only those that it heeds."""
     shared = _all(_socket(hidden=not socket), _json(hidden=not json))

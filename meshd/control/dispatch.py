@@ -144,7 +144,9 @@ def load_request_of(load: methods.Load) -> LoadRequest:
 
 
 def _script_request_of(call: methods.Exec) -> ScriptRequest:
-    if call.words == [b"-m"] or b"\0" in b"".join([*call.interpreter, *call.words, *call.environment]):
+    if call.words == [b"-m"] or b"\0" in b"".join(
+        [*call.interpreter, *call.words, *call.environment]
+    ):
         raise InputError("exec: `words` need a script or a module, and nothing may hold a NUL")
     environment = dict(variable.partition(b"=")[::2] for variable in call.environment)
     command = Command(call.interpreter, call.words, call.cwd, environment)

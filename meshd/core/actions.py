@@ -109,7 +109,7 @@ class EndHold:
 
 @dataclass(frozen=True)
 class LaunchScript:
-    """End every rank, and undo what they have done since a snapshot. Then wake that."""
+    """End every rank and every other snapshot, undo what was done since this one, and wake it."""
 
     snapshot: int  # 0 is the top of the script
     ranks: tuple[int, ...]  # the others had ended by then

@@ -61,7 +61,9 @@ class Chaos:
     async def _await_progress(self, *, is_first: bool) -> None:
         """Let the group keep some work between blows, or a slow one would never end."""
         before = self._driver.status().committed_step
-        is_due = before is None and (is_first or not self._driver.spec.script)  # it may never commit
+        is_due = before is None and (
+            is_first or not self._driver.spec.script
+        )  # it may never commit
         while True:
             await trio.sleep(_LOOK_S)
             now = self._driver.status()

@@ -16,7 +16,9 @@ from meshd.worker.process import Interpreter
 
 
 class Machine:
-    def __init__(self, disk: Disk | None = None, started: Interpreter | None = None, *, warms_up: bool = True) -> None:
+    def __init__(
+        self, disk: Disk | None = None, started: Interpreter | None = None, *, warms_up: bool = True
+    ) -> None:
         """`started` is a fork server that has had a head start. Unless the machine `warms_up`, none
         starts before a program needs it."""
         self.disk = disk or Disk()

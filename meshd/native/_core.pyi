@@ -234,7 +234,9 @@ class Endpoint:
         """Returns whether it is over. Until it is, no other may go to that rank."""
     def accept(self, source: int, into: _Bytes, /) -> bool:
         """After FOUND: where the message goes. Returns whether all of it is there."""
-    def begin_round(self, stamp: int, operation: int, dtype: int, x: _Bytes, out: _Bytes, /) -> None: ...
+    def begin_round(
+        self, stamp: int, operation: int, dtype: int, x: _Bytes, out: _Bytes, /
+    ) -> None: ...
     def advance(self, last_round: int | None, /) -> list[tuple[int, ...]]:
         """Take every action that can be taken. Returns (RELEASED, to) for a send that is over,
         (FILLED, source) for a receive, and (FOUND, source, context, tag, marks, bytes) for each
@@ -266,7 +268,14 @@ class Endpoint:
         """DONE; RELEASED if it has only sent; UNFIT if it has done nothing. A collective gives the
         marks of its `chain`, and may send to all the others with a `to` of None."""
     def defer(
-        self, ranks: _ByRank, context: int, out: object, source: object, tag: object, task: object, /
+        self,
+        ranks: _ByRank,
+        context: int,
+        out: object,
+        source: object,
+        tag: object,
+        task: object,
+        /,
     ) -> bool:
         """Take a receive on. Any shortcut may complete it, and sets the task's `done`, `tag` and
         `size`."""
@@ -275,7 +284,15 @@ class Endpoint:
     def hand_over(self) -> list[Any]:
         """Give up the deferred receives. Returns their tasks, oldest first."""
     def reduce_among(
-        self, ranks: _ByRank, context: int, tag: int, chain: int, operation: int, x: object, out: object, /
+        self,
+        ranks: _ByRank,
+        context: int,
+        tag: int,
+        chain: int,
+        operation: int,
+        x: object,
+        out: object,
+        /,
     ) -> int:
         """An allreduce in which each sends to all. It returns what `swap` does."""
     def reduce(self, stamp: int, operation: int, x: object, out: object, /) -> int:

@@ -23,7 +23,9 @@ class Choices:
     def __init__(self) -> None:
         self.made = 0
         self.seed: int | None = None  # with one, timing decides nothing and nothing is logged
-        self.expected: dict[int, tuple[int, int]] = {}  # by number: the outcome, and its delay in µs
+        self.expected: dict[
+            int, tuple[int, int]
+        ] = {}  # by number: the outcome, and its delay in µs
         self._made_before = 0
         self._last_s = 0.0
 

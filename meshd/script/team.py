@@ -138,7 +138,9 @@ class Collective:
             yield (receive,)
             letter = receive.letter
             if letter.marks >> marks.SERIAL_SHIFT != self._chain:
-                yield from _mismatch(f"ranks {letter.source} and {engine.rank} made different calls")
+                yield from _mismatch(
+                    f"ranks {letter.source} and {engine.rank} made different calls"
+                )
             room = letter.size if into is None else len(into)
             is_unfit = letter.size > room or (exact and letter.size < room)
             if is_unfit or (room and marks.dtypes_differ(letter.marks, marked)):
@@ -195,7 +197,9 @@ class Collective:
         is_few = self.size <= native.MAX_SUMMED_BY_ALL_RANKS
         if is_few and self.size * len(x) <= native.MAX_SUMMED_BY_ALL_BYTES:
             targets = [self.index] if has_sent else range(self.size)
-            total = yield from self.fold_from(range(self.size), len(x), [(to, x) for to in targets], fold)
+            total = yield from self.fold_from(
+                range(self.size), len(x), [(to, x) for to in targets], fold
+            )
             if len(out):
                 out[:] = total
             return

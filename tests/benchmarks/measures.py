@@ -19,7 +19,14 @@ from ppo import ppo
 from rans import rans
 from recovery import recovery, torch_recovery
 from rounds import allreduce, growth, train
-from scripts import script_calls, script_memory, script_recovery, script_snapshots, script_start, script_steps
+from scripts import (
+    script_calls,
+    script_memory,
+    script_recovery,
+    script_snapshots,
+    script_start,
+    script_steps,
+)
 from simulator import sim
 from spike import spike
 from start import start

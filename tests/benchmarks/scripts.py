@@ -41,13 +41,18 @@ def script_calls():
 
 
 def script_steps():
-    for parameters, width, steps, target in ("26,000", SMALL, 300, 0.7), ("17 million", LARGE, 8, 0.9):
+    for parameters, width, steps, target in (
+        ("26,000", SMALL, 300, 0.7),
+        ("17 million", LARGE, 8, 0.9),
+    ):
         turns = partial(mpi_turns, "ddp_peer.py", width, steps)
         with (
             turns(line=exec_line(2, timed=True)) as ours,
             turns(line=torchrun_line(2, "--no-python", timed=True)) as peer,
         ):
-            yield in_turns(f"exec: a DDP step, {parameters} parameters; gloo", ours, peer, target, "ms")
+            yield in_turns(
+                f"exec: a DDP step, {parameters} parameters; gloo", ours, peer, target, "ms"
+            )
 
 
 def _timed(line, *script):
@@ -73,10 +78,14 @@ def script_snapshots():
     for parameters, width, steps in ("26,000", SMALL, 20_000), ("17 million", LARGE, 150):
         script = HERE / "ddp_peer.py", "-", str(width), str(steps)
         lines = exec_line(2, timed=True), exec_line(2, "--no-snapshots", timed=True)
-        with_, without = np.array([[_timed(it, *script)[0] for it in lines] for _ in range(TURNS)]).T
+        with_, without = np.array(
+            [[_timed(it, *script)[0] for it in lines] for _ in range(TURNS)]
+        ).T
         times = (f"{np.median(side) / 1e9:.2f} s" for side in (with_, without))
         cost = 100 * (np.median(with_ / without) - 1)
-        yield Row(f"exec: the cost of snapshots, {parameters} parameters; none", *times, cost, 3, "%")
+        yield Row(
+            f"exec: the cost of snapshots, {parameters} parameters; none", *times, cost, 3, "%"
+        )
 
 
 @contextmanager
@@ -84,7 +93,9 @@ def _training(line, width):
     """Gives the launcher's process, and a function that reads the steps' times and pids."""
 
     def beats():
-        return [tuple(map(int, row.split())) for row in Path(file.name).read_text().split("\n")[:-1]]
+        return [
+            tuple(map(int, row.split())) for row in Path(file.name).read_text().split("\n")[:-1]
+        ]
 
     with tempfile.NamedTemporaryFile() as file:
         command = [*line, HERE / "ddp_peer.py", "-", str(width), str(10**9)]
@@ -111,7 +122,9 @@ def script_recovery():
             return recover(beats)
 
     ours, peer = partial(turn, exec_line(2)), partial(turn, torchrun_line(2, "--max-restarts=1"))
-    yield in_turns("exec: SIGKILL to the next DDP step; torchrun's restart", ours, peer, 0.05, "ms", 3)
+    yield in_turns(
+        "exec: SIGKILL to the next DDP step; torchrun's restart", ours, peer, 0.05, "ms", 3
+    )
 
 
 def script_memory():

@@ -24,7 +24,9 @@ def run(line):
     """What it prints, apart from its rates, and how often it has recovered."""
     with tempfile.TemporaryDirectory() as folder:
         line = ["env", f"TMPDIR={folder}", *line]
-        done = subprocess.run(line, cwd=folder, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        done = subprocess.run(
+            line, cwd=folder, capture_output=True, text=True, stdin=subprocess.DEVNULL
+        )
         if done.returncode:
             sys.exit(f"{line} exited {done.returncode}:\n{done.stderr[-3000:]}")
         status = Path(folder, "status")
@@ -45,9 +47,14 @@ def main():
         peer = torchrun_line(size) if is_torch else [*mpirun_line(size), sys.executable]
         theirs, _ = run(["HF_HUB_OFFLINE=1", *peer, *script])
         rough, recoveries = ours(size, script, "--chaos", "1")
-        verdicts = {"as its own launcher": calm == theirs != "", f"through {recoveries} recoveries": rough == calm}
+        verdicts = {
+            "as its own launcher": calm == theirs != "",
+            f"through {recoveries} recoveries": rough == calm,
+        }
         if is_torch:
-            verdicts["twice alike at 3 ranks"] = ours(3, script)[0] == ours(3, script, "--chaos", "2")[0]
+            verdicts["twice alike at 3 ranks"] = (
+                ours(3, script)[0] == ours(3, script, "--chaos", "2")[0]
+            )
         print(name, verdicts, flush=True)
         is_good &= all(verdicts.values())
     return not is_good

@@ -25,7 +25,9 @@ def run(launcher, size, suite, module):
         ended = subprocess.run(line, cwd=results, capture_output=True, stdin=subprocess.DEVNULL)
         ranks = [json.loads(path.read_text()) for path in Path(results).glob("*.json")]
     if ended.returncode:
-        print(f"{module} at {size} ranks exited {ended.returncode}:\n{ended.stderr.decode()[-2000:]}")
+        print(
+            f"{module} at {size} ranks exited {ended.returncode}:\n{ended.stderr.decode()[-2000:]}"
+        )
     if not ranks:
         sys.exit(f"{module} did not start")
     return {

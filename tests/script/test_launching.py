@@ -108,8 +108,13 @@ def test_lines_stay_whole_and_bytes_stay_as_they_are(scripts):
     source = "for line in range(300): print(rank, *[str(rank) * 40] * 50)"
     lines = scripts.run(source, n=4).splitlines()
     assert len(lines) == 1200 and all(len(set(line)) == 2 for line in lines)
-    assert sorted(scripts.run("print('a\\nb')", "--tag-output").splitlines())[1:3] == ["[0] b", "[1] a"]
-    with scripts.start("sys.stdout.buffer.write(bytes(range(256)) * 999 + b'\\xff')", n=1) as process:
+    assert sorted(scripts.run("print('a\\nb')", "--tag-output").splitlines())[1:3] == [
+        "[0] b",
+        "[1] a",
+    ]
+    with scripts.start(
+        "sys.stdout.buffer.write(bytes(range(256)) * 999 + b'\\xff')", n=1
+    ) as process:
         assert process.communicate()[0] == bytes(range(256)) * 999 + b"\xff"
 
 
@@ -188,7 +193,9 @@ def test_a_detached_script_is_a_group_like_any_other(daemon, client, scripts):
     client.unload("job")
 
 
-def test_after_its_daemon_a_script_starts_from_the_top_unless_it_had_ended(serve, scripts, tmp_path):
+def test_after_its_daemon_a_script_starts_from_the_top_unless_it_had_ended(
+    serve, scripts, tmp_path
+):
     detach(daemon := serve("--state", tmp_path / "state"), scripts)
     daemon.kill()
     (scripts.folder / "go").touch()

@@ -137,7 +137,9 @@ def test_a_change_that_cannot_be_undone_fails_the_recovery(scripts):
     with (scripts.folder / "huge").open("wb") as file:
         file.truncate(9 << 30)
     scripts.run("np.memmap('huge', mode='r+', shape=1)[0] += 1; die_once()", n=1, status=137)
-    assert re.search(r"changed \S+/huge since its last snapshot, and that cannot be undone", scripts.err)
+    assert re.search(
+        r"changed \S+/huge since its last snapshot, and that cannot be undone", scripts.err
+    )
 
 
 def test_stdin_is_fed_again(scripts):
@@ -244,7 +246,9 @@ def test_blas_threads_and_tqdm_do_not(scripts):
     [(signal.SIGSEGV, "crashed at the same place 3 times"), (signal.SIGKILL, "lost 8 times")],
 )
 def test_a_rank_that_keeps_dying_ends_the_run(scripts, by, story):
-    scripts.run(f"snapshot()\nif rank: os.kill(os.getpid(), {by})\nworld.barrier()", status=128 + by)
+    scripts.run(
+        f"snapshot()\nif rank: os.kill(os.getpid(), {by})\nworld.barrier()", status=128 + by
+    )
     assert story in scripts.err and by.name in scripts.err
     assert by == signal.SIGKILL or 'it.py", line 3' in scripts.err
 

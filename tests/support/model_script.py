@@ -45,7 +45,9 @@ class Rank:
 class ModelScript:
     def __init__(self, seed):
         self.random, self.now_s = random.Random(seed), 0.0
-        spec = Spec("it", Manifest("it"), SIZE, None, Link.DIRECT, {}, (), "", "", {}, {}, ScriptOptions())
+        spec = Spec(
+            "it", Manifest("it"), SIZE, None, Link.DIRECT, {}, (), "", "", {}, {}, ScriptOptions()
+        )
         self.group = Group(spec, Origin(), Persistence())
         self.ranks, self.copies, self.kept, self.results = {}, {}, 0, {}
         self.news = deque()
@@ -77,7 +79,7 @@ class ModelScript:
     def _launch(self, snapshot, ranks):
         self.news = deque(it for it in self.news if isinstance(it, events.SnapshotLost))
         assert snapshot in (0, self.kept)
-        self.kept = snapshot
+        self.kept, self.copies = snapshot, {snapshot: self.copies.get(snapshot, {})}
         for rank in range(SIZE):
             memory = self.copies.get(snapshot, {}).get(rank) if snapshot else Memory()
             self.ranks[rank] = Rank(copy.deepcopy(memory), "joining" if memory else "lost")
@@ -132,7 +134,9 @@ class ModelScript:
             self.news.append(events.Exited((rank, 0), 0, "", None, self._counters(rank)))
         elif not rank or it.memory.inbox or it.channel:
             it.taken += rank and not it.memory.inbox
-            value = (it.memory.inbox or it.channel).popleft() + 100 if rank else len(it.memory.values)
+            value = (
+                (it.memory.inbox or it.channel).popleft() + 100 if rank else len(it.memory.values)
+            )
             it.memory.values.append(value)
             if rank + 1 < SIZE:
                 it.sent += 1
@@ -160,7 +164,9 @@ class ModelScript:
             for blow in blows.get(self.moves, ()):
                 blow(self)
             self.moves += 1
-            self.now_s += self.random.choice([0.001] * 30 + [0.01] * 10 + [0.3]) + 40 * (self.random.random() < 0.002)
+            self.now_s += self.random.choice([0.001] * 30 + [0.01] * 10 + [0.3]) + 40 * (
+                self.random.random() < 0.002
+            )
             if self.random.random() < 0.6:
                 self._move(self.random.randrange(SIZE))
             elif self.news or self.now_s >= self.group.wake_at_s:

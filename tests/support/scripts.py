@@ -37,7 +37,9 @@ class Scripts:
     def start(self, source, *options, n=2, prelude=WITH_MPI, **streams):
         self.write(source, prelude)
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams
-        return subprocess.Popen(self.line(*options, n=n), cwd=self.folder, env=self.environment, **pipes)
+        return subprocess.Popen(
+            self.line(*options, n=n), cwd=self.folder, env=self.environment, **pipes
+        )
 
     def run(self, source, *options, n=2, prelude=WITH_MPI, stdin=b"", status=0):
         with self.start(source, *options, n=n, prelude=prelude) as process:

@@ -129,7 +129,11 @@ class RankProcess(Child):
     """Its descriptors are made first. It is then started afresh, or woken from a frozen copy."""
 
     def __init__(
-        self, stdin_fd: int, poller: Poller, subreaper: Subreaper, on_output: Callable[[int, bytes], None]
+        self,
+        stdin_fd: int,
+        poller: Poller,
+        subreaper: Subreaper,
+        on_output: Callable[[int, bytes], None],
     ) -> None:
         """It takes `stdin_fd` over. `on_output` gets 0 for stdout, and 1 for stderr."""
         near_end, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)

@@ -150,6 +150,8 @@ class ScriptRanks:
                 self._drop(number)
             case actions.LaunchScript():
                 self._end_epoch()
+                for number in self._copies.keys() - {action.snapshot}:
+                    self._drop(number)
                 self._due = action
                 self._nap.cancel()
             case actions.Signal(number):
@@ -294,11 +296,15 @@ class ScriptRanks:
             Path(os.fsdecode(self._folder), STORE.decode()).unlink(missing_ok=True)
         while len(self._logs) < spec.size:
             self._logs.append(Region("log of choices", LOG_BYTES, budget, LOG_BYTES))
-        links = self._links = self._dependencies.machine.make_links(spec, budget, 0, range(spec.size))
+        links = self._links = self._dependencies.machine.make_links(
+            spec, budget, 0, range(spec.size)
+        )
         self._memory.callback(links.close)
         links.start()
         for rank in range(spec.size):
-            self._mailboxes.append(mailbox := Mailbox(1, 0, budget, (links.doors, rank), spin=False))
+            self._mailboxes.append(
+                mailbox := Mailbox(1, 0, budget, (links.doors, rank), spin=False)
+            )
             self._memory.callback(mailbox.close)
             mailbox.gauges[0].words[STEP] = 0 if rank in order.ranks else self._calls[rank]
             if rank not in order.ranks:
@@ -363,11 +369,17 @@ class ScriptRanks:
     # Events.
 
     def _on_message(self, rank: int, message: messages.FromRank, fds: list[int]) -> None:
-        if isinstance(message, messages.Forked) and fds and not self._add_copy(rank, message, fds.pop()):
+        if (
+            isinstance(message, messages.Forked)
+            and fds
+            and not self._add_copy(rank, message, fds.pop())
+        ):
             message = message._replace(obstacle="lost its copy")
         close_all(fds)
         size = self._spec.size
-        if isinstance(message, messages.Stalled) and {len(message.released), len(message.seen)} != {size}:
+        if isinstance(message, messages.Stalled) and {len(message.released), len(message.seen)} != {
+            size
+        }:
             raise ValueError("it reports a stall in a group of another size")
         if isinstance(message, messages.Joined):
             self._news.append(events.Ready((rank, 0), ProgramKind.SCRIPT, 0))

@@ -42,7 +42,9 @@ class Stdin:
     def keep(self) -> None:
         """While the rank is paused."""
         if self._ends:
-            unread = int.from_bytes(fcntl.ioctl(self._ends[0], termios.FIONREAD, bytes(4)), sys.byteorder)
+            unread = int.from_bytes(
+                fcntl.ioctl(self._ends[0], termios.FIONREAD, bytes(4)), sys.byteorder
+            )
             self._at_snapshot = self._written - unread
             self._forget(self._at_snapshot)
 

@@ -48,7 +48,9 @@ class Transcript:
             calls, lines, column = self._at
             end = text.find(b"\n", start) + 1 or len(text)
             if (calls, lines) == self._shown[:2]:  # only some of this line has been shown
-                end = min(end - text.endswith(b"\n", start, end), start + self._shown.column - column)
+                end = min(
+                    end - text.endswith(b"\n", start, end), start + self._shown.column - column
+                )
                 if end == start:
                     break
             self._withhold(text[start:end])

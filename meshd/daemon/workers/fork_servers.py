@@ -23,7 +23,9 @@ _DESCRIPTORS_IN_FLIGHT_S = 0.01  # the kernel limits them, and has no event for 
 
 
 @asynccontextmanager
-async def open_fork_servers(started: Interpreter | None, *, warms_up: bool) -> AsyncIterator["ForkServers"]:
+async def open_fork_servers(
+    started: Interpreter | None, *, warms_up: bool
+) -> AsyncIterator["ForkServers"]:
     """`started` is a first fork server that has had a head start. None outlives the block."""
     native.become_subreaper()
     with trio.open_signal_receiver(signal.SIGCHLD) as exits:

@@ -166,7 +166,9 @@ class Processes:
         except BlockingIOError:
             pass
         except (EOFError, ConnectionError, ChildProcessError):
-            self._poller.unwatch(channel.socket.fileno())  # if it had started, its exit will say more
+            self._poller.unwatch(
+                channel.socket.fileno()
+            )  # if it had started, its exit will say more
             if worker.pid is None:
                 self._failed_to_start(worker)
         except ValueError as error:

@@ -32,7 +32,7 @@ def adapt_process_groups(c10d: Any) -> None:
             size, rank, more = engine.size, engine.rank, (_store(), *more[1:])
         group, store = make_group(size, rank, ranks, c10d.Backend(BACKEND), *more, **options)
         if group in c10d._world.pg_map:
-            c10d._world.pg_map[group] = backend, store
+            c10d._world.pg_map[group] = backend if backend == "mpi" else "gloo", store
             c10d._world.pg_backend_config[group] = "cpu:gloo"
         return group, store
 
@@ -56,7 +56,9 @@ def _create(given: Any, options: object) -> Any:
 
     if "torch._dynamo" in sys.modules:
         adapt_compiler(sys.modules["torch._dynamo"])
-    return ProcessGroup(given.store, given.group_rank, given.group_size, given.global_ranks_in_group, given.group_id)
+    return ProcessGroup(
+        given.store, given.group_rank, given.group_size, given.global_ranks_in_group, given.group_id
+    )
 
 
 @cache

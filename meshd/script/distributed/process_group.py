@@ -47,7 +47,9 @@ class Work(dist.Work):  # type: ignore[misc]
         return True
 
     def is_completed(self) -> bool:
-        return engine.choose(lambda: [0] * self._task.done, blocks=False, has_rivals=False) is not None
+        return (
+            engine.choose(lambda: [0] * self._task.done, blocks=False, has_rivals=False) is not None
+        )
 
     def is_success(self) -> bool:
         return self._task.error is None
@@ -157,7 +159,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _one_each(self, tensors: Tensors) -> list[tuple[int, Tensor]]:
         if len(tensors) != self.size():
-            raise ValueError(f"expected {self.size()} tensors, one for each rank, not {len(tensors)}")
+            raise ValueError(
+                f"expected {self.size()} tensors, one for each rank, not {len(tensors)}"
+            )
         return list(enumerate(tensors))
 
     def _blocks(self, flat: Flat, tensor: Tensor, rows: Sequence[int] = ()) -> list[memoryview]:
@@ -167,7 +171,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             return split(flat.bytes, [n * prod(tensor.shape[1:]) * tensor.itemsize for n in rows])
         if rows or tensor.numel() % size:
             how = f"{list(rows)} rows" if rows else "equal parts"
-            raise ValueError(f"a tensor of shape {list(tensor.shape)} does not split into {how} for {size} ranks")
+            raise ValueError(
+                f"a tensor of shape {list(tensor.shape)} does not split into {how} for {size} ranks"
+            )
         return split(flat.bytes, [total // size] * size)
 
     # Reductions.
@@ -226,15 +232,21 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             parts = [flat.bytes for _, flat in self._one_each(flats)]
         else:
             parts = self._blocks(flats[0], inputs)
-        if len(parts[self.rank()]) != output.nbytes or any(it.dtype != output.dtype for it in given):
-            raise ValueError("reduce_scatter's output must have the size and dtype of its rank's part")
+        if len(parts[self.rank()]) != output.nbytes or any(
+            it.dtype != output.dtype for it in given
+        ):
+            raise ValueError(
+                "reduce_scatter's output must have the size and dtype of its rank's part"
+            )
         call = self._team.begin(f"reduce_scatter({name})")
         total = yield from call.reduce_scatter(parts, fold_for(name, output.dtype))
         self._store_result(output, total, name)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         pairs = zip(outputs, inputs, strict=True)
-        return self._start(self._all(self._reduce_scatter(*it, _op_of(opts)) for it in pairs), outputs)
+        return self._start(
+            self._all(self._reduce_scatter(*it, _op_of(opts)) for it in pairs), outputs
+        )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._start(self._reduce_scatter(output, input, _op_of(opts)), [output])
@@ -259,14 +271,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             outputs, inputs = [outputs], [inputs]
         return self._start(self._allgather(outputs[0], inputs[0]), outputs[0])
 
-    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
         parts = (self._allgather([it[at] for it in outputs], x) for at, x in enumerate(inputs))
         return self._start(self._all(parts), [tensor for it in outputs for tensor in it])
 
     def _allgather_into(self, output: Tensor, tensor: Tensor) -> Steps:
         own, whole = Flat(tensor), Flat(output)
         if output.dtype != tensor.dtype or output.numel() != tensor.numel() * self.size():
-            raise ValueError(f"the output must have the input's dtype, and {self.size()} times its size")
+            raise ValueError(
+                f"the output must have the input's dtype, and {self.size()} times its size"
+            )
         yield from self._team.begin("all_gather()").exchange(
             [(to, own.bytes, own.marks) for to in range(self.size())],
             [(source, part, own.marks) for source, part in enumerate(self._blocks(whole, output))],
@@ -276,11 +292,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self._start(self._allgather_into(output, input), [output])
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
         pairs = zip(outputs, inputs, strict=True)
         return self._start(self._all(self._allgather_into(*pair) for pair in pairs), outputs)
 
-    _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
+    _allgather_base, allgather_into_tensor_coalesced = (
+        all_gather_single,
+        all_gather_single_coalesced,
+    )
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         root = _root_of(opts)
@@ -326,7 +347,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         return self._start(steps(), [])
 
-    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
         self.barrier().wait()
 
     # Messages.

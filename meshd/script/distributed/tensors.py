@@ -20,7 +20,9 @@ _IN_TORCH = {
 def _code_of(dtype: Any) -> int:
     kind = "f" if dtype.is_floating_point else "c" if dtype.is_complex else "i"
     special = {"bool": "b", "bfloa": "B", "uint8": "u", "uint1": "u", "uint3": "u", "uint6": "u"}
-    return marks.dtype_code(special.get(str(dtype).removeprefix("torch.")[:5], kind), dtype.itemsize)
+    return marks.dtype_code(
+        special.get(str(dtype).removeprefix("torch.")[:5], kind), dtype.itemsize
+    )
 
 
 class Flat:
@@ -55,7 +57,9 @@ def fold_for(name: str, dtype: Any) -> Fold:
     name = "SUM" if name in ("AVG", "PREMUL_SUM") else name
     if name.startswith("B") and (dtype.is_floating_point or dtype.is_complex):
         raise RuntimeError(f"ReduceOp.{name} cannot reduce {dtype}")
-    return Fold(partial(_apply, _IN_TORCH[name], dtype), dtype.itemsize, _code_of(dtype), _IN_C.get(name))
+    return Fold(
+        partial(_apply, _IN_TORCH[name], dtype), dtype.itemsize, _code_of(dtype), _IN_C.get(name)
+    )
 
 
 def _apply(function: Any, dtype: Any, left: memoryview, right: memoryview) -> None:

@@ -49,7 +49,9 @@ def add_forms(cls: type, name: str, work: Callable[..., Work[Any]], *fixed: obje
         context = self._live
         options.pop("info", None)
         arguments = arguments[: work.__code__.co_argcount - 2 - len(fixed)]
-        return Prequest._for(context, lambda _: work(context, started, *fixed, *arguments, **options))
+        return Prequest._for(
+            context, lambda _: work(context, started, *fixed, *arguments, **options)
+        )
 
     for form, its_name in ((blocking, name), (non_blocking, started), (persistent, f"{name}_init")):
         form.__name__, form.__qualname__ = its_name, f"{cls.__name__}.{its_name}"
@@ -58,7 +60,9 @@ def add_forms(cls: type, name: str, work: Callable[..., Work[Any]], *fixed: obje
             setattr(cls, its_name, form)
 
 
-def move(call: Collective, sends: Parts, receives: Parts, *, exact: bool, copies: bool = False) -> Work[None]:
+def move(
+    call: Collective, sends: Parts, receives: Parts, *, exact: bool, copies: bool = False
+) -> Work[None]:
     """With `copies`, a receive may overwrite what is being sent."""
     outgoing = [(to, part.outgoing(), part.marks) for to, part in sends]
     landings = [(source, part, part.landing()) for source, part in receives]
@@ -123,20 +127,28 @@ def _scatter(
     yield from move(call, sends, receives, exact=parse is blocks_of)
 
 
-def _allgather(context: Context, name: str, parse: Parse, sendbuf: object, recvbuf: object) -> Work[None]:
+def _allgather(
+    context: Context, name: str, parse: Parse, sendbuf: object, recvbuf: object
+) -> Work[None]:
     receives = _for_peers(context, parse, recvbuf, writable=True)
     in_place = is_in_place(sendbuf) and not context.remote
     own = receives.pop(context.rank) if in_place else part_of(sendbuf, writable=False)
     sends = [(to, own) for to in receives]
-    yield from move(context.team.begin(f"{name}()"), sends, receives.items(), exact=parse is blocks_of)
+    yield from move(
+        context.team.begin(f"{name}()"), sends, receives.items(), exact=parse is blocks_of
+    )
 
 
-def _alltoall(context: Context, name: str, parse: Parse, sendbuf: object, recvbuf: object) -> Work[None]:
+def _alltoall(
+    context: Context, name: str, parse: Parse, sendbuf: object, recvbuf: object
+) -> Work[None]:
     receives = _for_peers(context, parse, recvbuf, writable=True)
     in_place = is_in_place(sendbuf)
     sends = receives if in_place else _for_peers(context, parse, sendbuf, writable=False)
     call = context.team.begin(f"{name}()")
-    yield from move(call, sends.items(), receives.items(), exact=parse is blocks_of, copies=in_place)
+    yield from move(
+        call, sends.items(), receives.items(), exact=parse is blocks_of, copies=in_place
+    )
 
 
 def _operands(context: Context, sendbuf: object, recvbuf: object) -> tuple[Part, Part]:
@@ -165,7 +177,9 @@ def _reduce_to_root(
             out.store(total)
 
 
-def _allreduce(context: Context, name: str, sendbuf: object, recvbuf: object, op: Op = SUM) -> Work[None]:
+def _allreduce(
+    context: Context, name: str, sendbuf: object, recvbuf: object, op: Op = SUM
+) -> Work[None]:
     x, out = _operands(context, sendbuf, recvbuf)
     fold, text, team = fold_for(op, out), f"{name}({name_of(op)})", context.team
     if context.remote:

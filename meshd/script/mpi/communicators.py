@@ -31,7 +31,11 @@ def tell_all(context: Context, name: str, value: object) -> dict[int, Any]:
     """What each member has to say, by its rank in the whole group. Both sides count."""
     team = context.team
     everyone = range(len(team.ranks))
-    return dict(zip(team.ranks, trade(context, f"{name}()", to_each(everyone, value), everyone), strict=True))
+    return dict(
+        zip(
+            team.ranks, trade(context, f"{name}()", to_each(everyone, value), everyone), strict=True
+        )
+    )
 
 
 class Comm(Messages, Objects):
@@ -106,7 +110,9 @@ class Comm(Messages, Objects):
         said, id = tell_all(context, name, (color, key)), context.next_id()
 
         def alike(ranks: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(sorted((it for it in ranks if said[it][0] == color), key=lambda it: said[it][1]))
+            return tuple(
+                sorted((it for it in ranks if said[it][0] == color), key=lambda it: said[it][1])
+            )
 
         if color is None or (context.remote and not alike(context.remote)):
             return self._null
@@ -119,7 +125,9 @@ class Comm(Messages, Objects):
     def Split(self, color: int = 0, key: int = 0) -> Any:
         if index(color) < 0 and color != UNDEFINED:
             raise self._live.refusal("ARG", f"a color is UNDEFINED or at least 0, not {color}")
-        return self._plain(self._split("Split", None if color == UNDEFINED else index(color), index(key)))
+        return self._plain(
+            self._split("Split", None if color == UNDEFINED else index(color), index(key))
+        )
 
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
         """All ranks share one host's memory, and no smaller part of it."""
@@ -135,11 +143,17 @@ class Comm(Messages, Objects):
 
     @classmethod
     def _from_groups(
-        cls, ranks: tuple[int, ...], remote: tuple[int, ...], tag: str, errhandler: Errhandler | None
+        cls,
+        ranks: tuple[int, ...],
+        remote: tuple[int, ...],
+        tag: str,
+        errhandler: Errhandler | None,
     ) -> Self:
         if engine.rank not in ranks:
             return cls._of(cls._null)
-        context = cls._null.derive(cls._null.next_id((*sorted([ranks, remote]), tag)), ranks, remote)
+        context = cls._null.derive(
+            cls._null.next_id((*sorted([ranks, remote]), tag)), ranks, remote
+        )
         if errhandler:
             context.reaction = state_of(errhandler, Errhandler)
         return cls._of(context)
@@ -169,7 +183,9 @@ class Comm(Messages, Objects):
 
     @classmethod
     def Create_errhandler(cls, errhandler_fn: Callable[["Comm", int], None]) -> Errhandler:
-        return Errhandler._of(Reaction(lambda comm, problem: errhandler_fn(comm, problem.error_code)))
+        return Errhandler._of(
+            Reaction(lambda comm, problem: errhandler_fn(comm, problem.error_code))
+        )
 
     def Get_errhandler(self) -> Errhandler:
         return Errhandler._of(self._live.reaction)
@@ -206,7 +222,9 @@ class Intercomm(Comm):
         cls, local_group: Group, local_leader: int, remote_group: Group, remote_leader: int,
         stringtag: str = "org.mpi4py", info: Info = INFO_NULL, errhandler: Errhandler | None = None,
     ) -> Self:  # fmt: skip
-        return cls._from_groups(ranks_of(local_group), ranks_of(remote_group), stringtag, errhandler)
+        return cls._from_groups(
+            ranks_of(local_group), ranks_of(remote_group), stringtag, errhandler
+        )
 
     def Merge(self, high: bool = False) -> Any:
         context = self._live

@@ -26,7 +26,9 @@ class Errhandler(Handle[Reaction]):
 
 
 def _abort(communicator: object, problem: MPIError) -> None:
-    libraries.rank.abort(problem.error_class, f"met an error that its handler makes fatal: {problem}")
+    libraries.rank.abort(
+        problem.error_class, f"met an error that its handler makes fatal: {problem}"
+    )
 
 
 Errhandler._define_null("ERRHANDLER_NULL", Reaction())
@@ -48,7 +50,12 @@ class Context(State):
     reaction = ERRORS_RETURN._mpi
 
     def __init__(
-        self, id: int, ranks: tuple[int, ...], remote: tuple[int, ...] = (), *, is_world: bool = False
+        self,
+        id: int,
+        ranks: tuple[int, ...],
+        remote: tuple[int, ...] = (),
+        *,
+        is_world: bool = False,
     ) -> None:
         """Its ranks are those in the whole group."""
         self.id = id
@@ -89,7 +96,9 @@ class Context(State):
             return self.peers[rank]
         if rank == PROC_NULL or (may_be_any and rank == ANY_SOURCE):
             return index(rank)
-        raise self.refusal("RANK", f"there is no rank {rank} in a communicator of {len(self.peers)}")
+        raise self.refusal(
+            "RANK", f"there is no rank {rank} in a communicator of {len(self.peers)}"
+        )
 
     def tag(self, tag: int, *, may_be_any: bool = False) -> int:
         if 0 <= index(tag) <= MAX_TAG or (may_be_any and tag == ANY_TAG):
@@ -102,7 +111,9 @@ class Context(State):
         if self.remote and root in (ROOT, PROC_NULL):
             return root == ROOT, None
         if not 0 <= index(root) < len(self.peers):
-            raise self.refusal("ROOT", f"there is no rank {root} among {len(self.peers)} to be the root")
+            raise self.refusal(
+                "ROOT", f"there is no rank {root} among {len(self.peers)} to be the root"
+            )
         return not self.remote and root == self.rank, self.peer_indices[root]
 
     def rooted(self, name: str, root: int, *more: str) -> str:

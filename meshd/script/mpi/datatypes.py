@@ -126,11 +126,15 @@ class Datatype(NamedHandle[Recipe]):
     def Create_hvector(self, count: int, blocklength: int, stride: int) -> Self:
         return self._vector("HVECTOR", 1, count, blocklength, stride)
 
-    def _indexed(self, combiner: str, unit: int, lengths: Iterable[int], starts: Iterable[int]) -> Self:
+    def _indexed(
+        self, combiner: str, unit: int, lengths: Iterable[int], starts: Iterable[int]
+    ) -> Self:
         lengths = _counts(*lengths)
         starts, child = _numbers(starts, lengths), self._map
         blocks = (Block(child, n, (at * unit,)) for n, at in zip(lengths, starts, strict=True))
-        return self._derive(Typemap.of(blocks), combiner, blocklengths=lengths, displacements=starts)
+        return self._derive(
+            Typemap.of(blocks), combiner, blocklengths=lengths, displacements=starts
+        )
 
     def Create_indexed(self, blocklengths: Iterable[int], displacements: Iterable[int]) -> Self:
         return self._indexed("INDEXED", self.extent, blocklengths, displacements)
@@ -151,7 +155,10 @@ class Datatype(NamedHandle[Recipe]):
 
     @classmethod
     def Create_struct(
-        cls, blocklengths: Iterable[int], displacements: Iterable[int], datatypes: Iterable["Datatype"]
+        cls,
+        blocklengths: Iterable[int],
+        displacements: Iterable[int],
+        datatypes: Iterable["Datatype"],
     ) -> Self:
         lengths, recipes = _counts(*blocklengths), [state_of(it, Datatype) for it in datatypes]
         starts = _numbers(displacements, lengths)
@@ -162,7 +169,11 @@ class Datatype(NamedHandle[Recipe]):
         )
 
     def Create_subarray(
-        self, sizes: Iterable[int], subsizes: Iterable[int], starts: Iterable[int], order: int = ORDER_C
+        self,
+        sizes: Iterable[int],
+        subsizes: Iterable[int],
+        starts: Iterable[int],
+        order: int = ORDER_C,
     ) -> Self:
         sizes = _numbers(sizes)
         subsizes, starts = _numbers(subsizes, sizes), _numbers(starts, sizes)
@@ -199,7 +210,9 @@ class Datatype(NamedHandle[Recipe]):
         )  # fmt: skip
 
     def Create_resized(self, lb: int, extent: int) -> Self:
-        return self._derive(self._map.resized(index(lb), index(extent)), "RESIZED", lb=lb, extent=extent)
+        return self._derive(
+            self._map.resized(index(lb), index(extent)), "RESIZED", lb=lb, extent=extent
+        )
 
     @classmethod
     def Get_value_index(cls, value: "Datatype", index: "Datatype") -> Self:
@@ -301,7 +314,9 @@ class Datatype(NamedHandle[Recipe]):
         if count and (low < 0 or high > ours.size):
             raise error("BUFFER", "the datatype reaches outside the buffer")
         if not 0 <= position <= theirs.size - count * self.size:
-            raise error("TRUNCATE", f"the packed buffer has no {count * self.size} bytes at {position}")
+            raise error(
+                "TRUNCATE", f"the packed buffer has no {count * self.size} bytes at {position}"
+            )
         return ours, count, theirs.view(position, count * self.size)
 
     def Pack(self, inbuf: object, outbuf: object, position: int, comm: object) -> int:

@@ -128,10 +128,14 @@ def _dlpack() -> Any:
         data=c.c_void_p, device=c.c_int32 * 2, ndim=c.c_int32, code=c.c_uint8, bits=c.c_uint8,
         lanes=c.c_uint16, shape=numbers, strides=numbers, offset=c.c_uint64,
     )  # fmt: skip
-    versioned = struct(version=c.c_uint32 * 2, owner=c.c_void_p * 2, flags=c.c_uint64, tensor=tensor)
+    versioned = struct(
+        version=c.c_uint32 * 2, owner=c.c_void_p * 2, flags=c.c_uint64, tensor=tensor
+    )
     kinds = {b"dltensor_versioned": versioned, b"dltensor": struct(tensor=tensor)}
     is_valid = c.PYFUNCTYPE(c.c_int, c.py_object, c.c_char_p)(("PyCapsule_IsValid", c.pythonapi))
-    pointer = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)(("PyCapsule_GetPointer", c.pythonapi))
+    pointer = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)(
+        ("PyCapsule_GetPointer", c.pythonapi)
+    )
     return kinds, is_valid, pointer
 
 

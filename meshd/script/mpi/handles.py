@@ -88,7 +88,9 @@ class Handle(Generic[S]):
 
     def Free(self) -> None:
         if self._live.constant is not None:
-            raise error(self._error, f"{self._mpi.constant_name} is predefined, and cannot be freed")
+            raise error(
+                self._error, f"{self._mpi.constant_name} is predefined, and cannot be freed"
+            )
         self._release()
 
     def free(self) -> None:
@@ -160,7 +162,9 @@ class NamedHandle(Handle[S]):
     name = property(Get_name, Set_name)
 
     @classmethod
-    def Create_keyval(cls, copy_fn: Any = None, delete_fn: Any = None, nopython: bool = False) -> int:
+    def Create_keyval(
+        cls, copy_fn: Any = None, delete_fn: Any = None, nopython: bool = False
+    ) -> int:
         _keys[number := next(_key_numbers)] = _Key(copy_fn, delete_fn, nopython)
         return number
 
@@ -223,4 +227,6 @@ def call_users(function: Callable[..., Any], *arguments: Any, **options: Any) ->
         import traceback
 
         traceback.print_exc()
-        raise cause if isinstance(cause, MPIError) else error("OTHER", "a callback failed") from None
+        raise (
+            cause if isinstance(cause, MPIError) else error("OTHER", "a callback failed")
+        ) from None

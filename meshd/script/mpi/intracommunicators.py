@@ -35,7 +35,11 @@ class Intracomm(Comm, Scans):
 
     @classmethod
     def Create_from_group(
-        cls, group: Group, stringtag: str = "org.mpi4py", info: object = None, errhandler: Any = None
+        cls,
+        group: Group,
+        stringtag: str = "org.mpi4py",
+        info: object = None,
+        errhandler: Any = None,
     ) -> Any:
         return cls._from_groups(ranks_of(group), (), stringtag, errhandler)
 
@@ -45,10 +49,14 @@ class Intracomm(Comm, Scans):
         context, theirs = self._live, None
         id = context.next_id()
         if context.rank == local_leader:
-            theirs = Comm.sendrecv(peer_comm, (id, context.ranks), remote_leader, tag, None, remote_leader, tag)
+            theirs = Comm.sendrecv(
+                peer_comm, (id, context.ranks), remote_leader, tag, None, remote_leader, tag
+            )
         their_id, remote = Comm.bcast(self, theirs, local_leader)
         if set(remote) & set(context.ranks):
-            raise context.refusal("ARG", "the two groups of an intercommunicator cannot share a rank")
+            raise context.refusal(
+                "ARG", "the two groups of an intercommunicator cannot share a rank"
+            )
         return Intercomm._of(context.derive(id ^ their_id, context.ranks, remote))
 
     # Topologies. Ranks are never reordered.
@@ -65,7 +73,9 @@ class Intracomm(Comm, Scans):
         grid = Cartesian.of(dims, periods)
         return self._with_topology("Create_cart", prod(grid.dims), grid)
 
-    def Create_graph(self, index: Sequence[int], edges: Sequence[int], reorder: bool = False) -> Any:
+    def Create_graph(
+        self, index: Sequence[int], edges: Sequence[int], reorder: bool = False
+    ) -> Any:
         graph = Graph.of(index, edges)
         return self._with_topology("Create_graph", len(graph.ends), graph)
 

@@ -29,7 +29,9 @@ class Cartesian(NamedTuple):
         return grid
 
     def coords(self, rank: int) -> list[int]:
-        return [rank // prod(self.dims[axis + 1 :]) % length for axis, length in enumerate(self.dims)]
+        return [
+            rank // prod(self.dims[axis + 1 :]) % length for axis, length in enumerate(self.dims)
+        ]
 
     def rank_at(self, coords: Iterable[int]) -> int:
         rank = 0

@@ -17,7 +17,7 @@ from meshd.script.mpi.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from meshd.script.mpi.context import Context
 from meshd.script.mpi.errors import MPIError, error
 from meshd.script.mpi.foreign import region_of
-from meshd.script.mpi.handles import Handle, NamedHandle, State, state_of
+from meshd.script.mpi.handles import Handle, NamedHandle, State
 from meshd.script.mpi.memory import BUFFER_AUTOMATIC, buffer
 from meshd.script.mpi.parts import Part, part_of
 from meshd.script.mpi.pickling import pickle
@@ -118,7 +118,9 @@ class _Deferred(Task[Outcome | None]):
 
 
 def _misfit(letter: Letter, part: Part, sender: int) -> MPIError | None:
-    is_other_struct = (letter.marks ^ part.marks) & marks.MIXTURE and letter.size >= part.typemap.size
+    is_other_struct = (
+        letter.marks ^ part.marks
+    ) & marks.MIXTURE and letter.size >= part.typemap.size
     is_typed = letter.size and letter.marks & marks.DTYPE and part.marks & marks.DTYPE
     if is_typed and (marks.dtypes_differ(letter.marks, part.marks) or is_other_struct):
         sent, expected = marks.name_dtype(letter.marks), marks.name_dtype(part.marks)
@@ -170,7 +172,9 @@ class _Buffering:
 
 def attach(holder: Any, buf: object) -> None:
     is_automatic = buf is None or buf is BUFFER_AUTOMATIC
-    holder.attached = BUFFER_AUTOMATIC if is_automatic else buffer._of(region_of(buf, writable=True), buf)
+    holder.attached = (
+        BUFFER_AUTOMATIC if is_automatic else buffer._of(region_of(buf, writable=True), buf)
+    )
 
 
 def detach(holder: Any) -> object:
@@ -218,10 +222,16 @@ class Messages(NamedHandle[Context]):
             engine.run(_send(self._live, _buffer(buf), dest, tag, _Mode.STANDARD))
 
     def Recv(
-        self, buf: object, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+        self,
+        buf: object,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
     ) -> None:
         context = self._mpi
-        if status is not None or _swap(context.peers, context.id, None, ..., 0, buf, source, tag, 0):
+        if status is not None or _swap(
+            context.peers, context.id, None, ..., 0, buf, source, tag, 0
+        ):
             self._run(_receive(self._live, buf, source, tag), status)
 
     def Sendrecv(
@@ -230,7 +240,9 @@ class Messages(NamedHandle[Context]):
     ) -> None:  # fmt: skip
         context = self._mpi
         if status is None:
-            got = _swap(context.peers, context.id, sendbuf, dest, sendtag, recvbuf, source, recvtag, 0)
+            got = _swap(
+                context.peers, context.id, sendbuf, dest, sendtag, recvbuf, source, recvtag, 0
+            )
             if got == DONE:
                 return
             if got == RELEASED:
@@ -239,7 +251,9 @@ class Messages(NamedHandle[Context]):
         send = _send(self._live, _buffer(sendbuf), dest, sendtag, _Mode.STANDARD)
         self._run(_both(send, _receive(context, recvbuf, source, recvtag)), status)
 
-    def _replacing(self, buf: object, dest: int, sendtag: int, source: int, tag: int) -> Work[Outcome]:
+    def _replacing(
+        self, buf: object, dest: int, sendtag: int, source: int, tag: int
+    ) -> Work[Outcome]:
         send = _send(self._live, _buffer(buf, copies=True), dest, sendtag, _Mode.STANDARD)
         return _both(send, _receive(self._mpi, buf, source, tag))
 
@@ -257,7 +271,12 @@ class Messages(NamedHandle[Context]):
         return self._start(_both(send, _receive(self._mpi, recvbuf, source, recvtag)))
 
     def Isendrecv_replace(
-        self, buf: object, dest: int, sendtag: int = 0, source: int = ANY_SOURCE, recvtag: int = ANY_TAG
+        self,
+        buf: object,
+        dest: int,
+        sendtag: int = 0,
+        source: int = ANY_SOURCE,
+        recvtag: int = ANY_TAG,
     ) -> Request:
         return self._start(self._replacing(buf, dest, sendtag, source, recvtag))
 
@@ -353,16 +372,24 @@ class Messages(NamedHandle[Context]):
 
     # Probes.
 
-    def Probe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> bool:
+    def Probe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> bool:
         return _probe(self._live, source, tag, status, blocks=True) is not None
 
-    def Iprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> bool:
+    def Iprobe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> bool:
         return _probe(self._live, source, tag, status, blocks=False) is not None
 
-    def Mprobe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> Any:
+    def Mprobe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> Any:
         return _probe(self._live, source, tag, status, blocks=True, matches=True)
 
-    def Improbe(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None) -> Any:
+    def Improbe(
+        self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> Any:
         return _probe(self._live, source, tag, status, blocks=False, matches=True)
 
     probe, iprobe, mprobe, improbe = Probe, Iprobe, Mprobe, Improbe
@@ -394,13 +421,21 @@ class Message(Handle[_Matched]):
 
     @classmethod
     def Probe(
-        cls, comm: Messages, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+        cls,
+        comm: Messages,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
     ) -> Self:
         return cls._of(Messages.Mprobe(comm, source, tag, status)._mpi)
 
     @classmethod
     def Iprobe(
-        cls, comm: Messages, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+        cls,
+        comm: Messages,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
     ) -> Self | None:
         found = Messages.Improbe(comm, source, tag, status)
         return found and cls._of(found._mpi)
@@ -409,7 +444,9 @@ class Message(Handle[_Matched]):
 
     def Irecv(self, buf: object) -> Request:
         context, letter = self._live.context, self._mpi.letter
-        work = _receive(context, buf, ANY_SOURCE, ANY_TAG, None, letter) if context else _from_nobody()
+        work = (
+            _receive(context, buf, ANY_SOURCE, ANY_TAG, None, letter) if context else _from_nobody()
+        )
         request = Request._of(Operation(context).start(work))
         self._release()
         return request

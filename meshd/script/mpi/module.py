@@ -53,7 +53,9 @@ def _commctx_intra(comm: Comm) -> tuple[Comm, int]:
     """A private duplicate, and a tag on that which no earlier call has had."""
     state = comm._live
     if state.private is None:
-        state.private = comm._class_for(state)._of(state.derive(state.next_id("private"), state.ranks, state.remote))
+        state.private = comm._class_for(state)._of(
+            state.derive(state.next_id("private"), state.ranks, state.remote)
+        )
     state.private_tags += 1
     return state.private, state.private_tags % constants.MAX_TAG
 
@@ -68,7 +70,9 @@ def _commctx_inter(comm: Comm) -> tuple[Comm, int, Comm, bool]:
 
 
 def _typecode(datatype: Datatype) -> str | None:
-    return (basic.char or None) if datatype.is_predefined and (basic := datatype._mpi.basic) else None
+    return (
+        (basic.char or None) if datatype.is_predefined and (basic := datatype._mpi.basic) else None
+    )
 
 
 def _typealign(datatype: Datatype) -> int | None:
@@ -80,7 +84,9 @@ def start() -> dict[str, Any]:
     names: dict[str, Any] = {name: it for name, it in vars(constants).items() if name.isupper()}
     del names["MAX_TAG"]
     for module in (environment, errors, layouts, memory, messages):
-        functions = ((name, it) for name, it in vars(module).items() if isinstance(it, FunctionType))
+        functions = (
+            (name, it) for name, it in vars(module).items() if isinstance(it, FunctionType)
+        )
         names |= {name: function for name, function in functions if name[0].isupper()}
     for cls in _CLASSES:
         cls.__module__, names[cls.__name__] = "mpi4py.MPI", cls

@@ -24,7 +24,9 @@ def dumps(obj: object) -> Bytes:
     return data if type(data) is bytes else memoryview(buffer(data))
 
 
-def _trade(call: Collective, sends: Iterable[tuple[int, Bytes]], sources: Iterable[int]) -> list[Any]:
+def _trade(
+    call: Collective, sends: Iterable[tuple[int, Bytes]], sources: Iterable[int]
+) -> list[Any]:
     work = call.exchange([(to, data, 0) for to, data in sends], [(it, None, 0) for it in sources])
     return list(map(pickle.decode, engine.run(work)))
 

@@ -20,7 +20,11 @@ _BYTES = marks.dtype_code("u", 1)
 
 class _Operation(State):
     def __init__(
-        self, on_objects: Callable[[Any, Any], Any], ufunc: str = "", kinds: str = "", in_c: int = -1
+        self,
+        on_objects: Callable[[Any, Any], Any],
+        ufunc: str = "",
+        kinds: str = "",
+        in_c: int = -1,
     ) -> None:
         self.on_objects = on_objects
         self.ufunc = ufunc  # numpy's, for arrays of these kinds
@@ -86,7 +90,9 @@ def fold_for(op: Op, part: Part) -> Fold:
         what = marks.name_dtype(typemap.marks)
         raise error("OP", f"MPI.{operation.constant_name} cannot reduce {what}")
     combine = partial(_apply, operation.ufunc, _numpy_name(dtypes[0]))
-    return Fold(combine, dtypes[0] & 0xFF, dtypes[0], None if operation.in_c < 0 else operation.in_c)
+    return Fold(
+        combine, dtypes[0] & 0xFF, dtypes[0], None if operation.in_c < 0 else operation.in_c
+    )
 
 
 def _numpy_name(dtype: int) -> str:

@@ -101,7 +101,9 @@ def _datatype(given: object, region: Region) -> Datatype:
     if given is None and code.startswith((">", "!")):
         raise BufferError("the array is not in this machine's byte order")
     if code not in DATATYPES_BY_CODE:
-        raise KeyError(f"no MPI datatype has the format {code!r}; give one, as in [array, MPI.BYTE]")
+        raise KeyError(
+            f"no MPI datatype has the format {code!r}; give one, as in [array, MPI.BYTE]"
+        )
     return DATATYPES_BY_CODE[code]
 
 

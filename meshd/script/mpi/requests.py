@@ -32,7 +32,9 @@ class Operation(State):
     receive: Receive | None = None  # what Cancel cancels
     again: Callable[["Operation"], Work[Outcome | None]] | None = None  # if it is persistent
 
-    def __init__(self, context: Context | None = None, task: Task[Outcome | None] | None = None) -> None:
+    def __init__(
+        self, context: Context | None = None, task: Task[Outcome | None] | None = None
+    ) -> None:
         self.context = context
         self.task = task
 
@@ -53,7 +55,10 @@ class Operation(State):
         """Whether that is in time depends on timing, and so is a choice."""
         with engine.atomically():
             receive = self.receive or getattr(self.task, "receive", None)
-            if engine.choose(lambda: [bool(receive and not receive.is_matched)], blocks=True) and receive:
+            if (
+                engine.choose(lambda: [bool(receive and not receive.is_matched)], blocks=True)
+                and receive
+            ):
                 engine.inbox.cancel(receive)
 
     def value_of(self, outcome: Outcome) -> Any:
@@ -215,7 +220,9 @@ class Request(Handle[Operation]):
     get_status = Get_status
 
     @classmethod
-    def waitany(cls, requests: Sequence["Request"], status: Status | None = None) -> tuple[int, Any]:
+    def waitany(
+        cls, requests: Sequence["Request"], status: Status | None = None
+    ) -> tuple[int, Any]:
         return _any(requests, status, blocks=True)[::2]
 
     @classmethod
@@ -275,7 +282,11 @@ class Request(Handle[Operation]):
     def Get_status_some(cls, requests: Sequence["Request"], statuses: Statuses = None) -> Any:
         return _some(requests, statuses, blocks=False, retires=False)[0]
 
-    get_status_any, get_status_all, get_status_some = Get_status_any, Get_status_all, Get_status_some
+    get_status_any, get_status_all, get_status_some = (
+        Get_status_any,
+        Get_status_all,
+        Get_status_some,
+    )
 
 
 Request._define_null("REQUEST_NULL", Operation())

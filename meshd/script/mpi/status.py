@@ -41,7 +41,9 @@ class Status:
         self.source, self.tag, self.count, self.cancelled = outcome[:4]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("source", "tag", "error", "count", "cancelled")}
+        return {
+            name: getattr(self, name) for name in ("source", "tag", "error", "count", "cancelled")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

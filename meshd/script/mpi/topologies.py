@@ -30,21 +30,27 @@ def _real(pairs: Iterable[tuple[int, Item]]) -> list[tuple[int, Item]]:
     return [pair for pair in pairs if pair[0] != PROC_NULL]
 
 
-def _in_sending_order(context: Context, sends: Sequence[tuple[int, Item]]) -> list[tuple[int, Item]]:
+def _in_sending_order(
+    context: Context, sends: Sequence[tuple[int, Item]]
+) -> list[tuple[int, Item]]:
     """On a grid both neighbours along an axis may be one rank. What goes up is then sent first, since
     it arrives from below, and that is received first."""
     is_grid = context.topology.kind == CART
     return _real(sends[at ^ is_grid] for at in range(len(sends)))
 
 
-def _allgather(context: Context, name: str, parse: Parse, sendbuf: object, recvbuf: object) -> Work[None]:
+def _allgather(
+    context: Context, name: str, parse: Parse, sendbuf: object, recvbuf: object
+) -> Work[None]:
     sources, targets = _neighbors(context)
     own, parts = part_of(sendbuf, writable=False), parse(recvbuf, len(sources), writable=True)
     sends, receives = _real((to, own) for to in targets), _real(zip(sources, parts, strict=True))
     yield from move(context.team.begin(f"{name}()"), sends, receives, exact=parse is blocks_of)
 
 
-def _alltoall(context: Context, name: str, parse: Parse, sendbuf: object, recvbuf: object) -> Work[None]:
+def _alltoall(
+    context: Context, name: str, parse: Parse, sendbuf: object, recvbuf: object
+) -> Work[None]:
     sources, targets = _neighbors(context)
     sends = list(zip(targets, parse(sendbuf, len(targets), writable=False), strict=True))
     receives = _real(zip(sources, parse(recvbuf, len(sources), writable=True), strict=True))

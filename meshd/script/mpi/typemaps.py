@@ -73,7 +73,9 @@ class Typemap:
     def marks(self) -> int:
         if len(self.dtypes) < 2:
             return sum(self.dtypes)
-        return self.dtypes[0] | (crc32(repr(self.dtypes).encode()) % 0xFFF + 1) << marks.MIXTURE_SHIFT
+        return (
+            self.dtypes[0] | (crc32(repr(self.dtypes).encode()) % 0xFFF + 1) << marks.MIXTURE_SHIFT
+        )
 
     @cached_property
     def runs(self) -> "array[int]":
@@ -108,7 +110,15 @@ class Typemap:
         if not 0 < self.size <= _MAX_SHORTCUT_BYTES or not 0 < self.extent < 2**31:
             return None
         runs = array("q") if self.is_dense else self.runs
-        head = self.size, self.extent, self.true_lb, self.true_ub, self.marks, is_basic, len(runs) // 2
+        head = (
+            self.size,
+            self.extent,
+            self.true_lb,
+            self.true_ub,
+            self.marks,
+            is_basic,
+            len(runs) // 2,
+        )
         return (array("q", head) + runs).tobytes()
 
     def reach(self, count: int) -> tuple[int, int]:

@@ -156,7 +156,9 @@ class Journal:
         is_ours = path.startswith(self._run_folder) or b"/__pycache__" in path
         return not (is_a_device or is_ours or self._is_irreversible)
 
-    def note(self, change: Change, path: bytes, other: bytes = b"", *rest: int, size: int = 0) -> None:
+    def note(
+        self, change: Change, path: bytes, other: bytes = b"", *rest: int, size: int = 0
+    ) -> None:
         if not self._matters(path):
             return
         if not self._entries:

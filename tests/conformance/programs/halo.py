@@ -12,7 +12,10 @@ u = np.zeros((rows + 2, columns + 2))
 top, left = grid.coords[0] * rows, grid.coords[1] * columns
 u[1:-1, 1:-1] = np.random.default_rng(0).random((n, n))[top : top + rows, left : left + columns]
 column = MPI.DOUBLE.Create_vector(rows, 1, columns + 2).Commit()
-row = [MPI.DOUBLE.Create_subarray(u.shape, (1, columns), (at, 1)).Commit() for at in (0, 1, rows, rows + 1)]
+row = [
+    MPI.DOUBLE.Create_subarray(u.shape, (1, columns), (at, 1)).Commit()
+    for at in (0, 1, rows, rows + 1)
+]
 (up, down), (west, east) = grid.Shift(0, 1), grid.Shift(1, 1)
 
 for step in range(steps):

@@ -61,7 +61,9 @@ for epoch in range(epochs):
 
 digest = hashlib.sha256()
 for tensor in net.state_dict().values():
-    digest.update((tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).numpy().tobytes())
+    digest.update(
+        (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).numpy().tobytes()
+    )
 if dist.get_rank() == 0:
     print(digest.hexdigest())
 dist.destroy_process_group()

@@ -217,7 +217,8 @@ class ScriptKind(Kind):
             self.actions.append(Tell(rank, messages.GoOn(is_news)))
             if is_news:
                 ending.speaker = rank
-                ending.deadline_s = max(ending.deadline_s, now_s + _OWN_GRACE_S * (not ending.said))
+                if not ending.said:
+                    ending.deadline_s = now_s + _OWN_GRACE_S
                 ending.said.add(summary)
         is_quiet = standings.all_wait_or_have_ended and not ending.is_interrupted
         is_over = is_quiet or len(standings.ended) == self.spec.size

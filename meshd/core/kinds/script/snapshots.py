@@ -93,8 +93,7 @@ class Snapshots:
             self._paid_at_s = now_s
 
     def suspend(self) -> None:
-        if self._attempt:
-            self._actions.append(DropSnapshot(self._attempt.number))
+        """The next launch drops the copies of an attempt."""
         self._attempt = None
 
     def lost(self, number: int, now_s: float) -> bool:
