@@ -15,7 +15,7 @@ import pytest
 
 from meshd.cli import meshd
 from meshd.control.methods import METHODS
-from meshd.core.status import GroupStatus, MemberStatus
+from meshd.core.status import GroupStatus, MemberStatus, ScriptStatus
 from meshd.program.manifest import Manifest
 from support.daemons import cli
 
@@ -79,12 +79,14 @@ def methods_table():
 def test_the_reference_is_complete():
     control = (ROOT / "docs/control.md").read_text()
     assert methods_table() in control, f"docs/control.md should have:\n{methods_table()}"
-    for field in (*GroupStatus.__dataclass_fields__, *MemberStatus.__dataclass_fields__):
-        assert f"`{field}`" in control
+    for status in (GroupStatus, MemberStatus, ScriptStatus):
+        assert all(f"`{field}`" in control for field in status.__dataclass_fields__)
     manual = (ROOT / "docs/commands.md").read_text()
+    manual += (ROOT / "docs/scripts.md").read_text()
     for name, command in meshd.commands.items():
         assert f"`meshd {name}" in manual and "For example" in command.epilog
-        assert all(f"{p.opts[-1]}" in manual for p in command.params if p.opts[-1][0] == "-")
+        flags = (p.opts for p in command.params if p.opts[-1][0] == "-")
+        assert all(opts[-1].replace("_", "-") in manual for opts in flags)
     manifest = (ROOT / "docs/manifest.md").read_text()
     for key in Manifest.__struct_encode_fields__:
         assert f"`{key}`" in manifest

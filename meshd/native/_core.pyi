@@ -242,7 +242,8 @@ class Endpoint:
         (FILLED, source) for a receive, and (FOUND, source, context, tag, marks, bytes) for each
         message that is yet to be accepted. With a `last_round`, it releases nothing more."""
     def has_reached(self, last_round: int, sent: _ByRank, /) -> bool:
-        """Whether it has folded that round, has read this much from each rank, and lends nothing."""
+        """Whether it has folded that round, has read this much from each rank, and lends
+        nothing."""
     def wait(self, bound_s: float, heeds_tickets: bool, /) -> int:
         """Until anything has changed since the last `advance`. One thread at a time may wait."""
     def poke(self) -> None:

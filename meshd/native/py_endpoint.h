@@ -2,7 +2,8 @@
  *
  * A script has many requests open at once, so matching them with messages is left to Python. Here
  * each peer has at most one send and one receive under way, and no letter is ever admitted.
- * Everything but `wait` keeps the GIL, and `wait` reads only shared counters, so any thread may call. */
+ * Everything but `wait` keeps the GIL, and `wait` reads only shared counters,
+ * so any thread may call. */
 #pragma once
 
 #include "py_piece.h"
@@ -21,7 +22,7 @@ struct traffic {
 
 #define MAX_DEFERRED 64
 
-/* In a sum by messages, each sends its whole array to all the others if they are few and it is small. */
+/* In a small sum by messages among a few ranks, each sends its whole array to all the others. */
 #define MAX_SUMMED_BY_ALL_BYTES (32u << 10) /* that one rank sends */
 #define MAX_SUMMED_BY_ALL_RANKS 8
 static inline bool is_summed_by_all(long ranks, size_t bytes) {

@@ -31,7 +31,8 @@ static bool lay_out(struct piece *piece, PyObject *given_count, PyObject *dataty
     PyObject *holder = layout_of(datatype);
     if (!holder) return false;
     const struct layout *layout = (const struct layout *)PyBytes_AsString(holder);
-    int64_t own = (int64_t)piece->bytes, count = given_count ? as_small_number(given_count) : own / layout->extent;
+    int64_t own = (int64_t)piece->bytes;
+    int64_t count = given_count ? as_small_number(given_count) : own / layout->extent;
     if (count < 0 || (!given_count && own % layout->extent)) return false;
     int64_t end = layout->true_ub + (count - 1) * layout->extent;
     bool is_inside = !count || (layout->true_lb >= 0 && end <= own) ||

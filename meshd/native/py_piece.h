@@ -29,7 +29,8 @@ bool piece_of(PyObject *spec, bool writable, struct piece *);
 void copy_runs(unsigned char *packed, size_t bytes, intptr_t address, const struct run *, size_t count,
                int64_t extent, bool unpacks);
 
-static inline void piece_copy(const struct piece *piece, unsigned char *packed, size_t bytes, bool unpacks) {
+static inline void piece_copy(const struct piece *piece, unsigned char *packed, size_t bytes,
+                              bool unpacks) {
     const struct layout *layout = piece->layout;
     copy_runs(packed, bytes, (intptr_t)piece->data, layout->runs, (size_t)layout->run_count,
               layout->extent, unpacks);

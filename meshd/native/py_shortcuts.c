@@ -16,6 +16,8 @@ static alignas(LINE) unsigned char scratch[2][MAX_SHORT_BYTES]; /* the GIL guard
 
 static bool is_open(Endpoint *self) { return self->is_quiet && !ring_has_news(self->node); }
 
+static bool is_of_a_collective(struct label label) { return label.context % 2; }
+
 static PyObject *counted(Endpoint *self, long outcome) {
     if (outcome == DONE) endpoint_count_call(self);
     return PyLong_FromLong(outcome);
@@ -30,7 +32,9 @@ static uint32_t peer_at(Endpoint *self, PyObject *ranks, long index) {
 
 /* Sending. A *short* message is released in one piece. */
 
-static size_t padded(size_t bytes) { return ENVELOPE_BYTES + bytes + padding_after(ENVELOPE_BYTES + bytes); }
+static size_t padded(size_t bytes) {
+    return ENVELOPE_BYTES + bytes + padding_after(ENVELOPE_BYTES + bytes);
+}
 
 static bool is_short(struct member *member, size_t bytes) {
     return padded(bytes) <= member->geometry.channel_bytes / 4 && bytes <= MAX_SHORT_BYTES;
@@ -45,7 +49,7 @@ static bool has_room(struct member *member, uint32_t to, size_t bytes) {
 static bool send_short(Endpoint *self, PyObject *ranks, PyObject *to, struct label label,
                        const struct piece *piece) {
     struct member *member = &self->member;
-    bool to_all = to == Py_None && label.context % 2;
+    bool to_all = to == Py_None && is_of_a_collective(label);
     long first = to_all ? 0 : as_small_number(to), end = to_all ? Py_SIZE(ranks) : first + 1;
     for (long index = first; index < end; index++) {
         uint32_t rank = peer_at(self, ranks, index);
@@ -98,10 +102,12 @@ static bool is_for(const struct letter *letter, uint64_t context, long tag) {
 
 static bool fits(const struct letter *letter, const struct piece *piece, uint64_t chain) {
     bool is_alike = !((letter->label.step ^ piece->marks ^ chain) & ~(uint64_t)MARKED_AS_ROWS);
-    return is_alike && (letter->label.context % 2 ? letter->bytes == piece->bytes : letter->bytes <= piece->bytes);
+    bool may_be_shorter = !is_of_a_collective(letter->label);
+    return is_alike && letter->bytes <= piece->bytes && (may_be_shorter || letter->bytes == piece->bytes);
 }
 
-static void receive_short(Endpoint *self, uint32_t source, struct letter *letter, const struct piece *piece) {
+static void receive_short(Endpoint *self, uint32_t source, struct letter *letter,
+                          const struct piece *piece) {
     size_t bytes = letter->bytes;
     inbox_claim(&self->member, source, letter, piece->layout ? scratch[0] : piece->data);
     endpoint_fill_letter(self, source);
@@ -132,7 +138,8 @@ static bool complete(Endpoint *self, struct deferred *taker, struct letter *lett
     static PyObject *tag, *size, *done;
     if (!fits(letter, &taker->piece, 0)) return false;
     struct deferred deferred = *taker;
-    memmove(taker, taker + 1, (size_t)(self->deferred + --self->deferred_count - taker) * sizeof *taker);
+    struct deferred *end = self->deferred + --self->deferred_count;
+    memmove(taker, taker + 1, (size_t)(end - taker) * sizeof *taker);
     set_field(deferred.task, &tag, "tag", PyLong_FromUnsignedLongLong(letter->label.tag));
     set_field(deferred.task, &size, "size", PyLong_FromSize_t(letter->bytes));
     receive_short(self, deferred.source, letter, &deferred.piece);
@@ -191,7 +198,9 @@ PyObject *endpoint_hand_over(Endpoint *self, PyObject *unused) {
 
 /* Blocking calls. */
 
-static bool is_somebody(PyObject *rank) { return rank != Py_Ellipsis && as_small_number(rank) != PROC_NULL; }
+static bool is_somebody(PyObject *rank) {
+    return rank != Py_Ellipsis && as_small_number(rank) != PROC_NULL;
+}
 
 static bool is_ourselves(Endpoint *self, PyObject *ranks, PyObject *rank) {
     long index = as_small_number(rank);
@@ -225,9 +234,12 @@ PyObject *endpoint_swap(Endpoint *self, PyObject *const *args, Py_ssize_t count)
         (receive_tag == send_tag || receive_tag == ANY_TAG))
         return counted(self, copy_to_ourselves(args[2], args[5]) ? DONE : UNFIT);
     if ((receives && (source == NOBODY || receive_tag < ANY_TAG || !piece_of(args[5], true, &out))) ||
-        (sends && (send_tag < 0 || !piece_of(args[2], false, &in) ||
-                   !send_short(self, ranks, args[3], script_label(context, (uint64_t)send_tag, in.marks | chain), &in))))
+        (sends && (send_tag < 0 || !piece_of(args[2], false, &in))))
         return counted(self, UNFIT);
+    if (sends) {
+        struct label label = script_label(context, (uint64_t)send_tag, in.marks | chain);
+        if (!send_short(self, ranks, args[3], label, &in)) return counted(self, UNFIT);
+    }
     if (receives) {
         struct letter *letter = await_short(self, source, context, receive_tag);
         if (!letter || !fits(letter, &out, chain)) return counted(self, sends ? RELEASED : UNFIT);
@@ -240,7 +252,8 @@ PyObject *endpoint_send_bytes(Endpoint *self, PyObject *const *args, Py_ssize_t 
     if (!check_arity(count, 6)) return NULL;
     long tag = as_small_number(args[3]);
     if (!is_open(self) || tag < 0 || !PyBytes_CheckExact(args[5])) Py_RETURN_FALSE;
-    struct piece piece = {.data = (unsigned char *)PyBytes_AsString(args[5]), .bytes = (size_t)Py_SIZE(args[5])};
+    struct piece piece = {.data = (unsigned char *)PyBytes_AsString(args[5]),
+                          .bytes = (size_t)Py_SIZE(args[5])};
     struct label label = script_label(as_u64(args[2]), (uint64_t)tag, as_u64(args[4]));
     if (!send_short(self, args[0], args[1], label, &piece)) Py_RETURN_FALSE;
     endpoint_count_call(self);
@@ -256,7 +269,8 @@ PyObject *endpoint_receive_bytes(Endpoint *self, PyObject *const *args, Py_ssize
     if (!letter || letter->label.step != as_u64(args[4])) Py_RETURN_NONE;
     PyObject *data = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)letter->bytes);
     if (!data) return NULL;
-    receive_short(self, source, letter, &(struct piece){.data = (unsigned char *)PyBytes_AsString(data)});
+    struct piece piece = {.data = (unsigned char *)PyBytes_AsString(data)};
+    receive_short(self, source, letter, &piece);
     endpoint_count_call(self);
     return data;
 }
@@ -283,8 +297,8 @@ PyObject *endpoint_reduce_among(Endpoint *self, PyObject *const *args, Py_ssize_
     uint64_t context = as_u64(args[1]), chain = as_u64(args[3]);
     long tag = as_small_number(args[2]), size = Py_SIZE(ranks);
     struct piece pieces[2], *in = &pieces[0];
-    fold_fn *fold = is_open(self) && tag >= 0 ? take_operands(as_small_number(args[4]), args[5], args[6], pieces) : NULL;
-    if (!fold || !is_summed_by_all(size, in->bytes) ||
+    fold_fn *fold = take_operands(as_small_number(args[4]), args[5], args[6], pieces);
+    if (!is_open(self) || tag < 0 || !fold || !is_summed_by_all(size, in->bytes) ||
         !send_short(self, ranks, Py_None, script_label(context, (uint64_t)tag, in->marks | chain), in))
         return counted(self, UNFIT);
     for (long index = 0; index < size; index++) { /* nothing is taken in until all of it is here */
@@ -316,8 +330,10 @@ PyObject *endpoint_reduce(Endpoint *self, PyObject *const *args, Py_ssize_t coun
         (operation != BARRIER && !take_operands(operation, args[2], args[3], pieces)))
         return counted(self, UNFIT);
 
-    struct stamp stamp = {.step = as_u64(args[0]), .operation = (uint16_t)operation, .dtype = (uint16_t)pieces[0].marks};
-    struct collective collective = {stamp, .in = pieces[0].data, .out = pieces[1].data, .bytes = pieces[0].bytes};
+    struct stamp stamp = {.step = as_u64(args[0]), .operation = (uint16_t)operation,
+                          .dtype = (uint16_t)pieces[0].marks};
+    struct collective collective = {stamp, .in = pieces[0].data, .out = pieces[1].data,
+                                    .bytes = pieces[0].bytes};
     endpoint_begin_round(self, collective, pieces[0].array, pieces[1].array);
     while (self->round_outcome == TIMED_OUT) {
         member->patience.spin = self->node->patience.spin && round_is_worth_spinning(member);

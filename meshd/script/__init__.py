@@ -13,6 +13,7 @@ marks.py           what a message says of its contents
 places.py          the script's calls and lines, for messages
 streams.py         stdout and stderr
 libraries.py       what happens as the script imports certain libraries
+mpi_finder.py      how it finds our `mpi4py.MPI`
 snapshot/          forking, waking, and the journal of changes to files
 mpi/               `mpi4py.MPI`
 distributed/       a backend for `torch.distributed`

@@ -1,11 +1,11 @@
 """The outcomes that depend on timing: wildcard receives, probes and tests.
 
-They are logged in memory that outlasts the rank, so a recovery repeats them, and what the script has
-printed stays true. Choices are numbered. The log has how many were made, and the outcome of each
-that had one; the others were polls that failed.
+They are logged in memory that outlasts the rank, so a recovery repeats them, and what the script
+has printed stays true. Choices are numbered. The log has how many were made, and the outcome of
+each that had one; the others were polls that failed.
 
-A redo may depart from the log, if the script acts on the time. So it waits for a logged outcome only
-a few times as long as the first run did, and then drops the rest.
+A redo may depart from the log, if the script acts on the time. So it waits for a logged outcome
+only a few times as long as the first run did, and then drops the rest.
 """
 
 import time

@@ -305,7 +305,8 @@ class Engine:
         self, is_over: Callable[[], object], choice: Callable[[], Choice] | None = None,
         timeout_s: float | None = None,
     ) -> None:  # fmt: skip
-        """Between `enter` and `leave`. With a `choice`, it also ends when the daemon allows that."""
+        """Between `enter` and `leave`. With a `choice`, it also ends when the daemon allows
+        that."""
         while not is_over():
             if not self._advance():
                 break

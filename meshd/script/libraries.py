@@ -1,4 +1,5 @@
-"""What happens as a script imports certain libraries. None is imported before the script does so."""
+"""What happens as a script imports certain libraries. None is imported before the script does
+so."""
 
 import os
 import re
@@ -10,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from meshd import native
-from meshd.script.mpi import package
+from meshd.script import mpi_finder
 from meshd.script.rank import Rank
 
 NOT_A_RANK = (
@@ -80,13 +81,13 @@ class _Finder:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name == "mpi4py.MPI":  # the others are not asked: mpi4py's own would load a real MPI
-            return package.spec_of_module()
+            return mpi_finder.spec_of_module()
         if name not in _ADAPTERS and name != "mpi4py":
             return None
         finders = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
         spec = next(filter(None, (it.find_spec(name, path, target) for it in finders)), None)
         if name == "mpi4py":
-            return spec or package.spec_of_package()
+            return spec or mpi_finder.spec_of_package()
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _AdaptingLoader(spec.loader.name, spec.loader.path)
         return spec

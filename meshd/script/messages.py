@@ -179,7 +179,7 @@ def receive(sock: socket.socket) -> tuple[Any, Any, list[int]]:
     return globals()[name], fields, list(fds)
 
 
-def _plain(value: object) -> object:
+def _plain(value: object) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
     if isinstance(value, str):

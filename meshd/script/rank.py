@@ -103,10 +103,10 @@ class Rank:
     def offer_to_pause(self) -> None:
         """The script is about to start a thread or a process, which will prevent snapshots."""
         is_of_use = self.assignment.takes_snapshots and engine.endpoint.calls
-        if is_of_use and not (engine.refusal or self._is_pausing or process.busy_with()):
-            if not engine.is_in_call:
-                with engine.atomically():
-                    self._pause(by_its_wish=True)
+        is_free = not (engine.refusal or engine.is_in_call or self._is_pausing)
+        if is_of_use and is_free and not process.busy_with():
+            with engine.atomically():
+                self._pause(by_its_wish=True)
 
     def _pause(self, *, by_its_wish: bool) -> None:
         with _signals_blocked(), journal.looking_away():

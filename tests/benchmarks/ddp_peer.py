@@ -1,6 +1,6 @@
 """DDP under torchrun or exec: `ddp_peer.py FIFO WIDTH STEPS`. For each letter in the FIFO, rank 0
-prints each step's nanoseconds as JSON. With a FIFO of `-`, it trains for STEPS steps, and after each
-one writes the clock and its pid to the file in $BEATS, which no recovery takes back."""
+prints each step's nanoseconds as JSON. With a FIFO of `-`, it trains for STEPS steps, and after
+each one writes the clock and its pid to the file in $BEATS, which no recovery takes back."""
 
 import ctypes
 import json

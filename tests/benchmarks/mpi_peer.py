@@ -1,4 +1,5 @@
-"""Under mpirun or exec, a turn for each letter in a FIFO: rank 0 prints each call's nanoseconds as JSON."""
+"""Under mpirun or exec, a turn for each letter in a FIFO: rank 0 prints each call's nanoseconds as
+JSON."""
 
 import json
 import sys

@@ -1,5 +1,6 @@
 """Ordinary programs print under exec, with and without chaos, what they print under their own
-launchers: `beside_peers.py [NAME]...`. Where sums have another order, exec must agree with itself."""
+launchers: `beside_peers.py [NAME]...`. Where sums have another order, exec must agree with
+itself."""
 
 import json
 import re

@@ -1,4 +1,5 @@
-"""Runs mpi4py's own tests under `meshd exec` and under Open MPI: `mpi4py_suite.py SUITE [MODULE]...`
+"""Runs mpi4py's own tests under `meshd exec` and under Open MPI: `mpi4py_suite.py SUITE
+[MODULE]...`
 
 A test counts unless both skip it, and has passed only if it passes here on every rank.
 """

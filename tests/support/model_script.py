@@ -1,7 +1,7 @@
 """A script's core among model ranks and a model daemon. A seed orders it all.
 
-The script passes values along a chain of ranks, so that they end one after the other. A channel that
-a snapshot has not emptied is lost in a recovery, and the result then shows it.
+The script passes values along a chain of ranks, so that they end one after the other. A channel
+that a snapshot has not emptied is lost in a recovery, and the result then shows it.
 """
 
 import copy

@@ -42,8 +42,8 @@ class LogScreen:
 
 
 class SharedScreen:
-    """The bytes are the ranks' own, in whole lines. A prompt or a progress bar leaves a line *open*,
-    and a newline is added only if another rank's output then has to follow it."""
+    """The bytes are the ranks' own, in whole lines. A prompt or a progress bar leaves a line
+    *open*, and a newline is added only if another rank's output then has to follow it."""
 
     def __init__(self, write: Callable[[bytes], None], *, tags: bool) -> None:
         self._write = write

@@ -26,7 +26,8 @@ _READ_BYTES = 64 << 10
 _LAST_READS = 32  # enough to empty a pipe, even if a stray grandchild keeps writing to it
 _MESSAGES_PER_TURN = 64
 
-# `on_message` takes the descriptors over, and raises ValueError if no sound process would send that.
+# `on_message` takes the descriptors over, and raises ValueError if no sound process would send
+# that.
 OnMessage = Callable[[messages.FromRank, list[int]], None]
 
 

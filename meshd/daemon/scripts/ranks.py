@@ -1,7 +1,7 @@
 """A script's ranks, their shared memory and their snapshots.
 
-A launch kills the old ranks and waits until they are gone. It then undoes what they did to files, and
-only then starts or wakes the new ones.
+A launch kills the old ranks and waits until they are gone. It then undoes what they did to files,
+and only then starts or wakes the new ones.
 """
 
 import math

@@ -30,7 +30,7 @@ class Stdin:
         """A pipe that starts where the snapshot was. Returns a descriptor for the rank."""
         if self._at_snapshot < self._first:
             raise Error(
-                f"cannot recover: rank 0 has read more than {MAX_KEPT_BYTES >> 20} MiB of its stdin "
+                f"cannot recover: rank 0 has read more than {MAX_KEPT_BYTES >> 20} MiB of stdin "
                 "since the last snapshot, and no more is kept; let the script open a file instead"
             )
         self.close()

@@ -1,8 +1,8 @@
 """One of a rank's two streams, over all of its epochs, without what a recovery prints again.
 
-Output has a *position*: how many calls the rank had made, as its last mark says, then how many lines
-it has printed since that mark, and then how many bytes of the next. A redo may print other times or
-rates, so positions are compared and contents are not.
+Output has a *position*: how many calls the rank had made, as its last mark says, then how many
+lines it has printed since that mark, and then how many bytes of the next. A redo may print other
+times or rates, so positions are compared and contents are not.
 """
 
 from collections import deque

@@ -1,7 +1,7 @@
 """Takes back what a script's ranks did to files since a snapshot, newest change first.
 
-Nothing is deleted: whatever has to go is *set aside*, in a folder that the user is told of. It waits
-for the disk, and no rank may be running.
+Nothing is deleted: whatever has to go is *set aside*, in a folder that the user is told of. It
+waits for the disk, and no rank may be running.
 """
 
 import filecmp
@@ -94,7 +94,8 @@ class Undo:
             file.truncate()
 
     def return_strangers(self, *, at_the_end: bool) -> None:
-        """Put back the files that were in a folder that was undone, unless the redo has made them."""
+        """Put back the files that were in a folder that was undone, unless the redo has made
+        them."""
         for aside, path in list(self._strangers):
             if at_the_end or path.parent.is_dir():
                 self._strangers.remove((aside, path))

@@ -12,7 +12,7 @@ from meshd.script.places import warn_once
 from meshd.script.snapshot.changes import journal
 from meshd.script.snapshot.entries import STORE
 
-TESTED_VERSIONS = "2.13", "2.14"
+TESTED_VERSION = "2.13"
 BACKEND = "meshd"
 
 
@@ -45,10 +45,10 @@ def _check(backend: str) -> None:
         raise RuntimeError(engine.refusal)
     if "gloo" not in backend and backend not in ("undefined", "mpi"):
         raise RuntimeError(
-            f"meshd runs on CPUs, so it has no {str(backend)!r}; pass backend='gloo', or none at all"
+            f"meshd runs on CPUs, so it has no {str(backend)!r}; pass backend='gloo', or none"
         )
-    if not (version := sys.modules["torch"].__version__).startswith(TESTED_VERSIONS):
-        warn_once(f"meshd is tested with PyTorch {' and '.join(TESTED_VERSIONS)}, not {version}")
+    if not (version := sys.modules["torch"].__version__).startswith(f"{TESTED_VERSION}."):
+        warn_once(f"meshd is tested with PyTorch {TESTED_VERSION}, not {version}")
 
 
 def _create(given: Any, options: object) -> Any:

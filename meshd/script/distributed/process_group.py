@@ -92,7 +92,7 @@ def _root_of(options: Any) -> int:
 
 
 def _listed(tensors: Any) -> Tensors:
-    return [tensors] if isinstance(tensors, torch.Tensor) else tensors  # type: ignore[no-any-return]
+    return [tensors] if isinstance(tensors, torch.Tensor) else tensors
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -368,8 +368,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         sender = self._team.ranks.index(letter.source)
         if letter.size > len(flat.bytes) or marks.dtypes_differ(letter.marks, flat.marks):
             raise RuntimeError(
-                f"rank {sender} sent {letter.size:,} bytes of {marks.name_dtype(letter.marks)}, and "
-                f"this receive expects {len(flat.bytes):,} bytes of {marks.name_dtype(flat.marks)}"
+                f"rank {sender} sent {letter.size:,} bytes of {marks.name_dtype(letter.marks)}, "
+                f"and this expects {len(flat.bytes):,} bytes of {marks.name_dtype(flat.marks)}"
             )
         flat.landed()
         return sender

@@ -1,13 +1,14 @@
 """`mpi4py.MPI`, on the engine. It has the interface of mpi4py 4.1, and none of its code.
 
-package.py, module.py  how a script's imports find it, and the names that it exports
-communicators.py       Comm, Intracomm and Intercomm. Start here. They are made of the next four
+module.py              the names that it exports
+communicators.py       Comm and Intercomm. Start here. They are made of the next four
 context.py             a communicator's state
-messages.py            sends, receives and probes
+messages.py            sends, receives and probes, on transfers.py
 collectives.py         collectives on buffers
 objects.py             collectives on pickles
-topologies.py          Cartesian grids and graphs
-requests.py            Request and Status
+intracommunicators.py  Intracomm
+topologies.py          Cartesian grids and graphs, on layouts.py
+requests.py, status.py
 parts.py               from a buffer specification to the bytes of a message
 memory.py, foreign.py  `MPI.buffer`, and the memory behind a Python object
 datatypes.py           Datatype, on typemaps.py and predefined.py

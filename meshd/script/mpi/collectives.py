@@ -287,7 +287,8 @@ class Collectives(NamedHandle[Context]):
             return
         team, caller = context.team, _getframe(1)
         chain = team.add(b"Bcast(root=%d)" % root, (caller.f_code, caller.f_lasti))
-        to, source, tag = *((None, ...) if root == context.rank else (..., root)), team.number
+        is_root, tag = root == context.rank, team.number
+        to, source = None if is_root else ..., ... if is_root else root
         if _swap(team.ranks, team.context, buf, to, tag, buf, source, tag, chain) != DONE:
             engine.run(_broadcast(context, Collective(team), buf, root))
 
@@ -301,8 +302,8 @@ add_forms(Collectives, "Bcast", _bcast)
 for _name, _work in {
     "Gather": _gather, "Scatter": _scatter, "Allgather": _allgather, "Alltoall": _alltoall,
 }.items():  # fmt: skip
-    add_forms(Collectives, _name, _work, blocks_of)  # type: ignore[arg-type]
-    add_forms(Collectives, f"{_name}v", _work, vector_of)  # type: ignore[arg-type]
+    add_forms(Collectives, _name, _work, blocks_of)
+    add_forms(Collectives, f"{_name}v", _work, vector_of)
 add_forms(Collectives, "Alltoallw", _alltoall, typed_vector_of)
 add_forms(Collectives, "Reduce", _reduce_to_root)
 add_forms(Collectives, "Allreduce", _allreduce)

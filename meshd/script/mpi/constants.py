@@ -1,4 +1,5 @@
-"""MPI's numbers. Scripts should not depend on their values, but some do, so these are Open MPI's."""
+"""MPI's numbers. Scripts should not depend on their values, but some do, so these are Open
+MPI's."""
 
 UNDEFINED = -32766
 ANY_SOURCE = ANY_TAG = KEYVAL_INVALID = -1

@@ -14,7 +14,7 @@ from meshd.script.mpi.constants import (
     ORDER_C,
 )
 from meshd.script.mpi.errors import error
-from meshd.script.mpi.foreign import region_of
+from meshd.script.mpi.foreign import Region, region_of
 from meshd.script.mpi.handles import CONSTANTS, NamedHandle, State, state_of
 from meshd.script.mpi.lacking import add_lacking
 from meshd.script.mpi.predefined import ALIASES, BASICS, NAMES_BY_CODE, PAIRS, Basic, fortran_kind
@@ -113,7 +113,7 @@ class Datatype(NamedHandle[Recipe]):
     Create_dup = Dup
 
     def Create_contiguous(self, count: int) -> Self:
-        return self._derive(strided(self._map, 1, *_counts(count), 0), "CONTIGUOUS", count=count)
+        return self._derive(strided(self._map, 1, _counts(count)[0], 0), "CONTIGUOUS", count=count)
 
     def _vector(self, combiner: str, unit: int, count: int, blocklength: int, stride: int) -> Self:
         count, blocklength = _counts(count, blocklength)
@@ -205,8 +205,8 @@ class Datatype(NamedHandle[Recipe]):
             firsts = range(place * block, length, max(1, count * block))
             axes.append((length, [range(first, min(first + block, length)) for first in firsts]))
         return self._derive(
-            grid(self._map, axes[::-1] if order == ORDER_C else axes), "DARRAY", size=size, rank=rank,
-            gsizes=gsizes, distribs=distribs, dargs=dargs, psizes=psizes, order=order,
+            grid(self._map, axes[::-1] if order == ORDER_C else axes), "DARRAY", size=size,
+            rank=rank, gsizes=gsizes, distribs=distribs, dargs=dargs, psizes=psizes, order=order,
         )  # fmt: skip
 
     def Create_resized(self, lb: int, extent: int) -> Self:
@@ -259,7 +259,7 @@ class Datatype(NamedHandle[Recipe]):
         if combiner.startswith("H") or combiner == "STRUCT":
             in_bytes = {"stride", "displacements"}
         lists = [value for value in arguments.values() if isinstance(value, list)]
-        integers, addresses = [], []
+        integers, addresses = list[int](), list[int]()
         for name, value in arguments.items():
             if lists and (value is lists[0] or name == "blocklength"):  # its length comes first
                 integers.append(len(lists[0]))
@@ -269,7 +269,9 @@ class Datatype(NamedHandle[Recipe]):
         return integers, addresses, [], datatypes
 
     def Get_envelope(self) -> tuple[int, ...]:
-        lengths = (0, 0, 0, 0) if self.is_named else map(len, self.Get_contents())
+        lengths = (
+            (0, 0, 0, 0) if self.is_named else (len(it) for it in list[Any](self.Get_contents()))
+        )
         return *lengths, self.combiner
 
     envelope, contents = property(Get_envelope), property(Get_contents)
@@ -305,9 +307,11 @@ class Datatype(NamedHandle[Recipe]):
     # Packing.
 
     def Pack_size(self, count: int, comm: object) -> int:
-        return count * self.size
+        return count * self._map.size
 
-    def _packing(self, spread: object, packed: object, position: int, packs: bool) -> Any:
+    def _packing(
+        self, spread: object, packed: object, position: int, packs: bool
+    ) -> tuple[Region, int, memoryview]:
         ours, theirs = region_of(spread, writable=not packs), region_of(packed, writable=packs)
         count = ours.size // self.extent if self.extent > 0 else 0
         low, high = self._map.reach(count)
@@ -338,7 +342,7 @@ def _make_again(cls: type[Datatype], base: Datatype, combiner: str, arguments: A
 def _fortran(kind: str, precision: int | None, range: int) -> Recipe:
     like = CONSTANTS[fortran_kind(kind, precision, range)]._mpi
     arguments = {"r": range} if precision is None else {"p": precision, "r": range}
-    recipe = Recipe(like.typemap, f"F90_{kind}", **arguments)
+    recipe = Recipe(like.typemap, f"F90_{kind}", None, **arguments)
     recipe.basic = like.basic
     return recipe
 

@@ -23,7 +23,7 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
     if Is_initialized():
         raise error(
             "OTHER",
-            "MPI is initialized already: importing it does that, unless mpi4py.rc.initialize is False",
+            "MPI is initialized already: importing it does that, unless rc.initialize is False",
         )
     _Life.main_thread = threading.get_ident()
     engine.wait(lambda: True)  # a place for a snapshot, after the script's imports

@@ -74,7 +74,7 @@ class Handle(Generic[S]):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if (constant := self._mpi.constant) is self:
-            return self._mpi.constant_name
+            return str(self._mpi.constant_name)
         if constant is None:
             return self._reduce()
         return _copy_of, (type(self), constant), _own_attributes(self)

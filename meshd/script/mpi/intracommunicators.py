@@ -87,7 +87,8 @@ class Intracomm(Comm, Scans):
 
     def Create_dist_graph_adjacent(
         self, sources: Iterable[int] | None, destinations: Iterable[int] | None,
-        sourceweights: Any = None, destweights: Any = None, info: object = None, reorder: bool = False,
+        sourceweights: Any = None, destweights: Any = None, info: object = None,
+        reorder: bool = False,
     ) -> Any:  # fmt: skip
         ins, outs = ([] if it is None else list(map(index, it)) for it in (sources, destinations))
         edges = Edges(ins, outs, weights_of(sourceweights, ins), weights_of(destweights, outs))
@@ -107,8 +108,9 @@ class Intracomm(Comm, Scans):
         told = tell_all(self._live, "Create_dist_graph", ours).values()
         ins = [(a, weight) for edges in told for a, b, weight in edges if b == self.rank]
         outs = [(b, weight) for edges in told for a, b, weight in edges if a == self.rank]
-        ranks, both = ([[edge[at] for edge in side] for side in (ins, outs)] for at in range(2))
-        edges = Edges(*ranks, *([None, None] if given is None else both))  # type: ignore[arg-type]
+        ranks = [[rank for rank, _ in side] for side in (ins, outs)]
+        both = [None if given is None else [weight for _, weight in side] for side in (ins, outs)]
+        edges = Edges(ranks[0], ranks[1], both[0], both[1])
         return self._with_topology("Create_dist_graph", self.size, edges)
 
 

@@ -1,9 +1,10 @@
 """The three kinds of topology, as plain data. Each can name a rank's sources and destinations."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from math import prod
 from operator import index
-from typing import Any, NamedTuple
+from typing import Any
 
 from meshd.script.mpi.constants import CART, DIST_GRAPH, GRAPH, PROC_NULL, UNWEIGHTED, WEIGHTS_EMPTY
 from meshd.script.mpi.errors import error
@@ -11,11 +12,12 @@ from meshd.script.mpi.errors import error
 Neighbors = tuple[list[int], list[int]]
 
 
-class Cartesian(NamedTuple):
+@dataclass(frozen=True)
+class Cartesian:
     dims: list[int]
     periods: list[int]
 
-    kind = CART  # type: ignore[misc]
+    kind = CART
 
     @classmethod
     def of(cls, dims: Any, periods: Any) -> "Cartesian":
@@ -52,11 +54,12 @@ class Cartesian(NamedTuple):
         return ranks, list(ranks)
 
 
-class Graph(NamedTuple):
+@dataclass(frozen=True)
+class Graph:
     ends: list[int]  # of each node's edges
     edges: list[int]
 
-    kind = GRAPH  # type: ignore[misc]
+    kind = GRAPH
 
     @classmethod
     def of(cls, ends: Iterable[int], edges: Iterable[int]) -> "Graph":
@@ -70,7 +73,8 @@ class Graph(NamedTuple):
         return ranks, list(ranks)
 
 
-class Edges(NamedTuple):
+@dataclass(frozen=True)
+class Edges:
     """One rank's part of a distributed graph."""
 
     sources: list[int]
@@ -78,7 +82,7 @@ class Edges(NamedTuple):
     source_weights: list[int] | None
     destination_weights: list[int] | None
 
-    kind = DIST_GRAPH  # type: ignore[misc]
+    kind = DIST_GRAPH
 
     def neighbors(self, rank: int) -> Neighbors:
         return list(self.sources), list(self.destinations)

@@ -25,6 +25,7 @@ from meshd.script.mpi import (
     requests,
     status,
     topologies,
+    transfers,
 )
 from meshd.script.mpi.communicators import Comm
 from meshd.script.mpi.datatypes import Datatype
@@ -83,7 +84,7 @@ def start() -> dict[str, Any]:
     """Returns the module's names."""
     names: dict[str, Any] = {name: it for name, it in vars(constants).items() if name.isupper()}
     del names["MAX_TAG"]
-    for module in (environment, errors, layouts, memory, messages):
+    for module in (environment, errors, layouts, memory, transfers):
         functions = (
             (name, it) for name, it in vars(module).items() if isinstance(it, FunctionType)
         )

@@ -60,8 +60,9 @@ PAIRS = {
 }
 
 ALIASES = {
-    "C_COMPLEX": "C_FLOAT_COMPLEX", "TWOINT": "INT_INT", "UNSIGNED_INT": "UNSIGNED", "BOOL": "C_BOOL",
-    "F_BOOL": "LOGICAL", "F_INT": "INTEGER", "F_FLOAT": "REAL", "F_DOUBLE": "DOUBLE_PRECISION",
+    "C_COMPLEX": "C_FLOAT_COMPLEX", "TWOINT": "INT_INT", "UNSIGNED_INT": "UNSIGNED",
+    "BOOL": "C_BOOL", "F_BOOL": "LOGICAL", "F_INT": "INTEGER", "F_FLOAT": "REAL",
+    "F_DOUBLE": "DOUBLE_PRECISION",
     "F_COMPLEX": "COMPLEX", "F_FLOAT_COMPLEX": "COMPLEX", "F_DOUBLE_COMPLEX": "DOUBLE_COMPLEX",
     **{f"SIGNED_{name}": name for name in ("SHORT", "INT", "LONG", "LONG_LONG")},
     **{f"SINT{bits}_T": f"INT{bits}_T" for bits in (8, 16, 32, 64)},
@@ -77,8 +78,8 @@ NAMES_BY_CODE = {
     if code
 } | {
     "Zf": "C_FLOAT_COMPLEX", "Zd": "C_DOUBLE_COMPLEX", "Zg": "C_LONG_DOUBLE_COMPLEX", "n": "AINT",
-    "N": "UNSIGNED_LONG", "P": "UNSIGNED_LONG", "S": "CHAR", "s": "CHAR", "1s": "CHAR", "u": "WCHAR",
-    "w": "WCHAR", "1w": "WCHAR", "V1": "BYTE",
+    "N": "UNSIGNED_LONG", "P": "UNSIGNED_LONG", "S": "CHAR", "s": "CHAR", "1s": "CHAR",
+    "u": "WCHAR", "w": "WCHAR", "1w": "WCHAR", "V1": "BYTE",
 }  # fmt: skip
 
 

@@ -33,8 +33,8 @@ def _real(pairs: Iterable[tuple[int, Item]]) -> list[tuple[int, Item]]:
 def _in_sending_order(
     context: Context, sends: Sequence[tuple[int, Item]]
 ) -> list[tuple[int, Item]]:
-    """On a grid both neighbours along an axis may be one rank. What goes up is then sent first, since
-    it arrives from below, and that is received first."""
+    """On a grid both neighbours along an axis may be one rank. What goes up is then sent first,
+    since it arrives from below, and that is received first."""
     is_grid = context.topology.kind == CART
     return _real(sends[at ^ is_grid] for at in range(len(sends)))
 
@@ -152,10 +152,10 @@ class Distgraphcomm(Topocomm):
         edges = _layout(self._live, Edges)
         weights = list(edges.source_weights or ()), list(edges.destination_weights or ())
         is_weighted = edges.source_weights is not None or edges.destination_weights is not None
-        return *self.inoutedges, weights if is_weighted else None
+        return self.inedges, self.outedges, weights if is_weighted else None
 
     def Get_dist_neighbors_count(self) -> tuple[int, int, bool]:
-        return *self.degrees, self.Get_dist_neighbors()[2] is not None
+        return self.indegree, self.outdegree, self.Get_dist_neighbors()[2] is not None
 
 
 Intracomm._classes.update({CART: Cartcomm, GRAPH: Graphcomm, DIST_GRAPH: Distgraphcomm})

@@ -1,7 +1,8 @@
 """Notes what a script is about to do to files, so that a recovery can take it back.
 
 Python's audit events tell of opening, creating, renaming and removing. They do not tell of writes,
-so the files that `open` gives for appending note their own: a log may be shared with other programs.
+so the files that `open` gives for appending note their own: a log may be shared with other
+programs.
 """
 
 import builtins
@@ -48,7 +49,7 @@ class Journal:
 
     def install(self) -> dict[str, Callable[..., object]]:
         """Returns a handler for each audit event."""
-        builtins.open = io.open = _Open(self)  # type: ignore[assignment]
+        builtins.open = io.open = _Open(self)
         handlers: dict[str, Callable[..., None]] = {
             "open": self._opening,
             "os.truncate": lambda path, length: self._overwriting(path),
@@ -114,10 +115,10 @@ class Journal:
         path = os.path.realpath(f"/proc/self/fd/{path}" if isinstance(path, int) else path)
         if not os.path.exists(path := os.fsencode(path)):
             self._creating(path)
-        elif path not in self._created and path not in self._kept and os.path.isfile(path):
-            if self._matters(path) and os.access(path, os.W_OK):
-                self._keep(Change.OVERWRITTEN, path)
-                self._kept.add(path)
+        is_covered = path in self._created or path in self._kept or not self._matters(path)
+        if not is_covered and os.path.isfile(path) and os.access(path, os.W_OK):
+            self._keep(Change.OVERWRITTEN, path)
+            self._kept.add(path)
 
     def _creating(self, path: bytes) -> None:
         if path not in self._created and not os.path.lexists(path):
@@ -198,15 +199,15 @@ class Journal:
         name = b"/proc/self/fd/%d" % fd
 
         def write(data: Any) -> int | None:
-            if (file := find()) in self.appenders and not file.closed:
+            if (file := find()) and file in self.appenders and not file.closed:
                 view, size = memoryview(data).cast("B"), os.fstat(fd).st_size
                 head, path = bytes(view[:_HEAD_BYTES]), os.readlink(name)
                 self.note(Change.APPENDED, path, head, size, len(view), crc32(view))
             return io.FileIO.write(file, data)  # type: ignore[arg-type]
 
         def fileno() -> int:
-            if (file := find()) in self.appenders and not file.closed:  # anybody may write now
-                self.appenders.discard(file)
+            if (file := find()) and file in self.appenders and not file.closed:
+                self.appenders.discard(file)  # anybody may write to it now
                 self.note(Change.EXTENDED, os.readlink(name), size=os.fstat(fd).st_size)
             return io.FileIO.fileno(file)  # type: ignore[arg-type]
 
@@ -233,7 +234,7 @@ class _Open:
             opened = self._open(file, mode, *more, **options)
         finally:
             self._journal._thread.opens_appender = False
-        buffer = getattr(opened, "buffer", opened)
+        buffer: Any = getattr(opened, "buffer", opened)
         self._journal.watch_appends(getattr(buffer, "raw", buffer))
         return opened
 

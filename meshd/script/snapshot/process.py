@@ -1,7 +1,7 @@
 """Taking a snapshot of this process, and waking from it.
 
-The *frozen copy* is a fork that is nobody's child but the daemon's. It runs none of the script's code.
-Each time that the daemon wakes it, it forks again, and that process returns into the script.
+The *frozen copy* is a fork that is nobody's child but the daemon's. It runs none of the script's
+code. Each time that the daemon wakes it, it forks again, and that process returns into the script.
 """
 
 import os
@@ -142,7 +142,8 @@ def _other_threads() -> Iterable[tuple[str, str]]:
 
 
 def _pause_openmp() -> None:
-    """Its threads end, and start again when they are needed. Their number stays, and so do the bits."""
+    """Its threads end, and start again when they are needed. Their number stays, and so do the
+    bits."""
     if len(os.listdir("/proc/self/task")) == 1:
         return
     for path in native.loaded_libraries():
@@ -193,7 +194,8 @@ def _rename(name: bytes) -> bytes:
 
 
 def _inherit_from(old_pid: int) -> None:
-    """multiprocessing lets only the process that made an object start it, join it or clean it up."""
+    """multiprocessing lets only the process that made an object start it, join it or clean it
+    up."""
     if module := sys.modules.get("multiprocessing.process"):
         for process in module._dangling:
             if process._parent_pid == old_pid:

@@ -1,4 +1,5 @@
-"""`learners.py HOW [EPOCHS]`: ordinary data-parallel training. Rank 0 prints the weights' digest."""
+"""`learners.py HOW [EPOCHS]`: ordinary data-parallel training. Rank 0 prints the weights'
+digest."""
 
 import hashlib
 import random

@@ -1,6 +1,7 @@
 """How `from mpi4py import MPI` finds our module, whether or not mpi4py is installed."""
 
 from collections.abc import Callable
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -31,9 +32,7 @@ def _package() -> dict[str, Any]:
 
 
 def _module() -> dict[str, Any]:
-    from meshd.script.mpi.module import start
-
-    return start()
+    return dict(import_module("meshd.script.mpi.module").start())
 
 
 def spec_of_package() -> ModuleSpec:
