@@ -90,8 +90,8 @@ def execute(
     if detach:
         if chaos is not None or status or tag_output:
             raise InputError("--chaos, --status and --tag-output do not go with --detach")
-        report(connect()._call(
-            "exec", interpreter=command[0], words=command[1], cwd=os.getcwdb(),
+        report(connect().exec(
+            command[0], command[1], os.getcwdb(),
             environment=[b"=".join(item) for item in environment.items()], n=size, name=name,
             link=link, snapshots=not no_snapshots, order=order, sync_sends=sync_sends,
         ))  # fmt: skip

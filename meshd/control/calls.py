@@ -32,6 +32,25 @@ class Calls(ABC, Generic[Result]):
             cwd=cwd or os.getcwd(),
         )  # fmt: skip
 
+    def exec(
+        self,
+        interpreter: Sequence[bytes],
+        words: Sequence[bytes],
+        cwd: bytes,
+        *,
+        environment: Sequence[bytes] = (),
+        n: int = 1,
+        name: str | None = None,
+        link: str = "auto",
+        snapshots: bool = True,
+        order: int | None = None,
+        sync_sends: bool = False,
+    ) -> Result:
+        return self._call(
+            "exec", interpreter=interpreter, words=words, cwd=cwd, environment=environment, n=n,
+            name=name, link=link, snapshots=snapshots, order=order, sync_sends=sync_sends,
+        )  # fmt: skip
+
     def status(self, name: str | None = None) -> Result:
         return self._call("status", name=name)
 

@@ -3,8 +3,8 @@
 service.py       what clients can ask of the daemon
 registry.py      its groups by name
 driver.py        the loop between one group's core, its workers and its files. Start here
-scripts/  a script's ranks and snapshots
 workers/         worker processes and their mailboxes
+scripts/         a script's ranks and snapshots
 commit_store.py  the memory that commits live in
 storage/         images, checkpoints, journals and the state file
 """

@@ -5,6 +5,7 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -14,9 +15,10 @@ from meshd.program.manifest import Manifest
 from meshd.program.spec import AUTO_LINK, LoadRequest, ScriptOptions, Spec, check
 from meshd.relay.links import Link
 
-VERSION = 1
 _COMMAND = "command.json"
 _OUTCOME = "outcome.json"
+
+_Stored = TypeVar("_Stored")
 
 
 class Command(Struct, frozen=True):
@@ -26,7 +28,7 @@ class Command(Struct, frozen=True):
     words: list[bytes]  # the script or `-m MODULE`, and its arguments
     cwd: bytes
     environment: dict[bytes, bytes]
-    version: int = VERSION
+    version: Literal[1] = 1
 
     @property
     def title(self) -> str:
@@ -39,7 +41,7 @@ class Outcome(Struct, frozen=True):
 
     exit_status: int
     error: str | None = None
-    version: int = VERSION
+    version: Literal[1] = 1
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,7 @@ class ScriptRequest:
 
 
 def read_command(spec: Spec) -> Command:
-    try:
-        return msgspec.json.decode(Path(spec.image, _COMMAND).read_bytes(), type=Command)
-    except (OSError, msgspec.DecodeError) as error:
-        raise Error(f"cannot read the command of {spec.name}: {error}") from None
+    return _read(Path(spec.image, _COMMAND), Command)
 
 
 def outcome_path(spec: Spec) -> Path:
@@ -87,5 +86,11 @@ def outcome_path(spec: Spec) -> Path:
 
 
 def read_outcome(spec: Spec) -> Outcome | None:
-    path = outcome_path(spec)
-    return msgspec.json.decode(path.read_bytes(), type=Outcome) if path.exists() else None
+    return _read(path, Outcome) if (path := outcome_path(spec)).exists() else None
+
+
+def _read(path: Path, kind: type[_Stored]) -> _Stored:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError) as error:
+        raise Error(f"cannot read {path}: {error}") from None

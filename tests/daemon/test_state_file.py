@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -116,6 +117,17 @@ def test_files_of_every_released_format_still_open(serve, tmp_path, sample):
         until(lambda daemon=daemon: "resuming from the checkpoint of step 10" in daemon.log)
         daemon.kill()
     assert json.loads((tmp_path / "state").read_text())["version"] == 2
+
+
+def test_scripts_of_the_released_format_still_open(serve, tmp_path):
+    shutil.copytree(Path(__file__).parent / "released/v2-scripts", tmp_path, dirs_exist_ok=True)
+    (work := tmp_path / "work").mkdir()
+    (work / "python").symlink_to(sys.executable)
+    (work / "it.py").write_text("import os, sys; print(os.environ['MINE'], ascii(sys.argv[1]))")
+    client = serve("--state", "state").client
+    assert client.wait("ended")["script"]["exit_status"] == 3
+    assert client.wait("running")["state"] == "done"
+    assert client.logs("running")["lines"][-1]["text"] == "1 'caf\\udce9'"
 
 
 def test_a_view_that_an_upgrade_kept_is_never_made_anew_by_the_new_code(serve, tmp_path):
