@@ -20,7 +20,8 @@ _NEEDLESS = {
 
 
 def _spellings(flag: str) -> list[str]:
-    return list(dict.fromkeys([flag, "--" + flag[2:].replace("-", "_")]))
+    """mpirun also takes one dash, and torchrun underscores."""
+    return list(dict.fromkeys([flag[1:], flag, "--" + flag[2:].replace("-", "_")]))
 
 
 def _accept_needless(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,6 +62,7 @@ def _count_ranks(text: str) -> int:
 @click.option("--status", type=Path, metavar="FILE", help="Write the final status here, as JSON.")
 @click.option("--detach", is_flag=True, help="Hand the script to the daemon, and return.")
 @click.option("--name", metavar="NAME", help="Its name there. [default: the script's]")
+@click.option("-H", "-host", "--host", "hosts", default="localhost", hidden=True)
 @click.option("--nnodes", default="1", hidden=True)
 @click.option("--master-port", "--master_port", type=click.IntRange(0, 65535), hidden=True)
 @_accept_needless
@@ -68,11 +70,18 @@ def _count_ranks(text: str) -> int:
 def execute(
     n: str, module: bool, variables: tuple[str, ...], link: str, chaos: int | None,
     order: int | None, sync_sends: bool, no_snapshots: bool, tag_output: bool, status: Path | None,
-    detach: bool, name: str | None, nnodes: str, master_port: int | None, words: tuple[str, ...],
+    detach: bool, name: str | None, hosts: str, nnodes: str,
+    master_port: int | None, words: tuple[str, ...],
 ) -> int:  # fmt: skip
     """Run an mpi4py or PyTorch script as it is, in place of mpirun or torchrun."""
     if nnodes not in ("1", "1:1"):
         raise InputError(f"a script runs on one host, so --nnodes must be 1, not {nnodes[:80]}")
+    if {it.partition(":")[0] for it in hosts.split(",")} - {
+        "localhost",
+        "127.0.0.1",
+        os.uname()[1],
+    }:
+        raise InputError(f"a script runs on this host, so --host cannot be {hosts[:80]}")
     if order is not None and not 0 <= order < 2**63:
         raise InputError(f"--order needs a seed from 0 to 2**63 - 1, not {order}")
     interpreter, script = split_launch_line(words, is_module=module)

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from meshd.errors import InputError
@@ -25,6 +26,8 @@ def split_launch_line(words: Sequence[str], *, is_module: bool) -> tuple[list[st
         rest[:1] = "-m", rest[0][2:]
     if rest[:2] in (["-m", "mpi4py"], ["-m", "mpi4py.run"]):  # any failure ends all ranks anyway
         del rest[:2]
+    if any(a == ":" and b in ("-n", "-np") for a, b in pairwise(rest)):
+        raise InputError("all ranks run one script, so there is no `:`; let it choose by its rank")
     if rest in ([], ["-m"]):
         raise InputError("exec needs a script, or -m and a module; see `meshd exec --help`")
     if rest[0] == "-m":

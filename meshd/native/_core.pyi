@@ -212,6 +212,8 @@ class Endpoint:
 
     calls: Final[int]
     round_outcome: Final[int]  # of the last collective: DONE, MISMATCH, or TIMED_OUT meanwhile
+    round_bytes: Final[int]
+    round_dtype: Final[int]
     deferred_count: Final[int]
     is_quiet: bool  # the shortcuts do nothing unless this is set
 

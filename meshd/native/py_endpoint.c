@@ -324,6 +324,8 @@ static PyMethodDef endpoint_methods[] = {
 static PyMemberDef endpoint_members[] = {
     {"calls", T_ULONGLONG, offsetof(Endpoint, calls), READONLY, NULL},
     {"round_outcome", T_INT, offsetof(Endpoint, round_outcome), READONLY, NULL},
+    {"round_bytes", T_PYSSIZET, offsetof(Endpoint, collective.bytes), READONLY, NULL},
+    {"round_dtype", T_USHORT, offsetof(Endpoint, collective.stamp.dtype), READONLY, NULL},
     {"deferred_count", T_INT, offsetof(Endpoint, deferred_count), READONLY, NULL},
     {"is_quiet", T_BOOL, offsetof(Endpoint, is_quiet), 0, NULL},
     {0},

@@ -6,7 +6,7 @@ It runs as a file, so the interpreter need not have meshd installed.
 import os
 import sys
 
-if __name__ == "__main__":
+if __name__ in ("__main__", "<run_path>"):  # the second in a child that multiprocessing spawns
     here = os.path.dirname(os.path.abspath(__file__))
     if sys.path[0] == os.path.realpath(here):
         del sys.path[0]
@@ -20,6 +20,7 @@ if __name__ == "__main__":
     sys.modules["meshd"] = module_from_spec(spec)
     spec.loader.exec_module(sys.modules["meshd"])
 
+if __name__ == "__main__":
     from meshd.script.main import main
 
     main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

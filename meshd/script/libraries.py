@@ -12,6 +12,7 @@ from typing import Any
 
 from meshd import native
 from meshd.script import mpi_finder
+from meshd.script.engine import engine
 from meshd.script.rank import Rank
 
 NOT_A_RANK = (
@@ -62,12 +63,36 @@ def _adapt_tqdm(module: Any) -> None:
     module.TqdmDefaultWriteLock.mp_lock = None
 
 
+class _Call:
+    """It is made where it is unpickled."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def _adapt_spawning(module: Any) -> None:
+    """A spawned child imports the script again, and must not get a real MPI from that."""
+    prepare = module.get_preparation_data
+    boot = _Call(module.runpy.run_path, os.path.join(os.path.dirname(__file__), "boot.py"))
+    calls = [boot, _Call(become_child, engine.rank, engine.size)]
+    module.get_preparation_data = lambda name: prepare(name) | {"meshd": calls}
+
+
+def become_child(parents_rank: int, size: int) -> None:
+    engine.rank, engine.size, engine.refusal = parents_rank, size, NOT_A_RANK
+    sys.meta_path.insert(0, _Finder(only_mpi=True))
+
+
 def _adapt_torch(name: str) -> Callable[[ModuleType], None]:
     return lambda module: getattr(import_module("meshd.script.distributed.install"), name)(module)
 
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "ctypes": lambda module: _then_check_for_mpi(module.CDLL, "__init__"),
+    "multiprocessing.spawn": _adapt_spawning,
     "tqdm.std": _adapt_tqdm,
     "torch.distributed.distributed_c10d": _adapt_torch("adapt_process_groups"),
     "torch._dynamo": _adapt_torch("adapt_compiler"),
@@ -77,12 +102,15 @@ _ADAPTERS: dict[str, Callable[[Any], None]] = {
 
 
 class _Finder:
+    def __init__(self, *, only_mpi: bool = False) -> None:
+        self._names = {"mpi4py", *(() if only_mpi else _ADAPTERS)}
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name == "mpi4py.MPI":  # the others are not asked: mpi4py's own would load a real MPI
             return mpi_finder.spec_of_module()
-        if name not in _ADAPTERS and name != "mpi4py":
+        if name not in self._names:
             return None
         finders = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
         spec = next(filter(None, (it.find_spec(name, path, target) for it in finders)), None)

@@ -15,7 +15,7 @@ from meshd.script.snapshot.changes import journal
 
 # Audit events that come just before a thread or a process starts.
 _STARTS = (
-    "_thread.start_new_thread", "_thread.start_joinable_thread", "os.fork", "os.forkpty",
+    "_thread.start_new_thread", "_thread.start_joinable_thread", "os.forkpty",
     "os.posix_spawn", "os.system", "subprocess.Popen",
 )  # fmt: skip
 
@@ -26,7 +26,8 @@ def main(channel_fd: int, lifeline_fd: int, words: list[str]) -> None:
     atexit.register(rank.end)  # first, so that it runs last
     os.register_at_fork(after_in_child=_refuse_calls)
     libraries.install(rank)
-    on_start = dict.fromkeys(_STARTS, lambda *arguments: rank.offer_to_pause())
+    on_start = dict.fromkeys(_STARTS, lambda *arguments: rank.offer_to_pause(forks=False))
+    on_start["os.fork"] = lambda *arguments: rank.offer_to_pause(forks=True)
     native.watch_audit_events(journal.install() | on_start)
     try:
         _run(words)

@@ -13,6 +13,7 @@ DTYPE = native.MARKED_DTYPE
 AS_ROWS = native.MARKED_AS_ROWS  # it has several dimensions, in C's order
 AS_COLUMNS = AS_ROWS << 1  # or in Fortran's
 WANTS_RECEIPT = AS_ROWS << 2
+PICKLED = AS_ROWS << 3
 MIXTURE_SHIFT = 20
 MIXTURE = 0xFFF << MIXTURE_SHIFT
 SERIAL_SHIFT = 32

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from meshd import native
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.lifeline import arm_lifeline
-from meshd.script import messages, places, streams, team
+from meshd.script import marks, messages, places, streams, team
 from meshd.script.engine import engine
 from meshd.script.requests import ANY, OF_COLLECTIVES, RECEIPTS
 from meshd.script.snapshot import process
@@ -100,10 +100,12 @@ class Rank:
             else:
                 self._pause(by_its_wish=False)
 
-    def offer_to_pause(self) -> None:
+    def offer_to_pause(self, *, forks: bool) -> None:
         """The script is about to start a thread or a process, which will prevent snapshots."""
         is_of_use = self.assignment.takes_snapshots and engine.endpoint.calls
         is_free = not (engine.refusal or engine.is_in_call or self._is_pausing)
+        if is_of_use and is_free and forks:
+            process.let_feeders_end()
         if is_of_use and is_free and not process.busy_with():
             with engine.atomically():
                 self._pause(by_its_wish=True)
@@ -238,6 +240,8 @@ _ALL_SIGNALS = range(1, 32)
 def _with_awaited(call: tuple[str, str]) -> tuple[str, str]:
     """A call such as `Wait` does not say what it is for."""
     text, where = call
+    if (endpoint := engine.endpoint).round_outcome == native.MISMATCH and endpoint.round_bytes:
+        text += f" of {endpoint.round_bytes:,} bytes of {marks.name_dtype(endpoint.round_dtype)}"
     receives = (
         receive
         for context, receives in engine.inbox.posted.items()

@@ -105,7 +105,7 @@ def test_openmp_threads_and_torch_save_come_through_a_kill(scripts):
     [
         ("dist.init_process_group('nccl')", "no 'nccl'; pass backend='gloo'"),
         ("torch.multiprocessing.spawn(print, nprocs=2)", "meshd has started the ranks already"),
-        ("dist.init_process_group()\ndist.barrier() if rank else dist.all_reduce(torch.ones(1))", "rank 0 waits in all_reduce() at"),
+        ("dist.init_process_group()\ndist.barrier() if rank else dist.all_reduce(torch.ones(1))", "rank 0 waits in all_reduce() of 4 bytes of float32 at"),
     ],
 )  # fmt: skip
 def test_a_mistake_is_named(scripts, source, said):

@@ -54,6 +54,8 @@ def test_an_environment_with_neither_meshd_nor_mpi4py(tmp_path):
         ("/no/python it.py", "there is no interpreter /no/python"),
         ("-n 65 it.py", "1 to 64"),
         ("-n two it.py", "-n needs a number"),
+        ("it.py : -n 1 it.py", "there is no `:`"),
+        ("-host other it.py", "--host cannot be other"),
         ("--nnodes 2 it.py", "--nnodes must be 1"),
         ("--status /no/where it.py", "cannot write /no/where"),
         ("--detach --chaos 1 it.py", "do not go with --detach"),
@@ -72,6 +74,16 @@ def test_a_mistaken_line_is_refused(line, message, tmp_path):
         ("if rank: sys.exit('no input')", 1, "no input\nmeshd: rank 1 exited with status 1\n"),
         ("if rank: os._exit(4)", 4, "meshd: rank 1 exited with status 4\n"),
         ("if rank: world.Abort(5)", 5, "meshd: rank 1 called Abort(5)\n"),
+        (
+            "if rank: signal.raise_signal(signal.SIGALRM)",
+            142,
+            "meshd: rank 1 was killed by signal 14 (SIGALRM)\n",
+        ),
+        (
+            "sys.excepthook = lambda *_: world.Abort(7); 1 / (1 - rank)",
+            7,
+            "meshd: rank 1 raised ZeroDivisionError: division by zero\n",
+        ),
         ("if rank: world.Abort()", 1, "meshd: rank 1 called Abort(0)\n"),
     ],
 )
@@ -163,6 +175,16 @@ def test_a_forked_child_is_told_that_it_is_no_rank(scripts):
     os.wait()
     """
     assert "not one of meshd's ranks" in scripts.run(source, n=1)
+
+
+def test_a_spawned_child_gets_no_real_mpi(scripts):
+    source = """
+    import multiprocessing
+    def vendor(): return MPI.get_vendor()[0]
+    if __name__ == "__main__":
+        with multiprocessing.get_context("spawn").Pool(1) as pool: print(pool.apply(vendor))
+    """
+    assert scripts.run(source, n=1) == "meshd\n"
 
 
 DETACHED = """

@@ -138,9 +138,9 @@ def test_calls_may_come_from_any_thread(scripts):
         ("if rank: world.Barrier()\nelse: MPI.Finalize()", ["deadlock", "Barrier() at {}:2", "Finalize() at {}:3"]),
         (
             "if rank: world.Barrier()\nelse: world.Allreduce(MPI.IN_PLACE, np.ones(1))",
-            ["do not match", "rank 0 waits in Allreduce() at {}:3", "rank 1 waits in Barrier() at {}:2"],
+            ["do not match", "rank 0 waits in Allreduce() of 8 bytes of float64 at {}:3", "rank 1 waits in Barrier() at {}:2"],
         ),
-        ("world.Allreduce(MPI.IN_PLACE, np.ones(1 + rank))", ["do not match", "Allreduce() at {}:2"]),
+        ("world.Allreduce(MPI.IN_PLACE, np.ones(1 + rank))", ["do not match", "Allreduce() of 16 bytes of float64 at {}:2"]),
         ("world.Bcast(np.ones(1 + rank))", ["do not match", "sent 8 bytes of float64, where rank 1 expects 16"]),
         ("world.bcast(1, rank)", ["do not match", "called bcast(root=0) at {}:2", "called bcast(root=1)"]),
         (

@@ -102,6 +102,7 @@ reader, log, out = open("input", "rb", 0), open("log", "a", 1), open("out", "w",
 nameless, mapped = tempfile.TemporaryFile(buffering=0), np.memmap("map", "B", "w+", shape=1)
 import mmap; anonymous = mmap.mmap(-1, 1)
 db = sqlite3.connect("db", isolation_level=None); db.execute("create table t (n)")
+Path("results").write_text("old"); state = open("state", "w"); state.write("first"); state.flush()
 log.write("before\\n"); out.write("before\\n"); nameless.write(b"1")
 snapshot()
 
@@ -112,7 +113,10 @@ leaf = Path("tree/inner/leaf").read_text(); shutil.rmtree("tree")
 with open("log", "a") as again: again.write("again\\n")
 log.write("after\\n"); out.write("after\\n"); nameless.write(b"2")
 mapped += 1; anonymous[0] += 1; db.execute("insert into t values (1)")
-got = reader.read(2)
+got = reader.read(2) + Path("state").read_bytes()
+state.seek(0); state.write("2"); state.truncate()
+with open("results", "a+") as results:
+    results.seek(0); before = results.read(); results.truncate(0); results.write(before + "+new")
 if first_time("strangers"):
     os.system("echo other >> log; echo theirs > made/stranger")
 die_once()
@@ -122,11 +126,12 @@ print(got, leaf, nameless.read(), mapped[0], anonymous[0], db.execute("select * 
 
 
 def test_changes_to_files_are_made_once_and_other_programs_keep_theirs(scripts):
-    assert scripts.run(FILES, n=1) == "b'ab' leaf b'12' 1 1 [(1,)]\n"
+    assert scripts.run(FILES, n=1) == "b'abfirst' leaf b'12' 1 1 [(1,)]\n"
     files = (it for it in scripts.folder.rglob("*") if it.is_file())
     found = {it.name: it.read_text() for it in files if it.name not in ("it.py", "db", "input")}
     assert found == {
-        "count": "2", "new": "old", "replaced": "replaced!", "once": "", "map": "\1",
+        "count": "2", "new": "old", "replaced": "replaced!", "once": "", "map": "\1", "state": "2",
+        "results": "old+new",
         "log": "before\nother\nagain\nafter\n", "out": "before\nafter\n", "stranger": "theirs\n",
     }  # fmt: skip
     aside = Path(re.search(r"is kept in (\S+)", scripts.err)[1])
@@ -140,6 +145,45 @@ def test_a_change_that_cannot_be_undone_fails_the_recovery(scripts):
     assert re.search(
         r"changed \S+/huge since its last snapshot, and that cannot be undone", scripts.err
     )
+
+
+def test_a_working_folder_that_was_removed_comes_back(scripts):
+    source = """
+    import contextlib, tempfile
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("x").write_text("here")
+        snapshot()
+        text = Path("x").read_text()
+    die_once()
+    print(text)
+    """
+    assert scripts.run(source, n=1) == "here\n"
+
+
+def test_an_alarm_that_rings_during_a_snapshot_is_heard_after_it(scripts):
+    source = """
+    from meshd.script.snapshot import process
+    rings, fork = [], process.Descriptors
+    signal.signal(signal.SIGALRM, lambda *_: rings.append(1))
+    process.Descriptors = lambda *given: (signal.raise_signal(signal.SIGALRM), fork(*given))[1]
+    snapshot()
+    process.Descriptors = fork
+    die_once()
+    print(rings)
+    """
+    assert scripts.run(source, n=1) == "[1]\n"
+
+
+def test_a_redo_with_fewer_lines_still_shows_its_new_one(scripts):
+    source = """
+    snapshot()
+    for _ in range(3 * first_time("cold")): print("loading")
+    die_once()
+    print("result")
+    world.barrier()
+    print("end")
+    """
+    assert scripts.run(source, n=1) == "loading\n" * 3 + "result\nend\n"
 
 
 def test_stdin_is_fed_again(scripts):

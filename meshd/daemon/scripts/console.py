@@ -8,7 +8,7 @@ from typing import Protocol
 from meshd.daemon.workers.output import Output
 
 _PARTIAL_LINE_S = 0.05  # a line that has not ended by then is shown as it is
-_OPEN_LINE_S = 0.5  # and other ranks' output waits this long for it to end
+_OPEN_LINE_S = 2.0  # and others' output waits this long for it to end, unless it is a progress bar
 _MAX_PENDING_BYTES = 1 << 20  # for one rank
 
 
@@ -50,7 +50,7 @@ class SharedScreen:
         self._tags = tags
         self._pending: dict[int, tuple[bytearray, float]] = {}  # each with when it began to wait
         self._open: int | None = None
-        self._opened_s = 0.0
+        self._open_until_s = 0.0
 
     @property
     def due_s(self) -> float:
@@ -61,7 +61,7 @@ class SharedScreen:
         if len(data) > _MAX_PENDING_BYTES or rank == self._open:
             return 0.0
         due_s = 0.0 if b"\n" in data else since_s + _PARTIAL_LINE_S
-        return due_s if self._open is None else max(due_s, self._opened_s + _OPEN_LINE_S)
+        return due_s if self._open is None else max(due_s, self._open_until_s)
 
     def show(self, rank: int, data: bytes, now_s: float) -> None:
         self._pending.setdefault(rank, (bytearray(), now_s))[0].extend(data)
@@ -80,7 +80,9 @@ class SharedScreen:
         is_whole = data.endswith(b"\n")
         if self._open != rank:
             self.end_line()
-            self._opened_s = now_s
+            self._open_until_s = now_s + _OPEN_LINE_S
+        if b"\r" in data:
+            self._open_until_s = now_s
         if self._tags:
             tag = b"[%d] " % rank
             data = tag * (self._open is None) + data[:-1].replace(b"\n", b"\n" + tag) + data[-1:]

@@ -35,6 +35,10 @@ class Transcript:
         while (start := data.find(OUTPUT_MARK)) >= 0 and len(data) >= start + _MARK_BYTES:
             new.append(self._take(data[:start]))
             calls = int.from_bytes(data[start + len(OUTPUT_MARK) : start + _MARK_BYTES])
+            if self._at.calls == self._shown.calls:
+                new.append(self._give_up_withheld())
+            elif calls == self._shown.calls:
+                self._withheld.clear()
             self._at, data = Position(calls), data[start + _MARK_BYTES :]
         if start < 0:
             tails = range(max(0, len(data) - len(OUTPUT_MARK)), len(data) + 1)
@@ -81,12 +85,16 @@ class Transcript:
             self._at = Position(calls, lines, column + len(text))
 
     def finish(self) -> bytes:
-        """The rank has ended. If its redo never got as far as its first run, it took another
-        course, and the lines that differ are news after all."""
+        """The rank has ended."""
         rest, self._unread = self._take(self._unread), b""
+        return self._give_up_withheld() + rest
+
+    def _give_up_withheld(self) -> bytes:
+        """If a redo has printed fewer lines than its first run, it has taken another course. The
+        lines that differ are then news after all."""
         withheld = b"".join(self._withheld) if self._at[:2] < self._shown[:2] else b""
         self._withheld.clear()
-        return withheld + rest
+        return withheld
 
     def keep(self) -> None:
         self._at_snapshot = self._at

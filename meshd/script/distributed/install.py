@@ -112,7 +112,7 @@ def adapt_serialization(serialization: Any) -> None:
     @wraps(open_writer)
     def note_and_open(file: object) -> Any:
         if isinstance(file, str | os.PathLike):
-            journal.before_native_write(file)
+            journal.before_unseen_write(file)
         return open_writer(file)
 
     serialization._open_zipfile_writer = note_and_open

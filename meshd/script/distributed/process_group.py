@@ -350,7 +350,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        self.barrier().wait()
+        """With PyTorch's default of half an hour, a deadlock is named at once instead."""
+        self.barrier().wait(timeout if timeout and timeout < timedelta(minutes=30) else None)
 
     # Messages.
 

@@ -26,7 +26,8 @@ def Init_thread(required: int = THREAD_MULTIPLE) -> int:
             "MPI is initialized already: importing it does that, unless rc.initialize is False",
         )
     _Life.main_thread = threading.get_ident()
-    engine.wait(lambda: True)  # a place for a snapshot, after the script's imports
+    if not engine.refusal:
+        engine.wait(lambda: True)  # a place for a snapshot, after the script's imports
     return THREAD_MULTIPLE
 
 

@@ -1,11 +1,13 @@
 """MPI.Intracomm, and the two that every script starts with."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 from operator import index
-from typing import Any
+from typing import Any, NoReturn
 
+from meshd.script import libraries
 from meshd.script.engine import engine
 from meshd.script.mpi import objects
 from meshd.script.mpi.collectives import Scans
@@ -17,6 +19,8 @@ from meshd.script.mpi.lacking import add_lacking
 from meshd.script.mpi.layouts import Cartesian, Edges, Graph, weights_of
 from meshd.script.mpi.operations import SUM
 from meshd.script.team import derive_context
+
+_SPAWNING = "spawning; start all ranks with `meshd exec -n N`"
 
 
 class Intracomm(Comm, Scans):
@@ -58,6 +62,13 @@ class Intracomm(Comm, Scans):
                 "ARG", "the two groups of an intercommunicator cannot share a rank"
             )
         return Intercomm._of(context.derive(id ^ their_id, context.ranks, remote))
+
+    def Spawn(self, *arguments: object, **options: object) -> NoReturn:
+        if sys._getframe(1).f_globals["__name__"].startswith("mpi4py.futures"):  # it would hang
+            libraries.rank.abort(
+                1, "needs workers: run it as `meshd exec -n N -m mpi4py.futures SCRIPT`"
+            )
+        raise NotImplementedError(f"MPI.Intracomm.Spawn: meshd does not offer {_SPAWNING}")
 
     # Topologies. Ranks are never reordered.
 
@@ -114,7 +125,7 @@ class Intracomm(Comm, Scans):
         return self._with_topology("Create_dist_graph", self.size, edges)
 
 
-add_lacking(Intracomm, "spawning; start all ranks with `meshd exec -n N`", "Spawn Spawn_multiple")
+add_lacking(Intracomm, _SPAWNING, "Spawn_multiple")
 add_lacking(Intracomm, "connections between separate programs", "Accept Connect")
 Comm._classes["intra"] = Intracomm
 

@@ -4,6 +4,7 @@ import warnings
 from typing import Any, Self
 
 from meshd.native import DONE, RELEASED
+from meshd.script import marks
 from meshd.script.engine import engine
 from meshd.script.mpi.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from meshd.script.mpi.context import Context
@@ -183,7 +184,7 @@ class Messages(NamedHandle[Context]):
 
     def send(self, obj: object, dest: int, tag: int = 0) -> None:
         context, content = self._live, of_object(obj, dest)
-        if not _send_bytes(context.peers, dest, context.id, tag, 0, content()[0]):
+        if not _send_bytes(context.peers, dest, context.id, tag, marks.PICKLED, content()[0]):
             engine.run(sending(context, content, dest, tag, Mode.STANDARD))
 
     def recv(
@@ -194,7 +195,7 @@ class Messages(NamedHandle[Context]):
         if buf is not None:
             warnings.warn("recv needs no buffer, and ignores this one", stacklevel=2)
         if status is None:
-            data = _receive_bytes(context.peers, source, context.id, tag, 0)
+            data = _receive_bytes(context.peers, source, context.id, tag, marks.PICKLED)
             if data is not None:
                 return pickle.decode(data) if data else None
         return self._run(receiving(context, PICKLED, source, tag), status)
@@ -214,7 +215,7 @@ class Messages(NamedHandle[Context]):
 
     def isend(self, obj: object, dest: int, tag: int = 0) -> Request:
         context, content = self._live, of_object(obj, dest)
-        if _send_bytes(context.peers, dest, context.id, tag, 0, content()[0]):
+        if _send_bytes(context.peers, dest, context.id, tag, marks.PICKLED, content()[0]):
             return Request._of(Operation(context, SUCCEEDED))
         return self._start(sending(context, content, dest, tag, Mode.STANDARD))
 

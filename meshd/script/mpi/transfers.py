@@ -17,6 +17,7 @@ from meshd.script.mpi.parts import Part, part_of
 from meshd.script.mpi.pickling import pickle
 from meshd.script.mpi.requests import SUCCEEDED, Operation, Request
 from meshd.script.mpi.status import Outcome
+from meshd.script.places import warn_once
 from meshd.script.requests import Bytes, Letter, Receive, Task, Work
 
 FROM_NOBODY = Outcome(PROC_NULL)
@@ -58,7 +59,7 @@ def of_buffer(spec: object, *, copies: bool = False) -> Callable[[], tuple[Bytes
 
 def of_object(obj: object, dest: int) -> Callable[[], tuple[Bytes, int]]:
     data = b"" if dest == PROC_NULL else pickle.encode(obj)
-    return lambda: (data if type(data) is bytes else memoryview(buffer(data)), 0)
+    return lambda: (data if type(data) is bytes else memoryview(buffer(data)), marks.PICKLED)
 
 
 def receiving(
@@ -124,6 +125,10 @@ def _misfit(letter: Letter, part: Part, sender: int) -> MPIError | None:
     if letter.size > part.size:
         sizes = f"{letter.size:,} bytes, and this receive has room for {part.size:,}"
         return error("TRUNCATE", f"rank {sender} sent {sizes}")
+    if letter.marks & marks.PICKLED and part.marks & 0xFF > 1:
+        warn_once(
+            "this buffer has received a pickle; `send` goes with `recv`, and `Send` with `Recv`"
+        )
     marks.check_order(letter.marks, part.marks)
     return None
 

@@ -32,6 +32,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.on_first_change: Callable[[], None] = lambda: None
+        self.watched: weakref.WeakSet[io.FileIO] = weakref.WeakSet()  # they note going back
         self.appenders: weakref.WeakSet[io.FileIO] = weakref.WeakSet()  # they note their writes
         self._thread = threading.local()
 
@@ -108,7 +109,7 @@ class Journal:
             for suffix in (b"", b"-journal", b"-wal", b"-shm"):
                 self._overwriting(name + suffix)
 
-    def before_native_write(self, path: Any) -> None:
+    def before_unseen_write(self, path: Any) -> None:
         self._unless_ours(self._overwriting)(path)
 
     def _overwriting(self, path: Any) -> None:
@@ -193,27 +194,42 @@ class Journal:
         finally:
             os.close(fd)
 
-    def watch_appends(self, raw: io.FileIO) -> None:
-        """It refers to the file weakly, since scripts count on a dropped file being closed."""
-        find, fd = weakref.ref(raw), raw.fileno()
+    def watch(self, raw: io.FileIO) -> None:
+        """Have a file tell of what no audit event does. It is referred to weakly, since scripts
+        count on a dropped file being closed."""
+        find: Callable[[], Any] = weakref.ref(raw)
+        fd = raw.fileno()
         name = b"/proc/self/fd/%d" % fd
 
         def write(data: Any) -> int | None:
-            if (file := find()) and file in self.appenders and not file.closed:
+            if (file := find()) in self.appenders and not file.closed:
                 view, size = memoryview(data).cast("B"), os.fstat(fd).st_size
                 head, path = bytes(view[:_HEAD_BYTES]), os.readlink(name)
                 self.note(Change.APPENDED, path, head, size, len(view), crc32(view))
-            return io.FileIO.write(file, data)  # type: ignore[arg-type]
+            return io.FileIO.write(file, data)
 
         def fileno() -> int:
-            if (file := find()) and file in self.appenders and not file.closed:
+            if (file := find()) in self.appenders and not file.closed:
                 self.appenders.discard(file)  # anybody may write to it now
                 self.note(Change.EXTENDED, os.readlink(name), size=os.fstat(fd).st_size)
-            return io.FileIO.fileno(file)  # type: ignore[arg-type]
+            return io.FileIO.fileno(file)
+
+        def truncate(size: int | None = None) -> int:
+            self.before_unseen_write(fd)
+            return io.FileIO.truncate(find(), size)
+
+        def seek(offset: int, whence: int = os.SEEK_SET) -> int:
+            if (position := io.FileIO.seek(find(), offset, whence)) < os.fstat(fd).st_size:
+                self.before_unseen_write(fd)
+            return position
 
         if stat.S_ISREG(os.fstat(fd).st_mode):
-            self.appenders.add(raw)
-            vars(raw).update(write=write, fileno=fileno)
+            self.watched.add(raw)
+            if "a" in raw.mode:
+                self.appenders.add(raw)
+                vars(raw).update(write=write, fileno=fileno, truncate=truncate)
+            else:
+                vars(raw).update(seek=seek, truncate=truncate)
 
 
 class _Open:
@@ -227,15 +243,16 @@ class _Open:
         return "open"
 
     def __call__(self, file: Any, mode: Any = "r", *more: Any, **options: Any) -> Any:
-        if not (isinstance(mode, str) and "a" in mode) or isinstance(file, int):
+        adds = isinstance(mode, str) and ("a" in mode or not {"r", "+"} & set(mode))
+        if not adds or isinstance(file, int):
             return self._open(file, mode, *more, **options)
-        self._journal._thread.opens_appender = True
+        self._journal._thread.opens_appender = "a" in mode
         try:
             opened = self._open(file, mode, *more, **options)
         finally:
             self._journal._thread.opens_appender = False
         buffer: Any = getattr(opened, "buffer", opened)
-        self._journal.watch_appends(getattr(buffer, "raw", buffer))
+        self._journal.watch(getattr(buffer, "raw", buffer))
         return opened
 
 

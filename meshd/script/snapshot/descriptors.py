@@ -8,6 +8,7 @@ import socket
 import stat
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from meshd import native
@@ -45,6 +46,8 @@ class Descriptors:
         self._memory: list[tuple[memoryview, bytes]] = []
         self._copied_bytes = 0
         self._appenders = {io.FileIO.fileno(it) for it in journal.appenders if not it.closed}
+        self._watched = {io.FileIO.fileno(it) for it in journal.watched if not it.closed}
+        self._folder = os.readlink(b"/proc/self/cwd")
         for fd in set(map(int, os.listdir("/proc/self/fd"))).difference(ours):
             try:
                 path, found = os.readlink(b"/proc/self/fd/%d" % fd), os.fstat(fd)
@@ -75,18 +78,19 @@ class Descriptors:
         with open(f"/proc/self/fdinfo/{fd}", "rb") as facts:
             if b"\nlock:" in facts.read():
                 raise Obstacle(f"a lock on {os.fsdecode(path)}")
+        offset = os.lseek(fd, 0, os.SEEK_CUR)
         if flags & os.O_ACCMODE == os.O_RDONLY or fd in self._appenders:
             pass
         elif not found.st_nlink:
             self._count(found.st_size, path)
             with open(f"/proc/self/fd/{fd}", "rb") as file:
                 contents = file.read()
-        elif flags & os.O_ACCMODE == os.O_WRONLY or flags & os.O_APPEND:
+        elif flags & os.O_APPEND or (fd in self._watched and offset >= found.st_size):
             self.written.append((Change.EXTENDED, path, found.st_size))
         else:
             self._add_written_in_place(path)
         name = path if found.st_nlink else None
-        self._files.append(_File(fd, name, found.st_ino, os.lseek(fd, 0, os.SEEK_CUR), contents))
+        self._files.append(_File(fd, name, found.st_ino, offset, contents))
 
     def _add_written_in_place(self, path: bytes) -> None:
         if (entry := (Change.OVERWRITTEN, path, 0)) not in self.written:
@@ -134,6 +138,8 @@ class Descriptors:
         for fd, standard in self._streams.items():
             _replace(fd, streams[standard])
         self._renew_pipes()
+        with suppress(FileNotFoundError):  # it had been removed by then
+            os.chdir(self._folder)  # it may have been removed since, and made again
         for file in self._files:
             if file.path and os.path.exists(file.path) and os.stat(file.path).st_ino != file.inode:
                 again = os.open(file.path, fcntl.fcntl(file.fd, fcntl.F_GETFL))

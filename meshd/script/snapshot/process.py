@@ -24,10 +24,12 @@ from meshd.script.snapshot.entries import STORE
 
 _PAGE_FAULT_S = 1.5e-6  # to copy a page that is written after a fork, and to free the old one
 _THREADS_ENDING_S = 0.02  # a thread that has been joined stays in /proc for a moment
+_FEEDERS_ENDING_S = 0.02
 _IDLE_THREADS = {"jemalloc_bg_thd"}  # their libraries start them again after a fork
 _OPENMP = "libgomp", "libomp", "libiomp"
 _OMP_PAUSE_SOFT = 1
 _TIMERS = signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF
+_ALARMS = signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF
 
 
 class Frozen(NamedTuple):
@@ -48,11 +50,24 @@ def busy_with() -> str | None:
     if len(frames := sys._current_frames()) > 1:
         others = [it.name for it in threading.enumerate() if it is not threading.main_thread()]
         return f"the thread {others[0]!r}" if others else f"{len(frames)} threads"
+    return "a child process" if _has_children() else None
+
+
+def _has_children() -> bool:
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
-        return None
-    return "a child process"
+        return False
+    return True
+
+
+def let_feeders_end() -> None:
+    """The threads of a DataLoader's last queues outlive its workers by a moment."""
+    if not _has_children():
+        deadline_s = time.monotonic() + _FEEDERS_ENDING_S
+        for thread in threading.enumerate():
+            if thread.name == "QueueFeederThread" and thread.is_alive():
+                thread.join(max(0.0, deadline_s - time.monotonic()))
 
 
 class Snapshots:
@@ -73,7 +88,7 @@ class Snapshots:
             journal.note_open_files(number, descriptors.written)
             store = os.path.join(run_folder, STORE)
             store_bytes = os.path.getsize(store) if os.path.exists(store) else 0
-            timers, pid = list(map(signal.getitimer, _TIMERS)), os.getpid()
+            (timers, pending), pid = _signals_to_come(), os.getpid()
             _pause_openmp()
             near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
             near.setblocking(True)
@@ -98,6 +113,8 @@ class Snapshots:
             os.close(fd)
         for timer, (left_s, interval_s) in zip(_TIMERS, timers, strict=True):
             signal.setitimer(timer, left_s, interval_s)
+        for due in pending:
+            signal.raise_signal(due)
         _inherit_from(pid)
         return Awake(channel_fd, lifeline_fd)
 
@@ -126,6 +143,14 @@ class Snapshots:
                 raise Obstacle(f"a library's own thread ({next(iter(found.values()))!r})")
             os.sched_yield()
         self._unknown_threads = set()
+
+
+def _signals_to_come() -> tuple[list[tuple[float, float]], list[int]]:
+    """The timers, and the script's own signals that have come during the pause."""
+    while True:
+        pending, timers = signal.sigpending(), list(map(signal.getitimer, _TIMERS))
+        if signal.sigpending() == pending:
+            return timers, [it for it in pending if it in _ALARMS or callable(signal.getsignal(it))]
 
 
 def _find_streams(fds: Iterable[int]) -> dict[int, int]:

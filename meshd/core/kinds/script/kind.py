@@ -7,6 +7,7 @@ it prints its traceback first, and the others then get a moment to say what they
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from signal import SIGALRM, SIGPIPE, SIGPROF, SIGVTALRM
 from typing import NoReturn
 
 from meshd.core import events
@@ -24,6 +25,7 @@ from meshd.worker.messages import ProgramKind, name_exit
 
 _OWN_GRACE_S = 5.0  # for the rank that has failed, or for all after a signal, to exit
 _OTHERS_GRACE_S = 1.0
+_SCRIPTS_OWN_SIGNALS = SIGALRM, SIGVTALRM, SIGPROF, SIGPIPE  # a rank that dies of one has failed
 
 
 @dataclass
@@ -34,6 +36,7 @@ class _Ending:
     text: str
     deadline_s: float
     speaker: int | None = None  # the rank that is printing its traceback
+    first: int | None = None  # the rank that said first that it is failing
     is_mismatch: bool = False  # so `text` is only its reason
     is_interrupted: bool = False
     said: set[str] = field(default_factory=set)
@@ -81,7 +84,9 @@ class ScriptKind(Kind):
         if kept := self._snapshots.kept:
             return f"the snapshot of {self._now_s - kept.taken_s:.1f} s ago"
         if self._lost_snapshot:
-            return "the top of the script, since its snapshot is lost too; what it wrote stays"
+            return (
+                "the top of the script, since its snapshot is lost too; what it wrote before stays"
+            )
         return "the top of the script"
 
     def progress(self, samples: Sequence[events.Sample]) -> tuple[int, int | None]:
@@ -130,14 +135,15 @@ class ScriptKind(Kind):
 
     def takes_exit(self, event: events.Exited, now_s: float) -> bool:
         rank, status, self._now_s = event.place[0], event.status, now_s
-        if status < 0 and not self._ending:
+        if status < 0 and not self._ending and -status not in _SCRIPTS_OWN_SIGNALS:
             self._last_signal = -status
             return False
         if self.live and event.counters:
             self._standings.stalls.pop(rank, None)
             self._standings.ended[rank] = event.counters
         if status and not self._ending:
-            self._end(_Ending(status, f"rank {rank} {name_exit(status)}", now_s, rank), now_s)
+            text = f"rank {rank} {name_exit(status)}"
+            self._end(_Ending(status if status > 0 else 128 - status, text, now_s, rank), now_s)
         if self._ending and self._ending.speaker == rank:
             self._ending.speaker, self._ending.deadline_s = None, now_s + _OTHERS_GRACE_S
         return True
@@ -194,10 +200,10 @@ class ScriptKind(Kind):
     def _failing(self, rank: int, report: messages.Failing, now_s: float) -> None:
         if not self._ending:
             text = f"rank {rank} {report.summary}"
-            self._end(_Ending(report.status, text, now_s), now_s)
-            if report.aborts:
-                self._conclude(report.status, text)
+            self._end(_Ending(report.status, text, now_s, first=rank), now_s)
         self._standings.stalls.pop(rank, None)
+        if self._ending and report.aborts and self._ending.first == rank:
+            self._conclude(report.status, self._ending.text)  # its excepthook may have called that
         if self._ending:
             self._ending.queue.append((rank, report.summary))
 

@@ -37,5 +37,5 @@ class ScriptRetries:
         if self._losses >= MAX_LOSSES_WITHOUT_PROGRESS:
             raise Error(
                 f"{fault}\nThe script was lost {self._losses} times without getting any further, "
-                "so meshd gave up. Is the machine short of memory?"
+                "so meshd gave up." + " Is the machine short of memory?" * ("SIGKILL" in fault.what)
             )

@@ -198,7 +198,9 @@ class Snapshots:
         self.obstacle, self._has_changes = None, False
         self._actions.append(KeepSnapshot(attempt.number))
         self._actions += (Tell(rank, GoOn(True)) for rank in forked)
-        self._end(attempt, max(report.later_cost_s for report in forked.values()), now_s)
+        # A script that is about to fork its own workers would have had those page faults anyway.
+        later_s = 0.0 if attempt.is_wished_for else max(it.later_cost_s for it in forked.values())
+        self._end(attempt, later_s, now_s)
 
     def _drop(self, obstacle: str | None, now_s: float) -> None:
         """Ranks that are still forking are answered when they report."""
