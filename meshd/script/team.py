@@ -84,6 +84,10 @@ class Team:
         _latest.append((self.context, self.number, chain, text, place))
         return chain << marks.SERIAL_SHIFT
 
+    def marks_of_next(self, text: bytes) -> int:
+        """What `add` will return, for a root that sends first and keeps the books afterwards."""
+        return crc32(text, self.chain) << marks.SERIAL_SHIFT
+
     def begin(self, text: str) -> "Collective":
         """`text` names the call, and must be the same on every rank."""
         self.add(text.encode(), scripts_place())

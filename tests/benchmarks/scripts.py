@@ -14,7 +14,7 @@ from time import perf_counter_ns
 
 import numpy as np
 import psutil
-from bench import HERE, TURNS, Row, in_tens, in_turns, mpi_turns, until, warm
+from bench import HERE, Row, in_tens, in_turns, mpi_turns, until, warm
 
 from support.peers import exec_line, mpirun_line, torchrun_line
 
@@ -75,17 +75,20 @@ def script_start():
 
 
 def script_snapshots():
-    for parameters, width, steps in ("26,000", SMALL, 20_000), ("17 million", LARGE, 150):
-        script = HERE / "ddp_peer.py", "-", str(width), str(steps)
-        lines = exec_line(2, timed=True), exec_line(2, "--no-snapshots", timed=True)
-        with_, without = np.array(
-            [[_timed(it, *script)[0] for it in lines] for _ in range(TURNS)]
-        ).T
-        times = (f"{np.median(side) / 1e9:.2f} s" for side in (with_, without))
-        cost = 100 * (np.median(with_ / without) - 1)
-        yield Row(
-            f"exec: the cost of snapshots, {parameters} parameters; none", *times, cost, 3, "%"
-        )
+    """Whole runs differ by a tenth, so each step is compared with its neighbours in the same run."""
+
+    def excess_percent(options, width):
+        with _training(exec_line(2, *options), width) as (_, beats):
+            time.sleep(20)
+            steps = np.diff([at for at, _ in beats()])[5:]
+        usual = np.median(np.lib.stride_tricks.sliding_window_view(steps, 21), axis=1)
+        return 100 * (steps[10:-10].sum() / usual.sum() - 1)
+
+    for parameters, width in ("26,000", SMALL), ("17 million", LARGE):
+        turns = [[excess_percent(it, width) for it in ([], ["--no-snapshots"])] for _ in range(2)]
+        with_, without = np.mean(turns, axis=0)
+        measure = f"exec: time lost in slow steps, {parameters} parameters; without snapshots"
+        yield Row(measure, f"{with_:.2f}%", f"{without:.2f}%", with_ - without, 3, "%")
 
 
 @contextmanager
@@ -112,14 +115,18 @@ def script_recovery():
         time.sleep(3)
         victim, began = beats()[-1][1], perf_counter_ns()
         os.kill(victim, signal.SIGKILL)
-        while True:
+        for _ in range(16):
             time.sleep(0.5)  # reading the file would take a core from the recovery
             if after := [at for at, pid in beats() if at > began and pid != victim]:
                 return [after[0] - began]
+        return None
 
     def turn(line):
-        with _training(line, SMALL) as (_, beats):
-            return recover(beats)
+        for _ in range(5):  # torchrun's restart sometimes hangs, and those tries are left out
+            with _training(line, SMALL) as (_, beats):
+                if (times := recover(beats)) or "exec" in line:
+                    return times
+        raise TimeoutError
 
     ours, peer = partial(turn, exec_line(2)), partial(turn, torchrun_line(2, "--max-restarts=1"))
     yield in_turns(

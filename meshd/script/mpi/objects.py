@@ -72,14 +72,17 @@ class Objects(Collectives):
             came = trade(context, context.rooted("bcast", root), sends, [] if at is None else [at])
             return came[0] if came else None
 
-        team, caller = context.team, _getframe(1)
-        data = pickle.encode(obj) if root == context.rank else None
-        marked = team.add(_bcast_text(root), (caller.f_code, caller.f_lasti))
+        team, text, data, is_sent = context.team, _bcast_text(root), None, False
+        if root == context.rank:
+            data, marked = pickle.encode(obj), team.marks_of_next(text)
+            is_sent = _send_bytes(team.ranks, None, team.context, team.number + 1, marked, data)
+        caller = _getframe(1)
+        marked = team.add(text, (caller.f_code, caller.f_lasti))
         if data is None:
             data = _receive_bytes(team.ranks, root, team.context, team.number, marked)
             if data is None:
                 return _trade(Collective(team), (), [root])[0]
-        elif not _send_bytes(team.ranks, None, team.context, team.number, marked, data):
+        elif not is_sent:
             _trade(Collective(team), [(to, memoryview(buffer(data))) for to in team.others], ())
         return pickle.decode(data)
 

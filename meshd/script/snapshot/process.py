@@ -22,7 +22,7 @@ from meshd.script.snapshot.descriptors import Descriptors
 from meshd.script.snapshot.descriptors import Obstacle as Obstacle
 from meshd.script.snapshot.entries import STORE
 
-_PAGE_FAULT_S = 1.5e-6  # to copy a page that is written after a fork, and to free the old one
+_PAGE_FAULT_S = 2.5e-6  # to copy a page that is written after a fork, and to free the old one
 _THREADS_ENDING_S = 0.02  # a thread that has been joined stays in /proc for a moment
 _FEEDERS_ENDING_S = 0.02
 _IDLE_THREADS = {"jemalloc_bg_thd"}  # their libraries start them again after a fork
@@ -73,7 +73,7 @@ def let_feeders_end() -> None:
 class Snapshots:
     def __init__(self) -> None:
         self._streams = _find_streams(range(3))
-        self._faults: int | None = None  # the process's count, at the last fork
+        self._faults: int | None = None  # at the last fork, less the pages that it had
         self._unknown_threads: set[str] = set()  # they were still there after the last fork
 
     def take(
@@ -127,12 +127,12 @@ class Snapshots:
         except BaseException:
             control.close()
             raise
-        faults, before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, self._faults
-        self._faults = faults
         with open("/proc/self/statm", "rb") as pages:
             _, resident, shared, *_ = map(int, pages.read().split())
-        private = resident - shared
-        written = private // 4 if before is None else min(private, faults - before)
+        # The pages that were written since the last fork foretell the next. Growth is no such write.
+        private, before = resident - shared, self._faults
+        self._faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - private
+        written = private // 8 if before is None else max(0, min(private, self._faults - before))
         return Frozen(pid, control, written * _PAGE_FAULT_S)
 
     def _check_threads(self, among: set[str] | None) -> None:

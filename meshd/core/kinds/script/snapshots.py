@@ -49,6 +49,7 @@ class _Attempt:
     blocked: set[int] = field(default_factory=set)
     forked: dict[int, Forked] | None = None  # once they have been told to fork
     began_s: float = math.inf  # when the first rank paused
+    forking_s: float = math.inf
     deadline_s: float = math.inf
 
 
@@ -182,7 +183,7 @@ class Snapshots:
     def _fork(self, attempt: _Attempt, now_s: float) -> None:
         cut = [(attempt.paused | self._ended)[rank] for rank in range(self._size)]
         last_round = min(counters.round for counters in cut)
-        attempt.forked, attempt.deadline_s = {}, now_s + _FORKING_BOUND_S
+        attempt.forked, attempt.forking_s, attempt.deadline_s = {}, now_s, now_s + _FORKING_BOUND_S
         for rank in attempt.paused:
             sent = tuple(counters.sent[rank] for counters in cut)
             self._actions.append(Tell(rank, Fork(attempt.number, last_round, sent)))
@@ -200,7 +201,8 @@ class Snapshots:
         self._actions += (Tell(rank, GoOn(True)) for rank in forked)
         # A script that is about to fork its own workers would have had those page faults anyway.
         later_s = 0.0 if attempt.is_wished_for else max(it.later_cost_s for it in forked.values())
-        self._end(attempt, later_s, now_s)
+        # Ending the older copies takes about as long as making these did.
+        self._end(attempt, later_s + now_s - attempt.forking_s, now_s)
 
     def _drop(self, obstacle: str | None, now_s: float) -> None:
         """Ranks that are still forking are answered when they report."""
