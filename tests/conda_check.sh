@@ -16,4 +16,6 @@ for version in 3.12 3.14; do
     "$version/bin/meshd" run train -n 2 --steps 384 --chaos 1 --checkpoints "saved-$version" |
         grep "b91e8262 3f22aed1 b91df764 3dedeaae"
     "$version/bin/meshd" sim train -n 2 --seeds 5 | grep "no findings"
+    master=("$version/bin/python" clone/tests/conformance/programs/master.py 600)
+    "$version/bin/meshd" exec -n 3 --chaos 1 "${master[@]}" | grep "^25997 primes"
 done

@@ -18,6 +18,7 @@ for source in dist/meshd-*-abi3-*.whl "git+file://$work/clone"; do
     venv/bin/meshd run train -n 2 --steps 384 | grep "b91e8262 3f22aed1 b91df764 3dedeaae"
     XDG_CACHE_HOME=$work venv/bin/meshd run train-c -n 2 --steps 384 | grep "b91e8262 3f22aed1"
     venv/bin/meshd run spike --out spiked | grep "done at step 300"
+    venv/bin/meshd exec -n 3 clone/tests/conformance/programs/master.py 20 | grep "^1229 primes"
     (venv/bin/meshd run ppo 2>&1 || true) | grep "pip install '.\[ppo\]'"
     names=$(cat venv/lib/*/site-packages/meshd-*.dist-info/top_level.txt)
     [ "$names" = meshd ] || { echo "the install adds these names: $names" >&2; exit 1; }

@@ -101,11 +101,11 @@ def group_text(status: Result, *, with_error: bool = True) -> str:
     lines = [head, f"  digest {status['digest']}"] if status.get("digest") else [head]
     if members[0]["digest"] == _DIGEST_OF_NOTHING != status.get("digest"):
         members = [member | {"digest": None} for member in members]  # no array is replicated
-    lines += (f"  rank {member['rank']}  {_member_text(member)}" for member in members)
+    lines += (f"  rank {it['rank']}  {_member_text(it)}".rstrip() for it in members)
     if len(members) > 1 and members[0]["digest"] and len({m["digest"] for m in members}) == 1:
         lines.append(f"  all {len(members)} members hold the same bits")
-    if script and script["exit_status"] is None:
-        lines.append(f"  {_snapshot_text(script)}")
+    if script:
+        lines.append(f"  {snapshot_text(script)}")
     if status["fields"]:
         lines.append(f"  {metrics_text(status['fields'])}")
     if late := status["waiting_for"]:
@@ -117,7 +117,9 @@ def group_text(status: Result, *, with_error: bool = True) -> str:
     return "\n".join(lines)
 
 
-def _snapshot_text(script: Result) -> str:
+def snapshot_text(script: Result) -> str:
+    if script["exit_status"] is not None:
+        return f"exit status {script['exit_status']}"
     age_s, obstacle = script["snapshot_age_s"], script["snapshot_obstacle"]
     text = "no snapshot yet" if age_s is None else f"the snapshot is {age_s:.1f} s old"
     return f"{text}; there is no newer one, because {obstacle}" if obstacle else text

@@ -13,7 +13,7 @@ from textual.app import App, ComposeResult
 from textual.binding import BindingType
 from textual.widgets import DataTable, Footer, Static
 
-from meshd.cli.show import Result, metrics_text
+from meshd.cli.show import Result, metrics_text, snapshot_text
 from meshd.control.address import SocketPath
 from meshd.control.client import Client
 from meshd.errors import Error
@@ -135,11 +135,13 @@ class Top(App[None]):
             )
             late = group["waiting_for"]
             news = f"waiting for {name_ranks(late)}" if late else metrics_text(group["metrics"])
+            if script := group.get("script"):
+                field, unit, news = "step", "calls", snapshot_text(script)
             table.add_row(
                 _text(group["name"], "bold"),
                 _text(group["state"], _COLOURS.get(group["state"], "")),
                 _text(len(group["members"])),
-                _text(f"{group['step']:,}" if unit == "steps" else ""),
+                _text(f"{group['step']:,}" if field == "step" else ""),
                 _text(f"{history.rate(itemgetter(field)):,.0f} {unit}/s"),
                 _text(group["recoveries"]),
                 _text((group["error"] or news).partition("\n")[0], "yellow" if late else ""),
