@@ -75,7 +75,8 @@ def script_start():
 
 
 def script_snapshots():
-    """Whole runs differ by a tenth, so each step is compared with its neighbours in the same run."""
+    """Whole runs differ by a tenth, so each step is compared with its neighbours in the same
+    run."""
 
     def excess_percent(options, width):
         with _training(exec_line(2, *options), width) as (_, beats):

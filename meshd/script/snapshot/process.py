@@ -129,7 +129,8 @@ class Snapshots:
             raise
         with open("/proc/self/statm", "rb") as pages:
             _, resident, shared, *_ = map(int, pages.read().split())
-        # The pages that were written since the last fork foretell the next. Growth is no such write.
+        # The pages that were written since the last fork foretell the next. Growth is no such
+        # write.
         private, before = resident - shared, self._faults
         self._faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - private
         written = private // 8 if before is None else max(0, min(private, self._faults - before))
