@@ -75,6 +75,17 @@ def test_derived_types_pick_what_numpy_does(scripts):
     assert scripts.run(source) == "True\n" * 4
 
 
+def test_external32_has_the_standards_bytes(scripts):
+    source = """
+    for datatype, x in (MPI.LONG, np.array([-2])), (MPI.LONG_DOUBLE, np.array([-1.5], "g")):
+        packed = bytearray(datatype.Pack_external_size("external32", 1))
+        datatype.Pack_external("external32", x, packed, 0)
+        datatype.Unpack_external("external32", packed, 0, back := np.zeros_like(x))
+        print(packed.hex().rstrip("0"), back[0])
+    """
+    assert scripts.run(source, n=1) == "fffffffe -2\nbfff8 -1.5\n"
+
+
 def test_what_hurts_under_the_original(scripts):
     source = """
     if rank == 0:

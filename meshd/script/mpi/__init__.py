@@ -11,7 +11,7 @@ topologies.py          Cartesian grids and graphs, on layouts.py
 requests.py, status.py
 parts.py               from a buffer specification to the bytes of a message
 memory.py, foreign.py  `MPI.buffer`, and the memory behind a Python object
-datatypes.py           Datatype, on typemaps.py and predefined.py
+datatypes.py           Datatype, on typemaps.py, predefined.py and external.py
 operations.py          Op
 handles.py             what all kinds of handle share, and their attributes
 groups.py, info.py, errors.py, pickling.py, environment.py, constants.py, lacking.py

@@ -6,7 +6,7 @@ from math import prod
 from operator import index
 from typing import Any, Self
 
-from meshd.script.mpi import constants
+from meshd.script.mpi import constants, external
 from meshd.script.mpi.constants import (
     DISTRIBUTE_BLOCK,
     DISTRIBUTE_DFLT_DARG,
@@ -16,7 +16,6 @@ from meshd.script.mpi.constants import (
 from meshd.script.mpi.errors import error
 from meshd.script.mpi.foreign import Region, region_of
 from meshd.script.mpi.handles import CONSTANTS, NamedHandle, State, state_of
-from meshd.script.mpi.lacking import add_lacking
 from meshd.script.mpi.predefined import ALIASES, BASICS, NAMES_BY_CODE, PAIRS, Basic, fortran_kind
 from meshd.script.mpi.typemaps import Block, Typemap, grid, strided
 
@@ -310,18 +309,17 @@ class Datatype(NamedHandle[Recipe]):
         return count * self._map.size
 
     def _packing(
-        self, spread: object, packed: object, position: int, packs: bool
+        self, spread: object, packed: object, position: int, packs: bool, datarep: str | None = None
     ) -> tuple[Region, int, memoryview]:
         ours, theirs = region_of(spread, writable=not packs), region_of(packed, writable=packs)
         count = ours.size // self.extent if self.extent > 0 else 0
         low, high = self._map.reach(count)
         if count and (low < 0 or high > ours.size):
             raise error("BUFFER", "the datatype reaches outside the buffer")
-        if not 0 <= position <= theirs.size - count * self.size:
-            raise error(
-                "TRUNCATE", f"the packed buffer has no {count * self.size} bytes at {position}"
-            )
-        return ours, count, theirs.view(position, count * self.size)
+        size = count * self.size if datarep is None else self.Pack_external_size(datarep, count)
+        if not 0 <= position <= theirs.size - size:
+            raise error("TRUNCATE", f"the packed buffer has no {size} bytes at {position}")
+        return ours, count, theirs.view(position, size)
 
     def Pack(self, inbuf: object, outbuf: object, position: int, comm: object) -> int:
         spread, count, packed = self._packing(inbuf, outbuf, position, True)
@@ -331,6 +329,20 @@ class Datatype(NamedHandle[Recipe]):
     def Unpack(self, inbuf: object, position: int, outbuf: object, comm: object) -> int:
         spread, _, packed = self._packing(outbuf, inbuf, position, False)
         self._map.unpack(packed, spread.address)
+        return position + len(packed)
+
+    def Pack_external_size(self, datarep: str, count: int) -> int:
+        return external.size_of(datarep, self._map, count)
+
+    def Pack_external(self, datarep: str, inbuf: object, outbuf: object, position: int) -> int:
+        spread, count, packed = self._packing(inbuf, outbuf, position, True, datarep)
+        ours = self._map.pack(spread.address, count)
+        packed[:] = external.convert(ours, self._map, count, outwards=True)
+        return position + len(packed)
+
+    def Unpack_external(self, datarep: str, inbuf: object, position: int, outbuf: object) -> int:
+        spread, count, packed = self._packing(outbuf, inbuf, position, False, datarep)
+        self._map.unpack(external.convert(packed, self._map, count, outwards=False), spread.address)
         return position + len(packed)
 
 
@@ -359,6 +371,5 @@ def _define_all() -> None:
     CONSTANTS.update({alias: CONSTANTS[name] for alias, name in ALIASES.items()})
 
 
-add_lacking(Datatype, "the external32 format", "Pack_external Unpack_external Pack_external_size")
 DATATYPE_NULL = Datatype._define_null("DATATYPE_NULL", Recipe(Typemap(), "NAMED"))
 _define_all()

@@ -1,5 +1,6 @@
 """MPI.Status."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -26,11 +27,21 @@ class Outcome(NamedTuple):
 EMPTY = Outcome()
 
 
+def _field(position: int, kind: type = int) -> Any:
+    def assign(status: "Status", value: int) -> None:
+        status._fields[position] = value
+
+    return property(lambda status: kind(status._fields[position]), assign)
+
+
 class Status:
-    source, tag, error, count, cancelled = ANY_SOURCE, ANY_TAG, SUCCESS, 0, False
+    _fields: "array[int]"
+    source, tag, error = _field(0), _field(1), _field(2)
+    count, cancelled = _field(3), _field(4, bool)
 
     def __new__(cls, status: "Status | None" = None) -> Self:
         self = super().__new__(cls)
+        self._fields = array("q", (ANY_SOURCE, ANY_TAG, SUCCESS, 0, False))
         if status is not None:
             if not isinstance(status, Status):
                 raise TypeError(f"Status cannot be made from {type(status).__name__}")
@@ -38,7 +49,11 @@ class Status:
         return self
 
     def _fill(self, outcome: Outcome) -> None:
-        self.source, self.tag, self.count, self.cancelled = outcome[:4]
+        fields = self._fields
+        fields[0], fields[1], fields[3], fields[4] = outcome[:4]
+
+    def tomemory(self) -> memoryview:
+        return memoryview(self._fields)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -46,7 +61,8 @@ class Status:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        for name, value in state.items():
+            setattr(self, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Status.__new__, (type(self),), self.__getstate__()
@@ -55,25 +71,25 @@ class Status:
         return isinstance(other, Status) and self.__getstate__() == other.__getstate__()
 
     def Get_source(self) -> int:
-        return self.source
+        return int(self.source)
 
     def Set_source(self, source: int) -> None:
         self.source = source
 
     def Get_tag(self) -> int:
-        return self.tag
+        return int(self.tag)
 
     def Set_tag(self, tag: int) -> None:
         self.tag = tag
 
     def Get_error(self) -> int:
-        return self.error
+        return int(self.error)
 
     def Set_error(self, error: int) -> None:
         self.error = error
 
     def Is_cancelled(self) -> bool:
-        return self.cancelled
+        return bool(self.cancelled)
 
     def Set_cancelled(self, flag: bool) -> None:
         self.cancelled = bool(flag)
