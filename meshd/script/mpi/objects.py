@@ -11,10 +11,13 @@ from meshd.script.mpi.context import Context
 from meshd.script.mpi.memory import buffer
 from meshd.script.mpi.operations import SUM
 from meshd.script.mpi.pickling import pickle
-from meshd.script.requests import Bytes, Work
+from meshd.script.places import scripts_place
+from meshd.script.requests import Bytes
 from meshd.script.team import Collective
 
 Combine = Callable[[Any, Any], Any]
+
+_ONE_BY_ONE_BYTES = 4096  # parts this short go one after the other, each by a shortcut if it can
 
 _send_bytes, _receive_bytes = engine.endpoint.send_bytes, engine.endpoint.receive_bytes
 
@@ -35,12 +38,24 @@ def trade(
     context: Context, text: str, sends: Sequence[tuple[int, Bytes]], sources: Sequence[int]
 ) -> list[Any]:
     """One collective. Returns the objects that came from `sources`."""
-
-    def work() -> Work[list[Bytes]]:
-        parts = [(to, data, 0) for to, data in sends], [(source, None, 0) for source in sources]
-        return (yield from context.team.begin(text).exchange(*parts))
-
-    return list(map(pickle.decode, engine.run(work())))
+    team = context.team
+    marked = team.add(text.encode(), scripts_place())
+    if any(len(data) > _ONE_BY_ONE_BYTES for _, data in sends):
+        return _trade(Collective(team), sends, sources)
+    for to, data in sends:
+        if to != team.index and not _send_bytes(
+            team.ranks, to, team.context, team.number, marked, data
+        ):
+            _trade(Collective(team), [(to, data)], ())
+    own, came = (data for to, data in sends if to == team.index), []
+    for source in sources:
+        if source == team.index:
+            came.append(pickle.decode(next(own)))
+        elif short := _receive_bytes(team.ranks, source, team.context, team.number, marked):
+            came.append(pickle.decode(short))
+        else:
+            came += _trade(Collective(team), (), [source])
+    return came
 
 
 def to_each(members: Iterable[int], obj: object) -> list[tuple[int, Bytes]]:
