@@ -40,7 +40,10 @@ def trade(
     """One collective. Returns the objects that came from `sources`."""
     team = context.team
     marked = team.add(text.encode(), scripts_place())
-    if any(len(data) > _ONE_BY_ONE_BYTES for _, data in sends):
+    is_alone = all(source == team.index for source in sources) and all(
+        to == team.index for to, _ in sends
+    )
+    if is_alone or any(len(data) > _ONE_BY_ONE_BYTES for _, data in sends):
         return _trade(Collective(team), sends, sources)
     for to, data in sends:
         if to != team.index and not _send_bytes(
