@@ -74,7 +74,7 @@ def _scripts_part(traceback: TracebackType | None) -> TracebackType | None:
     """Without our frames, which would only stand between the user and their line."""
     kept = []
     while traceback:
-        if not places.is_ours(traceback.tb_frame.f_code.co_filename) or "MESHD_TRACE" in os.environ:
+        if not places.is_ours(traceback.tb_frame.f_code.co_filename):
             kept.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(kept):
