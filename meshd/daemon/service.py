@@ -17,6 +17,7 @@ from meshd.daemon.driver import Driver, DriverDependencies, OtherHosts, Reporter
 from meshd.daemon.machine import Machine
 from meshd.daemon.registry import GroupRegistry, cannot_be_changed
 from meshd.daemon.scripts.ranks import Streams
+from meshd.daemon.storage.checkpoints import resumed_settings
 from meshd.daemon.storage.disk import Folder, make_output_folder
 from meshd.daemon.storage.home import Home
 from meshd.daemon.storage.state_file import StateFile
@@ -83,6 +84,7 @@ class Daemon:
         )
         self.registry = GroupRegistry(shared, home)
         self._home = home
+        self._reporter = reporter
 
     def driver(self, name: str) -> Driver:
         return self.registry.entry(name).driver
@@ -112,7 +114,13 @@ class Daemon:
         self, request: LoadRequest, *, running: bool = True, checkpoints: Path | None = None,
         unattended: bool = False,
     ) -> GroupStatus:  # fmt: skip
-        image = await self._home.make_image(partial(prepare, request, programs=self.programs))
+        resumed = None
+        if checkpoints:
+            resumed = await self._home.disk.offload(partial(resumed_settings, checkpoints))
+        make = partial(prepare, request, programs=self.programs, resumed=resumed)
+        image = await self._home.make_image(make)
+        for warning in resumed.warnings if resumed else ():
+            self._reporter.log(image.spec.name, warning)
         entry = await self.registry.load(
             image, running=running, checkpoints=checkpoints, unattended=unattended
         )
@@ -152,8 +160,8 @@ class Daemon:
             image = await self._home.make_image(make)
         except UnfitSetting as error:
             raise InputError(
-                f"the new code lacks a setting that was given at load ({error}); keep it in "
-                "`[config]`, or unload and load"
+                f"the new code does not take a setting that was given at load ({error}); keep it "
+                "in `[config]`, or unload and load"
             ) from None
         kept = await self.registry.upgrade(entry, image)
         return entry.driver.status(), kept

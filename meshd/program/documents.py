@@ -6,6 +6,7 @@ import re
 import stat
 import tomllib
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,36 @@ _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,256}+"|'[^'\n]{0,256}+')[ 
 _DEEP_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{4 * MAX_DEPTH}}}")
 
 
-def read_document(path: Path) -> dict[str, Any]:
-    """A TOML, JSON or YAML file's table, as plain values."""
+_YAML_1_2: list[tuple[str, Callable[[str], object]]] = [
+    (r"null|Null|NULL|~|", lambda text: None),
+    (r"true|True|TRUE|false|False|FALSE", lambda text: text[0] in "tT"),
+    (r"[-+]?[0-9]+", int),
+    (r"0o[0-7]+|0x[0-9a-fA-F]+", lambda text: int(text, 0)),
+    (r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?", float),
+    (r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)", lambda text: float(text.replace(".", ""))),
+]
+
+ReadFloat = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Unquoted:
+    """A value as it was typed. Whether `1.10` is a number or text depends on what it is for."""
+
+    text: str
+    value: Any = field(compare=False)  # by its format's own rules
+    is_yaml: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+    @classmethod
+    def of_float(cls, text: str) -> "Unquoted":
+        return cls(text, float(text))
+
+
+def read_document(path: Path, read_float: ReadFloat = float) -> dict[str, Any]:
+    """A TOML, JSON or YAML file's table, as plain values. YAML's may be `Unquoted`."""
     if (parse := _PARSERS.get(path.suffix.lower())) is None:
         raise InputError(f"{path}: the name must end in .toml, .json, .yaml or .yml")
     try:
@@ -31,7 +60,7 @@ def read_document(path: Path) -> dict[str, Any]:
         if len(data) > MAX_DOCUMENT_BYTES:
             raise InputError(f"{path} is larger than the limit of {MAX_DOCUMENT_BYTES:,} bytes")
         # The JSON rule covers UTF-8, -16 and -32, with or without a byte-order mark.
-        document = parse(data.decode(json.detect_encoding(data)))
+        document = parse(data.decode(json.detect_encoding(data)), read_float)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -45,17 +74,27 @@ def read_document(path: Path) -> dict[str, Any]:
     return plain(document, str(path))
 
 
-def parse_toml(text: str) -> dict[str, Any]:
+def parse_toml(text: str, read_float: ReadFloat = float) -> dict[str, Any]:
     if _DEEP_KEY.search(text):  # tomllib takes quadratic time and memory in a key's parts
         raise RecursionError
-    return tomllib.loads(text)
+    return tomllib.loads(text, parse_float=read_float)
 
 
-def _yaml(text: str) -> object:
+def _yaml_scalar(text: str) -> Unquoted:
+    read = next((read for form, read in _YAML_1_2 if re.fullmatch(form, text)), str)
+    return Unquoted(text, read(text), is_yaml=True)
+
+
+def _yaml(text: str, read_float: ReadFloat) -> object:
     import yaml
 
     class Loader(yaml.SafeLoader):
-        """Reads 1e-3 as a number, as YAML 1.2, TOML and JSON do. PyYAML makes it a string."""
+        """PyYAML follows YAML 1.1, in which `no` is false, 032 is 26 and 12:30 is 750."""
+
+        def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> Any:
+            if kind is yaml.ScalarNode and implicit[0] and value != "<<":
+                return "unquoted"
+            return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
         def fetch_more_tokens(self) -> None:
             if self.flow_level > MAX_DEPTH:  # the scanner takes quadratic time in open brackets
@@ -67,19 +106,19 @@ def _yaml(text: str) -> object:
             if len(node.value) > MAX_VALUES:  # some versions let merge keys multiply without end
                 raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values")
 
-    exponent = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("-+.0123456789"))
+    Loader.add_constructor("unquoted", lambda _, node: _yaml_scalar(node.value))
     try:
         document = yaml.load(text, Loader)
     except (yaml.YAMLError, AttributeError, LookupError, OverflowError, TypeError) as error:
         # PyYAML lets the last four out when a value does not suit its tag.
         raise ValueError(" ".join(str(error).split())) from None
-    return {} if document is None else document
+    is_empty = document is None or (isinstance(document, Unquoted) and document.value is None)
+    return {} if is_empty else document
 
 
-_PARSERS: dict[str, Callable[[str], object]] = {
+_PARSERS: dict[str, Callable[[str, ReadFloat], object]] = {
     ".toml": parse_toml,
-    ".json": json.loads,
+    ".json": lambda text, read_float: json.loads(text, parse_float=read_float),
     ".yaml": _yaml,
     ".yml": _yaml,
 }
@@ -110,6 +149,10 @@ def plain(table: dict[str, Any], source: str) -> dict[str, Any]:
                 raise InputError(f"{source}: {key!r} does not fit 64 bits")
             case str() if value.encode(errors="replace").decode() != value:
                 raise InputError(f"{source}: {key!r} is not valid Unicode")
+            case Unquoted(text, int() | str() as inner, is_yaml):  # it may be used as text
+                return Unquoted(copy(text, key, depth), inner, is_yaml)
+            case Unquoted(text, inner, is_yaml):
+                return Unquoted(text, copy(inner, key, depth), is_yaml)
             case None | int() | float() | str():
                 return value
         raise InputError(f"{source}: {key!r} has a value of type {type(value).__name__}")

@@ -1,48 +1,73 @@
 """Settings: the manifest's `[config]`, overridden by a file, then by single assignments."""
 
 import copy
+import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from meshd.errors import InputError
-from meshd.program.documents import parse_toml, plain, read_document
+from meshd.program.documents import Unquoted, parse_toml, plain, read_document
 from meshd.program.manifest import Manifest
+from meshd.program.resumed_settings import ResumedSettings
+from meshd.program.setting_values import WrongType, by_format, read_like
 from meshd.text import suggest
 
 Table = dict[str, Any]
 
-_NUMBER = re.compile(r"[-+]?(\d{1,18}(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-
 
 class UnfitSetting(InputError):
-    """The manifest has no such setting, or has it in another shape."""
+    """The manifest has no such setting, or has it with another type."""
 
 
 def resolve(
-    manifest: Manifest, config: str | Table | None, assignments: list[str] | Table, cwd: Path
-) -> tuple[Table, tuple[str, ...]]:
+    manifest: Manifest, config: str | Table | None, assignments: list[str] | Table, cwd: Path,
+    resumed: ResumedSettings | None = None, *, shipped: bool = False,
+) -> tuple[Table, tuple[str, ...]]:  # fmt: skip
     """The settings, and the dotted keys that the user set."""
     settings = copy.deepcopy(manifest.defaults)
-    given: list[str] = []
-    if isinstance(config, str):
-        given += _override(settings, read_document(cwd / config), config)
-    elif config is not None:
-        given += _override(settings, plain(config, "config"), "config")
-    pairs = assignments.items() if isinstance(assignments, dict) else map(_parse, assignments)
-    for key, value in pairs:
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        given += _override(settings, plain(value, "--set"), "--set")
+    given: dict[str, tuple[str, Any]] = {}  # each with its source
+    for source, changes in _changes(config, assignments, cwd):
+        given |= {key: (source, value) for key, value in _leaves(settings, changes, source)}
+    for key, (source, value) in given.items():
+        table, last = _place_of(settings, key)
+        if resumed and resumed.explains(key, table[last], value):
+            table[last] = resumed.keep(key, table[last], value, splits_lists=shipped)
+            continue
+        try:
+            table[last] = plain({key: read_like(table[last], value)}, source)[key]
+        except WrongType as wanted:
+            raise UnfitSetting(
+                f"{source}: the setting {key!r} cannot be {str(by_format(value))[:80]!r}: it takes "
+                f"{wanted}, like its default {json.dumps(table[last])[:80]}"
+            ) from None
 
     if type(settings["seed"]) is not int or settings["seed"] < 0:
         raise InputError(f"`seed` must be a whole number from 0 up, not {settings['seed']!r}")
     for key in manifest.paths:
         _resolve_path(settings, key, cwd if key in given else None)
-    return settings, tuple(dict.fromkeys(given))
+    if resumed and shipped:  # it sees from what it lacks that an older meshd began the run
+        for key in flatten(settings).keys() - resumed.values.keys() - given.keys():
+            table, last = _place_of(settings, key)
+            del table[last]
+    return settings, tuple(given)
+
+
+def _changes(
+    config: str | Table | None, assignments: list[str] | Table, cwd: Path
+) -> Iterator[tuple[str, Table]]:
+    """Each with its source. Later ones override earlier ones."""
+    if isinstance(config, str):
+        yield config, read_document(cwd / config, Unquoted.of_float)
+    elif config is not None:
+        yield "config", plain(config, "config")
+    pairs = assignments.items() if isinstance(assignments, dict) else map(_parse, assignments)
+    for key, value in pairs:
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        yield "--set", plain(value, "--set")
 
 
 def _parse(assignment: str) -> tuple[str, Any]:
@@ -50,35 +75,38 @@ def _parse(assignment: str) -> tuple[str, Any]:
     if not equals or not key.strip():
         raise InputError(f"--set takes KEY=VALUE, not {assignment[:80]!r}")
     try:
-        (value,) = parse_toml(f"value = {text}").values()
+        (value,) = parse_toml(f"value = {text}", Unquoted.of_float).values()
     except (ValueError, RecursionError):
         value = text
-    return key.strip(), value
+    is_quoted = isinstance(value, str) and text.rstrip().endswith(("'", '"'))
+    return key.strip(), value if is_quoted else Unquoted(text, value)
 
 
-def _override(settings: Table, changes: Table, source: str, prefix: str = "") -> Iterator[str]:
+def _leaves(
+    defaults: Table, changes: Table, source: str, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
     for key, value in changes.items():
         dotted = prefix + key
-        if key not in settings:
-            known = (prefix + other for other in settings)
+        if key not in defaults:
+            known = (prefix + other for other in defaults)
             raise UnfitSetting(f"{source}: no setting {dotted[:80]!r}; {suggest(dotted, known)}")
-        if isinstance(settings[key], dict) != isinstance(value, dict):
-            shape = "a table of settings" if isinstance(settings[key], dict) else "a single setting"
-            raise UnfitSetting(f"{source}: {dotted!r} is {shape}")
-        if isinstance(value, dict):
-            yield from _override(settings[key], value, source, f"{dotted}.")
+        if isinstance(defaults[key], dict):
+            table = value.value if isinstance(value, Unquoted) else value
+            if not isinstance(table, dict):
+                raise UnfitSetting(f"{source}: {dotted!r} is a table of settings")
+            yield from _leaves(defaults[key], table, source, f"{dotted}.")
+        elif isinstance(value, dict):
+            raise UnfitSetting(f"{source}: {dotted!r} is a single setting")
         else:
-            settings[key] = (
-                _number_if_meant(value) if type(settings[key]) in (int, float) else value
-            )
-            yield dotted
+            yield dotted, value
 
 
-def _number_if_meant(value: object) -> object:
-    """For a setting whose default is a number: "0.5" in quotes, or `.5`, which TOML lacks."""
-    if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip()):
-        return int(text) if text.lstrip("+-").isdecimal() else float(text)
-    return value
+def _place_of(settings: Table, dotted: str) -> tuple[Table, str]:
+    """The table that holds a setting, and its key there. A key may have dots of its own."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and dotted in flatten(value, f"{key}."):
+            return _place_of(value, dotted.removeprefix(f"{key}."))
+    return settings, dotted
 
 
 def _resolve_path(settings: Table, dotted: str, cwd: Path | None) -> None:
@@ -88,10 +116,8 @@ def _resolve_path(settings: Table, dotted: str, cwd: Path | None) -> None:
     if not isinstance(path := leaves[dotted], str) or "\0" in path:
         raise InputError(f"the setting {dotted!r} must be a path, not {path!r}")
     if path and cwd is not None:
-        *tables, key = dotted.split(".")
-        for table in tables:
-            settings = settings[table]
-        settings[key] = os.path.abspath(cwd / os.path.expanduser(path))
+        table, key = _place_of(settings, dotted)
+        table[key] = os.path.abspath(cwd / os.path.expanduser(path))
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Table:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from meshd.errors import Error, InputError
 from meshd.program import catalog, image, settings
 from meshd.program.manifest import Manifest, check_name, read_manifest
+from meshd.program.resumed_settings import ResumedSettings
 from meshd.relay.links import Link
 
 MAX_MEMBERS = 64
@@ -105,16 +106,23 @@ def check(request: LoadRequest) -> None:
         check_name(request.name, "--name")
 
 
-def prepare(request: LoadRequest, images: Path, programs: Path | None = None) -> Spec:
+def prepare(
+    request: LoadRequest, images: Path, programs: Path | None = None,
+    resumed: ResumedSettings | None = None,
+) -> Spec:  # fmt: skip
     """Check a request, and copy its program into a new folder under `images`."""
     check(request)
     folder = None
     try:
         source = catalog.find(request.program, request.cwd, programs)
         manifest = read_manifest(source)
-        values, given = settings.resolve(manifest, request.config, request.assignments, request.cwd)
+        values, given = settings.resolve(
+            manifest, request.config, request.assignments, request.cwd,
+            resumed if resumed and resumed.program == manifest.name else None,
+            shipped=source.parent == catalog.SHIPPED,
+        )  # fmt: skip
         leaves = settings.flatten(values)
-        paths = {key: leaves[key] for key in manifest.paths if os.path.isabs(leaves[key])}
+        paths = {key: leaves[key] for key in manifest.paths if os.path.isabs(leaves.get(key, ""))}
         inputs = {key: image.digest_of(Path(path)) for key, path in paths.items()}
         folder = tempfile.mkdtemp(prefix=f"{manifest.name}-", dir=images)
         files = image.capture(source, Path(folder))

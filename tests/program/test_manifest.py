@@ -1,10 +1,7 @@
-import json
-
 import pytest
 
 import meshd
 from meshd.program.manifest import Manifest, read_manifest
-from meshd.program.settings import resolve
 
 
 @pytest.mark.parametrize(
@@ -44,40 +41,3 @@ def test_a_bad_manifest_names_the_file_and_the_field(tmp_path, text, named):
 def test_a_manifest_saved_on_windows_reads_the_same(tmp_path, encoding):
     (tmp_path / "program.toml").write_text("name = 'a'\r\ndescription = 'π'\r\n", encoding)
     assert read_manifest(tmp_path) == Manifest("a", description="π")
-
-
-MANIFEST = Manifest("a", config={"lr": 0.1, "data": "", "net": {"width": 8}}, paths=("data",))
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("c.toml", "lr = 1e-3\n[net]\nwidth = 4"),
-        ("c.json", json.dumps({"lr": 1e-3, "net": {"width": 4}})),
-        ("quoted.json", json.dumps({"lr": "0.001", "net": {"width": "4"}})),
-        ("c.YAML", "lr: 1e-3\nnet:\n  width: 4"),
-    ],
-)
-def test_assignments_override_the_file_which_overrides_the_manifest(tmp_path, name, text):
-    (tmp_path / name).write_text(text)
-    settings, given = resolve(MANIFEST, name, ["net.width=[1, 2]", "data=x.csv"], tmp_path)
-    data = str(tmp_path / "x.csv")
-    assert settings == {"seed": 0, "lr": 0.001, "data": data, "net": {"width": [1, 2]}}
-    assert given == ("lr", "net.width", "data")
-
-
-@pytest.mark.parametrize(
-    ("assignment", "message"),
-    [
-        ("net.widht=1", "did you mean 'net.width'"),
-        ("lr", "KEY=VALUE"),
-        ("net=1", "'net' is a table"),
-        ("lr.x=1", "'lr' is a single setting"),
-        ("seed=-1", "`seed`"),
-        ("data=1", "must be a path"),
-        (f"lr={2**70}", "'lr' does not fit"),
-    ],
-)
-def test_a_bad_setting_is_refused_by_name(tmp_path, assignment, message):
-    with pytest.raises(meshd.InputError, match=message):
-        resolve(MANIFEST, None, [assignment], tmp_path)

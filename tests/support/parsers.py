@@ -10,8 +10,9 @@ from meshd import InputError
 from meshd.control import wire
 from meshd.control.dispatch import parse
 from meshd.control.text_port import wire as text
-from meshd.program.documents import read_document
+from meshd.program.documents import plain, read_document
 from meshd.program.manifest import read_manifest
+from meshd.program.setting_values import by_format
 
 
 def rpc(data):
@@ -46,4 +47,4 @@ def documents(data):
         for file in ("c.json", "c.yaml"):
             (folder / file).write_bytes(data)
             with suppress(InputError):
-                msgpack.packb(read_document(folder / file))
+                msgpack.packb(plain(by_format(read_document(folder / file)), file))

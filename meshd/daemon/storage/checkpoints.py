@@ -25,11 +25,29 @@ from meshd.daemon.storage.checkpoint_format import (
 from meshd.daemon.storage.disk import PARTIAL, ClaimedFolder, Disk
 from meshd.errors import Code, Error, InputError
 from meshd.program.catalog import SHIPPED
+from meshd.program.resumed_settings import ResumedSettings
 from meshd.program.settings import flatten
 from meshd.program.spec import Spec
 
 KEPT = 3
 _NAME = re.compile(r"step-(\d+)(?:-tasks-(\d+))?\.npz")
+
+
+def _found_in(folder: Path) -> dict[Path, int]:
+    """Oldest first, each with the number of client tasks that it holds."""
+    found = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
+    in_order = sorted((int(m[1]), int(m[2] or 0), path) for m, path in found if m)
+    return {path: tasks for _, tasks, path in in_order}
+
+
+def resumed_settings(folder: Path) -> ResumedSettings | None:
+    """Those of the newest checkpoint. Whatever is wrong with the folder, `Checkpoints` reports."""
+    with suppress(OSError):
+        for path in reversed(_found_in(folder)):
+            with suppress(Exception), zipfile.ZipFile(path) as archive:
+                contents = CheckpointReader(archive).contents
+                return ResumedSettings(contents.program, flatten(contents.settings))
+    return None
 
 
 class Checkpoints:
@@ -44,10 +62,7 @@ class Checkpoints:
         except OSError as error:
             reason = limits.explain(error)
             raise InputError(f"cannot keep checkpoints in {folder}: {reason}") from None
-        found = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
-        # Oldest first, each with the number of client tasks that it holds.
-        in_order = sorted((int(m[1]), int(m[2] or 0), path) for m, path in found if m)
-        self._kept = {path: tasks for _, tasks, path in in_order}
+        self._kept = _found_in(folder)
 
     def close(self) -> None:
         self._folder.close()
@@ -128,8 +143,7 @@ class Checkpoints:
             return old
         if old.program == spec.manifest.name:
             warn(f"another meshd's {old.program} wrote the checkpoint, so later bits may differ")
-        new = {k: v for k, v in flatten(spec.settings).items() if k not in spec.given}
-        return replace(old, files=spec.files, settings=new | flatten(old.settings))
+        return replace(old, files=spec.files)
 
     def _check_fit(self, old: CheckpointContents, path: Path) -> None:
         spec, first = self._spec, old.members[0]
