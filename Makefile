@@ -37,7 +37,7 @@ soak: .venv/installed-dev  ## 1,000 worker kills, 50 daemon kills and 10,000 sim
 	$(BIN)/pytest -m soak -s
 
 learn: .venv/installed-dev  ## Train fit, rans and ppo to their yardsticks
-	$(BIN)/pip install --quiet $(TORCH) onnxscript 'gymnasium[mujoco]' onert==0.1.0 circle-schema
+	$(BIN)/pip install --quiet $(TORCH) onnxscript 'gymnasium[box2d,mujoco]' onert==0.1.0 circle-schema
 	$(BIN)/pytest -m learn -s
 
 fuzz: .venv/installed-dev  ## The parsers under atheris, for SECONDS

@@ -1,6 +1,8 @@
 """A Gymnasium environment as the agent sees it: flat observations, and actions around [-1, 1]."""
 
+import weakref
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -10,10 +12,14 @@ from gymnasium.spaces import Box
 import meshd
 from meshd.programs.kit.weights import Array
 
+from .checks import ObservationReader, Unusable, read_flag, read_reward
 from .settings import MAX_EPISODE_STEPS
 
 UNTIMED_EPISODE_STEPS = 1000  # for an environment with no time limit of its own
-PROBE_STEPS = 32
+TRIAL_STEPS = 32
+MEND_IT = "Correct the environment, or register it with a wrapper that does"
+
+Policy = Callable[[Array], Array]  # from a batch of observations
 
 
 class Outcome(NamedTuple):
@@ -41,43 +47,126 @@ class ActionRange:
 
 
 class Environment:
+    """What all episodes share. Each runs in an `Instance` of its own, since some environments, such
+    as BipedalWalker, keep state across `reset` that a replay could not rebuild."""
+
     def __init__(self, name: str, max_episode_steps: int = 0) -> None:
-        self.name = name
+        self.name, self._asked_steps = name, max_episode_steps
         env = _make(name, max_episode_steps)
         own_limit = env.spec and env.spec.max_episode_steps
+        action_space, self.observation_space = env.action_space, env.observation_space
+        _close(env)
         self.max_episode_steps = min(own_limit or UNTIMED_EPISODE_STEPS, MAX_EPISODE_STEPS)
-        if self.max_episode_steps != own_limit:
-            env = gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
+        self._needs_limit = self.max_episode_steps != own_limit
 
-        actions = _continuous_actions(name, env.action_space)
+        actions = _continuous_actions(name, action_space)
         self.action_range = ActionRange(actions.low, actions.high)
-        self.action_size, self._action_shape = actions.low.size, actions.shape
+        self.action_size, self.action_shape = actions.low.size, actions.shape
 
-        if not env.observation_space.is_np_flattenable:
+        if not self.observation_space.is_np_flattenable:
             raise meshd.InputError(
-                f"{name} has observations of no fixed size, {env.observation_space}: "
+                f"{name} has observations of no fixed size, {self.observation_space}: "
                 "register it with a wrapper that gives a Box"
             )
-        self.observation_size = gymnasium.spaces.flatdim(env.observation_space)
-        if not isinstance(env.observation_space, Box):
-            env = gymnasium.wrappers.FlattenObservation(env)
-        self._env = env
+        self.observation_size = gymnasium.spaces.flatdim(self.observation_space)
+
+    def make(self) -> gymnasium.Env[Any, Any]:
+        env = _make(self.name, self._asked_steps)
+        if self._needs_limit:
+            return gymnasium.wrappers.TimeLimit(env, self.max_episode_steps)
+        return env
+
+    def play(self, purpose: str, seed: int, policy: Policy) -> Episode:
+        with closing(Instance(self, purpose)) as instance:
+            return instance.play(seed, policy, self.max_episode_steps)
+
+    def check_determinism(self) -> None:
+        """Refuse now what would otherwise show only in the first recovery."""
+        if self._trials(1) != self._trials(1):
+            raise self.not_deterministic()
+
+    def keeps_state(self) -> bool:
+        """Whether a short trial shows that an episode depends on the one before it."""
+        try:
+            first, second = self._trials(2)
+        except meshd.InputError:  # of the second, since `check_determinism` has played the first
+            return True
+        return first != second
+
+    def not_deterministic(self, *other_causes: str) -> meshd.InputError:
+        cause = (
+            f"{self.name} is not deterministic: the same reset seed and actions gave another "
+            "episode, so it cannot be replayed after a crash. Draw only from its `np_random`, "
+            "once `reset` has seeded it, and share nothing between instances"
+        )
+        return meshd.InputError(". ".join([cause, *other_causes]))
+
+    def _trials(self, count: int) -> list[list[bytes]]:
+        """The same seed and actions, so many times over, in one new instance."""
+
+        def trial(instance: Instance) -> list[bytes]:
+            rng, shape = np.random.default_rng(0), (1, self.action_size)
+            episode = instance.play(
+                0, lambda _: rng.standard_normal(shape, np.float32), TRIAL_STEPS
+            )
+            return [part.tobytes() for part in episode]
+
+        with closing(Instance(self, "the trial episode")) as instance:
+            return [trial(instance) for _ in range(count)]
+
+
+class Instance:
+    """A newly made environment. `purpose` names its episode in errors."""
+
+    def __init__(self, environment: Environment, purpose: str) -> None:
+        self._environment, self._purpose = environment, purpose
+        self._env = environment.make()
+        # This also runs when a recovery drops the program in mid-episode.
+        self._finalizer = weakref.finalize(self, _close, self._env)
+
+    def close(self) -> None:
+        self._finalizer()
 
     def reset(self, seed: int) -> Array:
-        return np.array(self._env.reset(seed=seed)[0], np.float32).ravel()
+        self._seed, self._steps = seed, 0
+        self._read_observation = ObservationReader(self._environment.observation_space)
+        result = self._env.reset(seed=seed)
+        seen = result[0] if isinstance(result, tuple | list) and result else result
+        try:
+            return self._read_observation(seen)
+        except Unusable as fault:
+            raise self._refusal(str(fault)) from None
 
     def step(self, action: Array) -> Outcome:
         """`action` is in the environment's range. It gets a copy, which it may keep or change."""
-        seen, reward, terminated, truncated, _ = self._env.step(
-            action.reshape(self._action_shape).copy()
-        )
-        return Outcome(np.array(seen, np.float32).ravel(), float(reward), terminated, truncated)
+        self._steps += 1
+        try:
+            seen, reward, terminated, truncated, _ = self._env.step(
+                action.reshape(self._environment.action_shape).copy()
+            )
+            return Outcome(
+                self._read_observation(seen),
+                read_reward(reward),
+                read_flag("terminated", terminated),
+                read_flag("truncated", truncated),
+            )
+        except Unusable as fault:
+            if np.isnan(action).any():
+                raise self._refusal("the policy's action is nan", "Lower 'learning_rate'") from None
+            raise self._refusal(str(fault)) from None
+        except ValueError as error:
+            # Gymnasium's time limit unpacks the result before we see it.
+            if "values to unpack (expected 5" not in str(error):
+                raise
+            raise self._refusal(
+                f"`step` must return (observation, reward, terminated, truncated, info): {error}"
+            ) from None
 
-    def play(self, seed: int, policy: Callable[[Array], Array], most: int | None = None) -> Episode:
-        """One episode, or its first `most` steps. `policy` maps a batch of observations."""
+    def play(self, seed: int, policy: Policy, most: int) -> Episode:
+        """An episode, or its first `most` steps."""
         observation, steps = self.reset(seed), []
-        for _ in range(most or self.max_episode_steps):
-            action = self.action_range(policy(observation[None])[0])
+        for _ in range(most):
+            action = self._environment.action_range(policy(observation[None])[0])
             outcome = self.step(action)
             steps.append((observation, action, outcome.reward))
             observation = outcome.observation
@@ -85,24 +174,18 @@ class Environment:
                 break
         return Episode(*map(np.array, zip(*steps, strict=True)))
 
-    def check_determinism(self) -> None:
-        """Refuse now what would otherwise show only in the first recovery."""
-
-        def probe() -> list[bytes]:
-            rng = np.random.default_rng(0)
-            shape = (1, self.action_size)
-            episode = self.play(0, lambda _: rng.standard_normal(shape, np.float32), PROBE_STEPS)
-            return [part.tobytes() for part in episode]
-
-        if probe() != probe():
-            raise self.not_deterministic()
-
-    def not_deterministic(self) -> meshd.InputError:
+    def _refusal(self, fault: str, remedy: str = MEND_IT) -> meshd.InputError:
+        moment = f"step {self._steps}" if self._steps else "the reset"
         return meshd.InputError(
-            f"{self.name} is not deterministic: the same reset seed and actions gave another "
-            "episode, so it cannot be replayed after a crash. Draw only from its `np_random`, "
-            "and keep nothing across `reset`"
+            f"{self._environment.name}, at {moment} of {self._purpose} (reset seed {self._seed}): "
+            f"{fault}. {remedy}"
         )
+
+
+def _close(env: gymnasium.Env[Any, Any]) -> None:
+    # Its episode is over, so a faulty `close` spoils no result.
+    with suppress(Exception):
+        env.close()
 
 
 def _make(name: str, max_episode_steps: int) -> gymnasium.Env[Any, Any]:
@@ -122,10 +205,17 @@ def _continuous_actions(name: str, space: gymnasium.Space[Any]) -> Box:
     if not isinstance(space, Box) or not np.issubdtype(space.low.dtype, np.floating):
         raise meshd.InputError(
             f"{name} has the actions {space}, and ppo needs continuous ones, not discrete: "
-            "choose an environment whose actions are a Box of floats, such as Pendulum-v1"
+            "choose an environment whose actions are a Box of floats, such as "
+            f"{_continuous_twin(name)}"
         )
     if not space.is_bounded():
         raise meshd.InputError(
             f"{name} has unbounded actions, {space}: give its action space finite bounds"
         )
     return space
+
+
+def _continuous_twin(name: str) -> str:
+    """Gymnasium has LunarLanderContinuous-v3 beside LunarLander-v3, for example."""
+    twin = name.replace("-v", "Continuous-v")
+    return twin if twin != name and twin in gymnasium.registry else "Pendulum-v1"

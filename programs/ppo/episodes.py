@@ -10,36 +10,37 @@ import meshd
 from meshd.programs.kit.shards import Shards
 from meshd.programs.kit.weights import Array
 
-from .environment import Environment, Outcome
+from .environment import Environment, Instance, Outcome
 from .settings import Settings, check_size
 
 
 class Episodes:
     def __init__(
-        self, ctx: meshd.Context, settings: Settings, shards: Shards, like: Environment
+        self, ctx: meshd.Context, settings: Settings, shards: Shards, env: Environment
     ) -> None:
-        self._settings, self._shards = settings, shards
+        self._settings, self._shards, self._env = settings, shards, env
         envs = settings.envs
-        log = (envs, like.max_episode_steps, like.action_size)
+        log = (envs, env.max_episode_steps, env.action_size)
         check_size("the log of actions", int(np.prod(log)), "lower 'envs' or 'max_episode_steps'")
 
         self.seeds = ctx.array("episode.seed", envs, np.int64)
         self.lengths = ctx.array("episode.length", envs, np.int64)
-        self.actions = ctx.array("episode.actions", log, like.action_range.low.dtype)
+        self.actions = ctx.array("episode.actions", log, env.action_range.low.dtype)
         self.returns = ctx.array("episode.return", envs, np.float64)
         self.discounted = ctx.array("episode.discounted_return", envs, np.float64)
         self.observations = ctx.array(
-            "episode.observation", (envs, like.observation_size), np.float32
+            "episode.observation", (envs, env.observation_size), np.float32
         )
-        self._live: dict[int, Environment] = {}
+        self._live: dict[int, Instance] = {}
 
     def of(self, shard: int) -> range:
         """The environments of a shard."""
         return range(self._settings.envs)[self._shards.rows(shard, self._settings.envs)]
 
     def begin(self, index: int, rng: np.random.Generator) -> None:
-        if index not in self._live:
-            self._live[index] = self._new_environment()
+        if index in self._live:
+            self._live.pop(index).close()
+        self._live[index] = self._new_instance(index)
         seed = int(rng.integers(2**31))  # some environments pass it on as a C int
         self.observations[index] = self._live[index].reset(seed)
         self.seeds[index] = seed
@@ -67,16 +68,18 @@ class Episodes:
             buffer[: len(shards.mine)] = by_shard[list(shards.mine)]
             by_shard[:] = await shards.gather(buffer)
 
-    def _new_environment(self) -> Environment:
-        return Environment(self._settings.env, self._settings.max_episode_steps)
+    def _new_instance(self, index: int) -> Instance:
+        return Instance(self._env, f"a training episode in environment {index}")
 
-    def _replay(self, index: int) -> Environment:
-        env = self._new_environment()
-        observation, total = env.reset(int(self.seeds[index])), 0.0
+    def _replay(self, index: int) -> Instance:
+        instance = self._new_instance(index)
+        observation, total = instance.reset(int(self.seeds[index])), 0.0
         for action in self.actions[index, : self.lengths[index]]:
-            observation, reward, _, _ = env.step(action)
+            observation, reward, _, _ = instance.step(action)
             total += reward
-        recorded = np.append(self.observations[index], self.returns[index])
-        if not np.array_equal(np.append(observation, total), recorded, equal_nan=True):
-            raise env.not_deterministic()
-        return env
+        if total != self.returns[index] or (observation != self.observations[index]).any():
+            raise self._env.not_deterministic(
+                "If this run resumed a checkpoint, its episodes may come from another version of "
+                "the environment, or from a reused instance: start again with an empty folder"
+            )
+        return instance

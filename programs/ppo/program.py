@@ -13,6 +13,7 @@ import numpy as np
 import meshd
 from meshd.programs.kit.shards import Shards
 from meshd.programs.kit.weights import Array, in_memory
+from meshd.programs.kit.wording import warn
 
 from .agent import Agent, Batch
 from .environment import Environment, Episode
@@ -30,7 +31,7 @@ class Ppo(meshd.Program):
     def __init__(self, ctx: meshd.Context) -> None:
         self.ctx = ctx
         self.settings = settings = read_settings(ctx.config)
-        self.env = env = Environment(settings.env, settings.max_episode_steps)  # for evaluation
+        self.env = env = Environment(settings.env, settings.max_episode_steps)
         env.check_determinism()
         widest = max(env.observation_size, env.action_size, sum(settings.layers))
         check_size("a rollout", settings.rollout_steps * widest, "lower 'envs' or 'horizon'")
@@ -43,6 +44,13 @@ class Ppo(meshd.Program):
         ctx.default_steps(settings.rollouts)
 
     async def init(self) -> None:
+        if self.ctx.rank == 0 and self.env.keeps_state():
+            warn(
+                self.ctx,
+                f"{self.env.name} keeps state across `reset`. Each episode gets a new "
+                "instance, so a curriculum or a random stream of its own starts afresh every time. "
+                "Let what should vary between episodes follow from `np_random`",
+            )
         self.agent.randomise(self.ctx.rng("weights"))
         for shard in self.shards.mine:
             for index in self.episodes.of(shard):
@@ -93,7 +101,7 @@ class Ppo(meshd.Program):
         return [b._replace(advantages=advantages.standardise(b.advantages)) for b in batches]
 
     def _play(self, episode: int) -> Episode:
-        return self.env.play(FIRST_EVALUATION_SEED + episode, self.agent)
+        return self.env.play("an evaluation episode", FIRST_EVALUATION_SEED + episode, self.agent)
 
     def _evaluate(self, shard: int) -> Array:
         episodes = range(shard, self.settings.eval_episodes, self.shards.count)

@@ -1,5 +1,6 @@
 """ppo's parts, in this process."""
 
+import gc
 import sys
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ import meshd
 from meshd.programs.kit.shards import Shards
 from meshd.programs.kit.weights import in_memory
 from meshd.programs.ppo.agent import Agent, Batch
-from meshd.programs.ppo.environment import ActionRange, Environment
+from meshd.programs.ppo.environment import ActionRange, Environment, Instance
 from meshd.programs.ppo.moments import Moments
 from meshd.programs.ppo.program import Ppo
 from meshd.programs.ppo.rollout import assess
@@ -195,9 +196,9 @@ def test_statistics_are_merged_in_shard_order():
 
 
 def test_an_update_that_is_not_finite_is_skipped_and_learning_goes_on(toy):
-    program = started(horizon=10, batch_size=10)
+    program = started(horizon=10, batch_size=10, normalise_rewards=False)
     before = program.agent.weights.vector.copy()
-    toy(reward=np.nan)
+    toy(reward=3e38)  # the sum of two overflows
     trio.run(program.step)
     assert program.ctx.counted == ["skipped"] * 4 and (program.agent.weights.vector == before).all()
     toy(reward=1.0)
@@ -223,7 +224,7 @@ def test_export_writes_the_policy_and_changes_nothing(tmp_path):
 def test_an_environment_with_no_time_limit_gets_one():
     gymnasium.registry["Toy-v0"].max_episode_steps = None
     for setting, steps in ((0, 1000), (7, 7)):
-        env = Environment("Toy-v0", setting)
+        env = Instance(Environment("Toy-v0", setting), "a test")
         env.reset(0)
         assert [env.step(LOW).truncated for _ in range(steps)].index(True) == steps - 1
 
@@ -231,7 +232,7 @@ def test_an_environment_with_no_time_limit_gets_one():
 def test_structured_observations_are_flattened(toy):
     space = spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 1, (2, 2)))
     toy(observation_space=space, observe=lambda _: {"a": 1, "b": np.eye(2, dtype=np.float32)})
-    assert Environment("Toy-v0").reset(0).tolist() == [0, 1, 0, 1, 0, 0, 1]
+    assert Instance(Environment("Toy-v0"), "a test").reset(0).tolist() == [0, 1, 0, 1, 0, 0, 1]
 
 
 def test_an_environment_that_is_not_deterministic_is_refused(toy):
@@ -245,10 +246,76 @@ def test_an_environment_that_is_not_deterministic_is_refused(toy):
         started()
 
 
+def test_each_episode_has_a_new_instance_and_old_ones_are_closed(toy):
+    used, closed, reset = [], [], Toy.reset
+
+    def counted_reset(self, **arguments):
+        used.append(self)
+        return reset(self, **arguments)
+
+    program = started(eval_episodes=3)
+    toy(reset=counted_reset, close=lambda self: closed.append(self) or 1 / 0)
+    trio.run(program.step)
+    # Two environments end two episodes each, and three are evaluated.
+    assert len(used) == len(set(used)) == len(closed) == len(set(closed)) == 7
+    del program
+    gc.collect()
+    assert set(used) < set(closed)
+
+
+def test_state_across_resets_is_warned_of(toy, capsys):
+    started()
+    assert capsys.readouterr().out == ""
+
+    def wearing_reset(self, *, seed=None, options=None):
+        self.age, self.drift, self.np_random = 0, self.drift + 1, np.random.default_rng(seed)
+        return self.observe(), {}
+
+    toy(reset=wearing_reset)
+    started()
+    assert capsys.readouterr().out.startswith("warning: Toy-v0 keeps state across `reset`")
+
+
+def test_a_fault_names_the_environment_and_the_place(toy):
+    def refusal(action, *arguments):
+        with pytest.raises(meshd.InputError) as caught:
+            action(*arguments)
+        return str(caught.value)
+
+    program = started()
+    toy(reward=property(lambda self: np.nan if self.age == 3 else 1))
+    assert refusal(program._collect, 1).startswith(
+        "Toy-v0, at step 3 of a training episode in environment 1 "
+        f"(reset seed {program.episodes.seeds[1]}): the reward is nan"
+    )
+    assert "at step 3 of the trial episode (reset seed 0): the reward is nan" in refusal(started)
+    toy(observe=lambda _: np.zeros(1))
+    assert refusal(program._evaluate, 0).startswith(
+        "Toy-v0, at the reset of an evaluation episode (reset seed 10000): the observation has "
+        "the shape (1,), and its space has (2,)"
+    )
+
+
+def test_a_step_with_four_results_is_refused(toy):
+    toy(step=lambda self, _: (self.observe(), 1.0, False, {}))
+    with pytest.raises(meshd.InputError, match=r"step 1 .* must return \(observation, reward, t"):
+        started()
+
+
+def test_a_policy_that_diverged_is_not_blamed_on_the_environment(toy):
+    toy(step=lambda self, action: (action, 1.0, False, False, {}))
+    program = started()
+    program.agent.weights.vector[:] = np.nan
+    with pytest.raises(meshd.InputError, match=r"policy's action is nan\. Lower 'learning_rate'"):
+        program._collect(0)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"env": "CartPole-v1"}, "needs continuous ones, not discrete"),
+        ({"env": "MountainCar-v0"}, "not discrete.*such as MountainCarContinuous-v0"),
+        ({"env": "BipedalWalker-v3"}, r"missing: Box2D.*gymnasium\[box2d\]"),
         ({"env": "Pendulun-v1"}, "cannot make the environment 'Pendulun-v1'.*Pendulum"),
         ({"env": "absent:It-v0"}, "No module named 'absent'"),
         ({"env": ""}, "cannot make the environment ''"),
@@ -261,7 +328,9 @@ def test_an_environment_that_is_not_deterministic_is_refused(toy):
 )
 def test_bad_settings_are_refused(monkeypatch, settings, message):
     monkeypatch.setitem(sys.modules, "mujoco", None)
-    for name in [name for name in sys.modules if name.startswith("gymnasium.envs.mujoco")]:
+    monkeypatch.setitem(sys.modules, "Box2D", None)
+    families = ("gymnasium.envs.mujoco", "gymnasium.envs.box2d")
+    for name in [name for name in sys.modules if name.startswith(families)]:
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(meshd.InputError, match=message):
         started(**settings)
