@@ -16,7 +16,7 @@ from .checks import ObservationReader, Unusable, read_flag, read_reward
 from .settings import MAX_EPISODE_STEPS
 
 UNTIMED_EPISODE_STEPS = 1000  # for an environment with no time limit of its own
-TRIAL_STEPS = 32
+TRIAL, TRIAL_STEPS = "the trial episode", 32
 MEND_IT = "Correct the environment, or register it with a wrapper that does"
 
 Policy = Callable[[Array], Array]  # from a batch of observations
@@ -93,6 +93,16 @@ class Environment:
             return True
         return first != second
 
+    def shares_state(self) -> bool:
+        """Whether a short trial shows that one instance disturbs another, as they do if `reset`
+        seeds a global generator."""
+        with closing(Instance(self, TRIAL)) as one, closing(Instance(self, TRIAL)) as other:
+            try:
+                disturbed = _trial(one, meanwhile=lambda: _trial(other, seed=1, steps=1))
+            except meshd.InputError:  # training names the fault, if it meets it too
+                return False
+        return [disturbed] != self._trials(1)
+
     def not_deterministic(self, *other_causes: str) -> meshd.InputError:
         cause = (
             f"{self.name} is not deterministic: the same reset seed and actions gave another "
@@ -103,23 +113,15 @@ class Environment:
 
     def _trials(self, count: int) -> list[list[bytes]]:
         """The same seed and actions, so many times over, in one new instance."""
-
-        def trial(instance: Instance) -> list[bytes]:
-            rng, shape = np.random.default_rng(0), (1, self.action_size)
-            episode = instance.play(
-                0, lambda _: rng.standard_normal(shape, np.float32), TRIAL_STEPS
-            )
-            return [part.tobytes() for part in episode]
-
-        with closing(Instance(self, "the trial episode")) as instance:
-            return [trial(instance) for _ in range(count)]
+        with closing(Instance(self, TRIAL)) as instance:
+            return [_trial(instance) for _ in range(count)]
 
 
 class Instance:
     """A newly made environment. `purpose` names its episode in errors."""
 
     def __init__(self, environment: Environment, purpose: str) -> None:
-        self._environment, self._purpose = environment, purpose
+        self.environment, self._purpose = environment, purpose
         self._env = environment.make()
         # This also runs when a recovery drops the program in mid-episode.
         self._finalizer = weakref.finalize(self, _close, self._env)
@@ -129,7 +131,7 @@ class Instance:
 
     def reset(self, seed: int) -> Array:
         self._seed, self._steps = seed, 0
-        self._read_observation = ObservationReader(self._environment.observation_space)
+        self._read_observation = ObservationReader(self.environment.observation_space)
         result = self._env.reset(seed=seed)
         seen = result[0] if isinstance(result, tuple | list) and result else result
         try:
@@ -142,7 +144,7 @@ class Instance:
         self._steps += 1
         try:
             seen, reward, terminated, truncated, _ = self._env.step(
-                action.reshape(self._environment.action_shape).copy()
+                action.reshape(self.environment.action_shape).copy()
             )
             return Outcome(
                 self._read_observation(seen),
@@ -166,7 +168,7 @@ class Instance:
         """An episode, or its first `most` steps."""
         observation, steps = self.reset(seed), []
         for _ in range(most):
-            action = self._environment.action_range(policy(observation[None])[0])
+            action = self.environment.action_range(policy(observation[None])[0])
             outcome = self.step(action)
             steps.append((observation, action, outcome.reward))
             observation = outcome.observation
@@ -177,9 +179,23 @@ class Instance:
     def _refusal(self, fault: str, remedy: str = MEND_IT) -> meshd.InputError:
         moment = f"step {self._steps}" if self._steps else "the reset"
         return meshd.InputError(
-            f"{self._environment.name}, at {moment} of {self._purpose} (reset seed {self._seed}): "
+            f"{self.environment.name}, at {moment} of {self._purpose} (reset seed {self._seed}): "
             f"{fault}. {remedy}"
         )
+
+
+def _trial(
+    instance: Instance, seed: int = 0, steps: int = TRIAL_STEPS,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> list[bytes]:  # fmt: skip
+    """The bits of an episode's start under fixed actions. `meanwhile` runs before each step."""
+    rng, shape = np.random.default_rng(0), (1, instance.environment.action_size)
+
+    def policy(_: Array) -> Array:
+        meanwhile()
+        return rng.standard_normal(shape, np.float32)
+
+    return [part.tobytes() for part in instance.play(seed, policy, steps)]
 
 
 def _close(env: gymnasium.Env[Any, Any]) -> None:

@@ -80,6 +80,7 @@ class Episodes:
         if total != self.returns[index] or (observation != self.observations[index]).any():
             raise self._env.not_deterministic(
                 "If this run resumed a checkpoint, its episodes may come from another version of "
-                "the environment, or from a reused instance: start again with an empty folder"
+                "the environment, or from an older meshd, which ran many episodes in one instance: "
+                "start again with an empty folder"
             )
         return instance

@@ -44,13 +44,8 @@ class Ppo(meshd.Program):
         ctx.default_steps(settings.rollouts)
 
     async def init(self) -> None:
-        if self.ctx.rank == 0 and self.env.keeps_state():
-            warn(
-                self.ctx,
-                f"{self.env.name} keeps state across `reset`. Each episode gets a new "
-                "instance, so a curriculum or a random stream of its own starts afresh every time. "
-                "Let what should vary between episodes follow from `np_random`",
-            )
+        if self.ctx.rank == 0:
+            self._warn_of_hidden_state()
         self.agent.randomise(self.ctx.rng("weights"))
         for shard in self.shards.mine:
             for index in self.episodes.of(shard):
@@ -82,6 +77,22 @@ class Ppo(meshd.Program):
         env_steps = self.ctx.step * self.settings.rollout_steps
         title = f"{self.env.name} after {env_steps:,} environment steps"
         draw(folder / "policy.png", title, [self._play(i) for i in range(PICTURED_EPISODES)])
+
+    def _warn_of_hidden_state(self) -> None:
+        if self.env.keeps_state():
+            warn(
+                self.ctx,
+                f"{self.env.name} keeps state across `reset`. Each episode gets a new "
+                "instance, so a curriculum or a random stream of its own starts afresh every time. "
+                "Let what should vary between episodes follow from `np_random`",
+            )
+        if self.env.shares_state():
+            warn(
+                self.ctx,
+                f"the instances of {self.env.name} share state, such as a global random generator. "
+                "The result depends on -n, and the run cannot recover or resume. Draw only from "
+                "`np_random`, and keep all state in the instance",
+            )
 
     def _collect(self, shard: int) -> Rollout:
         return collect(

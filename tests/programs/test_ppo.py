@@ -1,6 +1,7 @@
 """ppo's parts, in this process."""
 
 import gc
+import random
 import sys
 from types import SimpleNamespace
 
@@ -274,6 +275,18 @@ def test_state_across_resets_is_warned_of(toy, capsys):
     toy(reset=wearing_reset)
     started()
     assert capsys.readouterr().out.startswith("warning: Toy-v0 keeps state across `reset`")
+
+
+def test_state_that_instances_share_is_warned_of(toy, capsys):
+    shared, reset = random.Random(), Toy.reset
+
+    def seeding_reset(self, *, seed=None, options=None):
+        shared.seed(seed)
+        return reset(self, seed=seed)
+
+    toy(reset=seeding_reset, reward=property(lambda _: shared.random()))
+    started()
+    assert capsys.readouterr().out.startswith("warning: the instances of Toy-v0 share state")
 
 
 def test_a_fault_names_the_environment_and_the_place(toy):

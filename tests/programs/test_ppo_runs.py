@@ -61,7 +61,7 @@ def test_an_environment_that_keeps_state_across_resets_is_replayed():
 def test_a_fault_on_one_member_ends_the_run_with_its_name(carts):
     settings = SMALL | {"env": "support.carts:Failing-v0"}
     done = cli("run", "ppo", "-n", 2, *(f"--set={key}={value}" for key, value in settings.items()))
-    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.returncode == 2 and "Traceback" not in done.stderr
     assert "step 4 of an evaluation episode (reset seed 10001): the reward is inf" in done.stderr
 
 
