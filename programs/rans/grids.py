@@ -36,8 +36,10 @@ def _load(path: Path) -> tuple[Array, list[str] | None]:
                 raise meshd.InputError(
                     f"an .npz needs the arrays 'grid' and 'columns'; {there_are(archive.names)}"
                 )
-            grid, names = archive.read("grid", remedy), archive.read("columns", remedy)
-        return grid, [name.strip().lower() for name in names.ravel().astype(str)]
+            grid = archive.read("grid", remedy)
+            names = archive.read("columns", "save a list of text, such as list(frame.columns)")
+        # A name that was taken from a CSV file's header may start with a byte-order mark.
+        return grid, [name.lstrip("\ufeff").strip().lower() for name in names.ravel().astype(str)]
     except (ValueError, EOFError, MemoryError) as error:
         raise meshd.InputError(f"cannot read it ({error}): {remedy}") from None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct
@@ -68,18 +69,28 @@ def or_else(setting: T | Auto, default: T) -> T:
     return default if isinstance(setting, str) else setting
 
 
-def _with_numbers(key: str, value: Any) -> Any:
-    """meshd reads text that spells a number as one only where the default is a number."""
-    if isinstance(value, Mapping):
-        return {name: _with_numbers(name, inner) for name, inner in value.items()}
-    if key in MAY_BE_AUTO and isinstance(value, str):
+def _with_numbers(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A setting whose default is "auto" arrives as text, even if it spells a number."""
+    read = dict(table)
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            read[key] = _with_numbers(value, f"{prefix}{key}.")
+        elif key in MAY_BE_AUTO and isinstance(value, str):
+            read[key] = _number_or_auto(prefix + key, value)
+    return read
+
+
+def _number_or_auto(key: str, text: str) -> int | float | Auto:
+    if text.strip().lower() == "auto":
+        return "auto"
+    for read in (int, partial(int, base=0), float):  # as in 032, 0x20 and 3.2e1
         with suppress(ValueError):
-            return int(value) if value.strip().isdecimal() else float(value)
-    return value
+            return read(text)
+    raise meshd.InputError(f"the setting {key!r} cannot be {text!r}: it takes a number, or 'auto'")
 
 
 def read_settings(config: Mapping[str, Any]) -> Settings:
-    settings = checked(_with_numbers("", config), Settings)
+    settings = checked(_with_numbers(config), Settings)
     model = settings.model
     if model.activation.lower() != "tanh":
         raise meshd.InputError(

@@ -155,6 +155,11 @@ def test_a_wrong_file_is_refused_with_the_cause(tmp_path, content, message):
         flow_of(path)
 
 
+def test_a_byte_order_mark_does_not_hide_a_field(tmp_path):
+    np.savez(path := tmp_path / "flow.npz", grid=GRID, columns=[f"\ufeff{c}" for c in COLUMNS])
+    assert (flow_of(path).truth == GRID.reshape(-1, len(COLUMNS))[:, 2:]).all()
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(meshd.InputError, match=r"absent\.npy: No such file .* data\.data_path"):
         flow_of(tmp_path / "absent.npy")
@@ -167,6 +172,7 @@ def test_a_missing_file_is_named(tmp_path):
         ({"model": {"out_channels": 3}}, "'model.out_channels' cannot be 3"),
         ({"model": {"neurons": 512}, "data": {"batch_size": 65536}}, "limit is 33,554,432"),
         ({"physics": {"weight": np.nan}}, "'physics.weight' cannot be nan"),
+        ({"physics": {"viscosity": "1/5600"}}, "'physics.viscosity' .* a number, or 'auto'"),
         ({"summary": {"load_ckpt": True}}, "use --checkpoints"),
     ],
 )
@@ -175,9 +181,13 @@ def test_a_wrong_setting_is_refused_with_the_cause(tables, message):
         settings(**tables)
 
 
-def test_text_that_spells_a_number_can_replace_auto():
-    read = settings(optimizer={"train_epochs": "16"}, physics={"weight": ".5"})
+@pytest.mark.parametrize("epochs", ["16", "016", "+16", "1_6", "0x10"])
+def test_text_that_spells_a_number_can_replace_auto(epochs):
+    read = settings(
+        optimizer={"train_epochs": epochs}, physics={"weight": ".5", "viscosity": "Auto"}
+    )
     assert (read.optimizer.train_epochs, read.physics.weight) == (16, 0.5)
+    assert read.physics.viscosity == "auto"
 
 
 def test_the_rate_decays_over_the_programs_own_length_and_then_stays():
