@@ -1,11 +1,13 @@
 """Reading the small files that people write: manifests and settings."""
 
 import datetime
+import io
 import json
 import re
 import stat
 import tomllib
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ MAX_VALUES = 100_000
 
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,256}+"|'[^'\n]{0,256}+')[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?:\.{_KEY_PART}){{{4 * MAX_DEPTH}}}")
+_LOOKALIKE = re.compile("[\u00a0\u200b\u2018\u2019\u201c\u201d\u202f\u2212]")
 
 
 _YAML_1_2: list[tuple[str, Callable[[str], object]]] = [
@@ -52,6 +55,7 @@ def read_document(path: Path, read_float: ReadFloat = float) -> dict[str, Any]:
     """A TOML, JSON or YAML file's table, as plain values. YAML's may be `Unquoted`."""
     if (parse := _PARSERS.get(path.suffix.lower())) is None:
         raise InputError(f"{path}: the name must end in .toml, .json, .yaml or .yml")
+    text = ""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(f"{path} is not a regular file")
@@ -60,7 +64,8 @@ def read_document(path: Path, read_float: ReadFloat = float) -> dict[str, Any]:
         if len(data) > MAX_DOCUMENT_BYTES:
             raise InputError(f"{path} is larger than the limit of {MAX_DOCUMENT_BYTES:,} bytes")
         # The JSON rule covers UTF-8, -16 and -32, with or without a byte-order mark.
-        document = parse(data.decode(json.detect_encoding(data)), read_float)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        document = parse(text, read_float)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -68,10 +73,39 @@ def read_document(path: Path, read_float: ReadFloat = float) -> dict[str, Any]:
     except RecursionError:
         raise InputError(f"{path} is nested deeper than the limit of {MAX_DEPTH}") from None
     except ValueError as error:
-        raise InputError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
+        message = f"{path} is not valid {path.suffix[1:].upper()}: {error}{_lookalike(text)}"
+        raise InputError(message) from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold a table of keys and values")
     return plain(document, str(path))
+
+
+def _lookalike(text: str) -> str:
+    """The end of a message about text that may have been pasted from a page or a document."""
+    if not (found := _LOOKALIKE.search(text)):
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f". Line {line} has a {unicodedata.name(found[0]).lower()}, which may be the cause"
+
+
+def _check_tables(entries: Iterable[tuple[str, bool]]) -> None:
+    """Each entry is a key, and whether it holds a table. Only a key's last value is kept, which
+    would lose the settings of an earlier table without a word."""
+    tables = set()
+    for key, is_table in entries:
+        if key in tables:
+            raise ValueError(f"the table {key[:80]!r} is given twice; join the two")
+        if is_table:
+            tables.add(key)
+
+
+def _json_table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    _check_tables((key, isinstance(value, dict)) for key, value in pairs)
+    return dict(pairs)
+
+
+def _json(text: str, read_float: ReadFloat) -> object:
+    return json.loads(text, parse_float=read_float, object_pairs_hook=_json_table)
 
 
 def parse_toml(text: str, read_float: ReadFloat = float) -> dict[str, Any]:
@@ -101,6 +135,15 @@ def _yaml(text: str, read_float: ReadFloat) -> object:
                 raise RecursionError
             super().fetch_more_tokens()
 
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node = super().compose_mapping_node(anchor)
+            _check_tables(
+                (key.value, isinstance(value, yaml.MappingNode))
+                for key, value in node.value
+                if isinstance(key, yaml.ScalarNode) and key.value != "<<"
+            )
+            return node
+
         def flatten_mapping(self, node: yaml.MappingNode) -> None:
             super().flatten_mapping(node)
             if len(node.value) > MAX_VALUES:  # some versions let merge keys multiply without end
@@ -118,7 +161,7 @@ def _yaml(text: str, read_float: ReadFloat) -> object:
 
 _PARSERS: dict[str, Callable[[str, ReadFloat], object]] = {
     ".toml": parse_toml,
-    ".json": lambda text, read_float: json.loads(text, parse_float=read_float),
+    ".json": _json,
     ".yaml": _yaml,
     ".yml": _yaml,
 }

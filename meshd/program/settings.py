@@ -34,7 +34,10 @@ def resolve(
     for key, (source, value) in given.items():
         table, last = _place_of(settings, key)
         if resumed and resumed.explains(key, table[last], value):
-            table[last] = resumed.keep(key, table[last], value, splits_lists=shipped)
+            default = table[last]
+            if shipped and default == "auto" and type(resumed.values[key]) in (int, float):
+                default = 0  # the program reads a number here, so 0.1 and "0.1" are the same
+            table[last] = resumed.keep(key, default, value, splits_lists=shipped)
             continue
         try:
             table[last] = plain({key: read_like(table[last], value)}, source)[key]

@@ -29,9 +29,11 @@ def read(tmp_path, source, resumed=None, **options):
     ("name", "text"),
     [
         ("c.toml", "lr = 1e-3\n[net]\nwidth = 4"),
+        ("old-mac.toml", "lr = 1e-3\r[net]\rwidth = 4\r"),
         ("c.json", json.dumps({"lr": 1e-3, "net": {"width": 4}})),
         ("quoted.json", json.dumps({"lr": "0.001", "net": {"width": "4"}})),
         ("c.YAML", "lr: 1e-3\nnet:\n  <<: {width: 4}"),
+        ("again.yaml", "<<: {lr: 5, net: {width: 3}}\nlr: 4\nlr: 1e-3\nnet: {width: 4}"),
     ],
 )
 def test_assignments_override_the_file_which_overrides_the_manifest(tmp_path, name, text):
@@ -99,6 +101,10 @@ def test_a_value_is_read_by_its_defaults_type(tmp_path, source, value):
         ("sizes=a,b", "a list, with each item a number"),
         (("yaml", "lr: 12:30"), "c.yaml: the setting 'lr' cannot be '12:30'"),
         (("json", '{"name": ["a"]}'), "takes text"),
+        (("yaml", "net: {width: 4}\nlr: 1\nnet: {}"), "the table 'net' is given twice"),
+        (("json", '{"net": {"width": 4}, "net": {}}'), "the table 'net' is given twice"),
+        (("toml", "flag = true\nlr =\u00a01"), "Line 2 has a no-break space"),
+        (("json", "{\u201clr\u201d: 1}"), "Line 1 has a left double quotation mark"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(tmp_path, source, message):
@@ -123,6 +129,16 @@ def test_a_resumed_run_keeps_an_older_reading_and_says_so(tmp_path, source, key,
     resumed = ResumedSettings("a", {key: stored})
     assert repr(read(tmp_path, source, resumed)) == repr(stored)
     assert [text.partition("would ")[2] for text in resumed.warnings] == ([now] if now else [])
+
+
+@pytest.mark.parametrize(("typed", "stored", "now"), [("1e-3", 0.001, []), ("010", 8, ["10"])])
+def test_a_number_in_place_of_auto_is_warned_of_only_if_it_differs(tmp_path, typed, stored, now):
+    (tmp_path / "c.yaml").write_text(f"rate: {typed}")
+    manifest = Manifest("a", config={"rate": "auto"})
+    resumed = ResumedSettings("a", {"rate": stored})
+    settings, _ = resolve(manifest, "c.yaml", [], tmp_path, resumed, shipped=True)
+    assert settings["rate"] == stored
+    assert [text.partition("read it as ")[2] for text in resumed.warnings] == now
 
 
 def test_a_resumed_run_does_not_hide_a_setting_that_was_changed(tmp_path):
