@@ -140,7 +140,8 @@ def _say_chaos(text: str) -> None:
 
 async def _first_array(daemon: Daemon, driver: Driver) -> list[str]:
     """A program's first array is usually its result, so show it if it is short."""
-    arrays = driver.local.layouts[0].arrays
+    commit = driver.group.commit
+    arrays = commit.snapshots[0].arrays if commit else driver.local.layouts[0].arrays
     if not arrays or arrays[0].whole_bytes > _SHOWN_ARRAY_BYTES:
         return []
     copy = await daemon.get(driver.spec.name, arrays[0].name, 0)

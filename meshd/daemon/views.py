@@ -19,7 +19,7 @@ from meshd.daemon.storage.disk import Disk
 from meshd.daemon.workers.local import LocalWorkers
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.region import CHUNK_BYTES, close_memory, read_chunks
-from meshd.mailbox.view import MAX_COPY_BYTES, Array, ViewCopy, arrays_at_size
+from meshd.mailbox.view import MAX_COPY_BYTES, Array, ViewCopy, arrays_at_size, end_of
 from meshd.text import name_bytes, suggest
 from meshd.worker.snapshot import Piece, Snapshot, gaps_between
 
@@ -76,7 +76,7 @@ class Views:
         if not member or not (layout := member.layout):
             return None
         whole = 0, layout.size_bytes, 0
-        return _Source(0, layout.arrays, layout.size_bytes, member.mailbox.view.fd, [whole])
+        return _Source(0, layout.in_view, layout.size_bytes, member.mailbox.view.fd, [whole])
 
     def _source(self, rank: int, *, live: bool = False) -> _Source:
         """The last commit if there is one. Even if asked for, a view being rebuilt is not live."""
@@ -93,8 +93,8 @@ class Views:
             (start, start + piece.size_bytes, store.offset_of(piece))
             for start, piece in saved.view_pieces()
         )
-        pieces = saved.pieces
-        return _Source(saved.step, saved.arrays, saved.view_bytes, store.fd, stretches, pieces)
+        size_bytes = end_of(saved.arrays, saved.view_bytes)
+        return _Source(saved.step, saved.arrays, size_bytes, store.fd, stretches, saved.pieces)
 
     async def get(self, name: str, rank: int) -> ArrayCopy:
         source = self._source(rank)
@@ -171,7 +171,7 @@ class Views:
     def _copy_of(self, source: _Source) -> ViewCopy:
         """It is the view that a group of one would have, so split arrays are whole."""
         arrays = arrays_at_size(source.arrays, 1, 0)
-        if (size_bytes := max([source.size_bytes, *(it.end for it in arrays)])) > MAX_COPY_BYTES:
+        if (size_bytes := end_of(arrays, source.size_bytes)) > MAX_COPY_BYTES:
             raise InputError(
                 f"{self._name}'s view is over the {name_bytes(MAX_COPY_BYTES)} of `reads`"
             )

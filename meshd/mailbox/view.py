@@ -1,6 +1,7 @@
 """Where a program's arrays are in its view."""
 
 import math
+from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from meshd.text import name_bytes
 MAX_VIEW_BYTES = 16 << 30  # the address range that a worker reserves
 MAX_COPY_BYTES = 16 << 20
 MAX_ARRAYS = 4096
+MAX_KEPT_ARRAYS = 32_768  # outside the view
 ALIGNMENT_BYTES = 64
 PROGRESS_BYTES = 20
 
@@ -30,6 +32,7 @@ class Array(Struct, frozen=True, omit_defaults=True):
     offset: int
     local: bool
     rows: int | None = None  # of the whole, if this is one member's block of a split array
+    in_view: bool = True  # if not, only commits have it, and its offset is past the view's end
 
     @property
     def replicated(self) -> bool:
@@ -54,6 +57,11 @@ class Array(Struct, frozen=True, omit_defaults=True):
     @property
     def end(self) -> int:
         return self.offset + self.size_bytes
+
+
+def end_of(arrays: Iterable[Array], view_bytes: int) -> int:
+    """The size of a view together with the arrays that follow it in a commit."""
+    return max([view_bytes, *(array.end for array in arrays)])
 
 
 def arrays_at_size(arrays: tuple[Array, ...], size: int, rank: int) -> tuple[Array, ...]:

@@ -17,6 +17,7 @@ from meshd.mailbox.gauges import Gauges
 from meshd.mailbox.view import Array, Layout, ViewCopy, block_of
 from meshd.program.curves import Curves
 from meshd.program.inputs import InputQueue, Reading
+from meshd.program.keeper import Keeper, SavedState
 from meshd.program.settings import read_only
 from meshd.program.spec import MAX_STEPS, Spec
 from meshd.relay.exchange import Exchange
@@ -41,6 +42,8 @@ class MemberState:
     look_up: Callable[[str], ViewCopy | None]  # another group's view as it is now
     readings: dict[str, ViewCopy] | None = None  # for a step program: as of the last hold
     blobs: dict[str, bytes] = field(default_factory=dict)  # committed beside the view
+    saved: SavedState | None = None  # the commit that this launch starts from
+    keeper: Keeper | None = None  # of the state outside the view
     input: InputQueue | None = None
     compiled_call: WaitingCall | None = None  # what a C program waits in; it has no Python frames
     constructing: bool = True

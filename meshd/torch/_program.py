@@ -1,116 +1,133 @@
-"""A program whose PyTorch objects keep their state in the view."""
+"""The class that a PyTorch program derives from."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from meshd.errors import InputError
 from meshd.program import base
 from meshd.program.context import Context
-from meshd.torch._state import Keeper, Numbers, OptimizerState, RandomState, Tensors
+from meshd.torch import _gradients
+from meshd.torch._keeper import CommitKeeper, ViewKeeper, generators_untouched
+from meshd.torch._reach import top_level
 
 
 class Program(base.Program):
-    """Make modules, optimisers and schedulers in `build`, as attributes of `self`, and train them
-    in `async def step`. Their state and torch's random state then survive any crash."""
+    """Make modules, optimisers and schedulers in `build`, and train them in `async def step`.
+    Whatever can be reached from `self` then survives any crash, or is refused by name."""
+
+    not_state: tuple[str, ...] = ()  # paths, such as "data" or "model.cache", that are not kept
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
+        if isinstance(self.not_state, str):
+            raise InputError(f"`not_state` is a tuple of names, such as ({self.not_state!r},)")
         torch.manual_seed(int(ctx.rng("torch", step=0).integers(2**63)))
+        self.__runner = _Runner(self, ctx)  # two underscores, so that no name of the user's is hit
         self.build()
-
-        tensors = Tensors(ctx, self.__having(torch.nn.Module), self.__having(torch.nn.Parameter))
-        optimizers = self.__having(torch.optim.Optimizer)
-        self.__tensors = tensors  # two underscores, so that no attribute of the user's is hit
-        self.__keepers: list[Keeper] = [
-            tensors,
-            *(OptimizerState(ctx, name, it, tensors.parameters) for name, it in optimizers.items()),
-            Numbers(ctx, optimizers, self.__having(torch.optim.lr_scheduler.LRScheduler)),
-            random_state := RandomState(ctx),
-        ]
-        self.__started = ctx.array("torch.started", 1, np.bool_)
-        if self.__started[0]:
-            for keeper in self.__keepers:
-                keeper.restore()
-        self.__keep_state_around_calls(random_state)
+        vars(self).update(self.__runner.wrapped_methods())
 
     def build(self) -> None:
         """Runs at every launch, with torch seeded alike on all members."""
         raise InputError(f"{type(self).__name__} needs a method `build` that makes its model")
 
     def init(self) -> None:
-        """Puts what `build` made into the view. An override calls this first."""
+        """Seeds torch for this member. An override calls this first."""
         torch.manual_seed(int(self.ctx.rng(("torch", self.ctx.rank), step=0).integers(2**63)))
-        self.__keep()
-        self.__started[0] = True
+        self.__runner.has_seeded = True
 
     async def average_gradients(self) -> None:
         """Give every parameter the members' gradients, summed in rank order, over their number."""
-        trained = [p for p in self.__tensors.parameters.values() if p.requires_grad]
-        for dtype in dict.fromkeys(p.dtype for p in trained):
-            alike = [p for p in trained if p.dtype == dtype]
-            parts = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in alike]
-            used = torch.tensor([p.grad is not None for p in alike], dtype=dtype)
-            flat = torch.cat([*(part.detach().reshape(-1) for part in parts), used])
-            await self.ctx.allreduce(memory := flat.numpy(), out=memory)
-            flat /= self.ctx.size
-            *parts, used = flat.split([*(p.numel() for p in alike), len(alike)])
-            for parameter, part, by_any in zip(alike, parts, used.tolist(), strict=True):
-                parameter.grad = part.view_as(parameter) if by_any else None
+        await _gradients.average(self.ctx, self.__runner.parameter_holders())
 
     async def export(self, folder: Path) -> None:
         """Writes rank 0's `state_dict` of each module, as NAME.pt."""
-        for name, module in self.__having(torch.nn.Module).items() if self.ctx.rank == 0 else ():
+        for name, module in self.__runner.outer_modules().items() if self.ctx.rank == 0 else ():
             if state := module.state_dict():
-                torch.save(
-                    {key: value.clone() for key, value in state.items()}, folder / f"{name}.pt"
-                )
+                torch.save(state, folder / f"{name.replace('/', '_')}.pt")
 
-    def __having(self, kind: Any) -> dict[str, Any]:
-        """Attributes of this kind, and such items of those that are lists or dicts."""
-        found = {}
-        for name, value in vars(self).items():
-            if isinstance(value, kind):
-                found[name] = value
-            elif isinstance(value, dict | list | tuple):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                found |= {f"{name}.{key}": it for key, it in items if isinstance(it, kind)}
-        return found
 
-    def __keep(self) -> None:
-        for keeper in self.__keepers:
-            keeper.keep()
+class _Runner:
+    """Stands between the worker and the program's methods."""
 
-    def __keep_state_around_calls(self, random_state: RandomState) -> None:
-        """Whatever `export` or the constructor drew from torch's generator is undone."""
+    def __init__(self, program: Program, ctx: Context) -> None:
+        self.has_seeded = False
+        self._program = program
+        self._keeper = (CommitKeeper if hasattr(program, "step") else ViewKeeper)(program, ctx)
+        ctx._state.keeper = self._keeper
 
-        async def step() -> None:
-            if not self.__started[0]:
-                raise InputError(f"{type(self).__name__}.init must call super().init()")
-            random_state.restore()
-            await own["step"]()
-            self.__keep()
+    def wrapped_methods(self) -> dict[str, Callable[..., Any]]:
+        program, own_init, own_export = self._program, self._program.init, self._program.export
 
         async def init() -> None:
-            if (pending := own["init"]()) is not None:
-                await pending
-            self.__keep()
+            await _if_awaitable(own_init())
+            if not self.has_seeded and hasattr(program, "step"):
+                raise InputError(f"{type(program).__name__}.init must call super().init()")
+            self._keeper.after_call()
+
+        async def export(folder: Path) -> None:
+            with generators_untouched(), self._modes_untouched():
+                await _if_awaitable(own_export(folder))
 
         def kept(method: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: Any) -> Any:
-                random_state.restore()
                 try:
                     return method(*args)
                 finally:
-                    self.__keep()
+                    self._keeper.after_call()
 
             return call
 
-        names = "init", "step", "task", "request"
-        own = {name: getattr(self, name) for name in names if hasattr(self, name)}
-        vars(self).update(
-            {name: {"init": init, "step": step}.get(name) or kept(own[name]) for name in own}
+        calls = {n: kept(getattr(program, n)) for n in ("task", "request") if hasattr(program, n)}
+        return {"init": init, "export": export, **calls}
+
+    @contextmanager
+    def _modes_untouched(self) -> Iterator[None]:
+        """A recovery does not repeat an export, so one that calls `eval` must leave no trace."""
+        modes = [(it, it.training) for it in self._reachable_modules().values()]
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def _reachable_modules(self) -> dict[str, Any]:
+        reach = self._keeper.built.reach()
+        return {found.path: found.it for found in reach if isinstance(found.it, torch.nn.Module)}
+
+    def outer_modules(self) -> dict[str, Any]:
+        """Those that the program holds itself, and any other that is no part of a module."""
+        held = top_level(self._program, torch.nn.Module)
+        return _outermost(self._reachable_modules()) | held
+
+    def parameter_holders(self) -> list[Any]:
+        """A walk at every step would be slow. A parameter that is made later is found if it is in
+        a module or optimiser that was built, or that is an attribute of the program. Any other
+        differs between the members, which the next commit reports."""
+        attributes = (
+            it for it in vars(self._program).values() if isinstance(it, _gradients.HOLDERS)
         )
+        return list({id(it): it for it in (*self._built_holders, *attributes)}.values())
+
+    @cached_property
+    def _built_holders(self) -> list[Any]:
+        found = self._keeper.built.objects.values()
+        modules = {it.path: it.it for it in found if isinstance(it.it, torch.nn.Module)}
+        inside = {id(it) for module in modules.values() for it in module.parameters(recurse=False)}
+        others = (torch.nn.Parameter, torch.optim.Optimizer)
+        loose = [it.it for it in found if isinstance(it.it, others) and id(it.it) not in inside]
+        return [*_outermost(modules).values(), *loose]
+
+
+def _outermost(modules: dict[str, Any]) -> dict[str, Any]:
+    parts = {id(part) for module in modules.values() for part in module.children()}
+    return {path: module for path, module in modules.items() if id(module) not in parts}
+
+
+async def _if_awaitable(result: Awaitable[None] | None) -> None:
+    if isinstance(result, Awaitable):
+        await result

@@ -15,7 +15,7 @@ from meshd import native
 from meshd.errors import InputError
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.tickets import OP_TASK, PROGRAM_OPS, R_BAD_OP, R_NONE, U32_MAX
-from meshd.mailbox.view import ALIGNMENT_BYTES, Array, ViewCopy
+from meshd.mailbox.view import ALIGNMENT_BYTES, MAX_KEPT_ARRAYS, MAX_VIEW_BYTES, Array, ViewCopy
 from meshd.program.base import Program
 from meshd.program.context import Context, MemberState
 from meshd.program.inputs import InputQueue
@@ -54,6 +54,7 @@ class Device:
         else:
             self.ctx._forbid_messages()
         self.program = cls(self.ctx)
+        self.taken_by_keeper = state.keeper.start(state.saved) if state.keeper else set()
         if queue := manifest.input_queue:
             state.input = InputQueue(
                 self.ctx.array("meshd.input", queue[1], np.uint8, at=queue[0]),
@@ -62,7 +63,6 @@ class Device:
         state.constructing = False
         arrays = tuple(state.layout.arrays.values())
         self._gaps = list(gaps_between(arrays, state.layout.size_bytes))
-        self._spans = [(array.name, slice(array.offset, array.end)) for array in arrays]
         self._split = [array for array in arrays if array.rows is not None]
         self._row_sums: dict[str, tuple[str, tuple[int, int]]] = {}  # each with its block's digest
 
@@ -83,7 +83,7 @@ class Device:
             raise InputError(f"--steps needs a step program, and {manifest.name} has no `step`")
         elif self._split:
             raise InputError(f"array {self._split[0].name!r} is split, which needs a step program")
-        if manifest.resizable and any(array.local for array in state.layout.arrays.values()):
+        if manifest.resizable and (state.keeper or any(array.local for array in arrays)):
             raise InputError("program.toml: a `resizable` program cannot have local arrays")
 
     def task(self, op: int, arg: int) -> int:
@@ -167,7 +167,7 @@ class Device:
 
         with self._doing(Activity.EXPORT):
             await self._call_optional("export", folder)
-            await write_results(self.ctx, self.state, folder)
+            await write_results(self.ctx, self.arrays(), self.state.curves, folder)
         return R_NONE
 
     @contextmanager
@@ -186,10 +186,31 @@ class Device:
             if inspect.isawaitable(result):
                 await result
 
+    def arrays(self) -> dict[Array, memoryview]:
+        """All that a commit would have now, with their bytes. It brings the blobs up to date."""
+        state, view = self.state, memoryview(self.state.view)
+        arrays = {it: view[it.offset : it.end] for it in state.layout.arrays.values()}
+        if not state.keeper:
+            return arrays
+        kept, end = state.keeper.capture(), state.layout.size_bytes
+        state.blobs |= kept.blobs
+        for name, (values, local) in kept.arrays.items():
+            dtype, offset = values.dtype, end + -end % ALIGNMENT_BYTES
+            array = Array(
+                name, dtype.name, dtype.itemsize, values.shape, offset, local, None, False
+            )
+            arrays[array], end = values.reshape(-1).view(np.uint8).data, array.end
+        if len(kept.arrays) > MAX_KEPT_ARRAYS or end > MAX_VIEW_BYTES:
+            raise InputError(
+                f"a member's state is at most {name_bytes(MAX_VIEW_BYTES)} in {MAX_KEPT_ARRAYS} "
+                f"arrays, and this one's is {name_bytes(end)} in {len(kept.arrays)}"
+            )
+        return arrays
+
     def snapshot(self) -> tuple[Snapshot, Contents]:
         """This member's part of a commit, and the bytes of each of its pieces."""
         state, layout, contents = self.state, self.state.layout, Contents()
-        view, arrays = memoryview(state.view), tuple(layout.arrays.values())
+        view, arrays = memoryview(state.view), self.arrays()
         if (blob_bytes := sum(map(len, state.blobs.values()))) > MAX_BLOB_BYTES:
             raise InputError(
                 f"a commit holds at most {name_bytes(MAX_BLOB_BYTES)} outside the view, and this "
@@ -200,14 +221,14 @@ class Device:
             contents[piece := Piece.of(data)] = data
             return piece
 
-        digests = {name: add(view[span]).digest for name, span in self._spans}
+        digests = {array.name: add(data).digest for array, data in arrays.items()}
         snapshot = Snapshot(
             step=self.ctx.step,
             round=self._exchange.round(),
             finished=state.finished,
             reads_steps=state.reads_steps,
             view_bytes=layout.size_bytes,
-            arrays=arrays,
+            arrays=tuple(arrays),
             digests=digests,
             counters=dict(
                 zip(self._spec.manifest.counter_names, state.gauges.counters, strict=False)

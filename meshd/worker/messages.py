@@ -125,8 +125,8 @@ class Response(Struct, frozen=True, tag=True):
 class Offer(Struct, frozen=True, tag=True):
     """Asks where to write the pieces that have changed since the member's last commit."""
 
-    view_pieces: list[Piece]
-    blobs: list[Piece]
+    fixed: list[Piece]
+    varying: list[Piece]  # in size, from one commit to the next
 
 
 class Committed(Struct, frozen=True, tag=True):

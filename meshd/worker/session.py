@@ -127,13 +127,13 @@ class WorkerSession:
     def serve(self) -> None:
         try:
             device = self._construct()
+            arrays = tuple(device.arrays())
         except self._PASSES_THROUGH:
             raise
         except BaseException as error:
             self._report(None, error)
             return
         layout, steps = device.state.layout, device.state.default_steps
-        arrays = tuple(layout.arrays.values())
         self._report_imports()
         self._owner.send(messages.Constructed(device.kind, layout.size_bytes, arrays, steps))
         if device.stepper:
@@ -194,11 +194,8 @@ class WorkerSession:
             device = self._make_device(cls, self._exchange, state)
         finally:
             native.flush_subnormals(False)
-        if saved and (changed := set(saved.arrays) ^ set(state.layout.arrays.values())):
-            raise Reshaped(
-                f"array {min(array.name for array in changed)!r} is not declared as it was at step "
-                f"{saved.step}; __init__ must declare the same arrays at every launch"
-            )
+        if saved:
+            commit.fit_view(state, saved, device.taken_by_keeper)
         return device
 
     def _prepare_state(self) -> MemberState:

@@ -53,6 +53,12 @@ class Snapshot(Struct, frozen=True, omit_defaults=True, dict=True):
     def pieces(self) -> tuple[Piece, ...]:
         return *(piece for _, piece in self.view_pieces()), *self.blobs.values()
 
+    @cached_property
+    def varying_pieces(self) -> frozenset[Piece]:
+        """Those whose size may well be another in the next commit."""
+        kept = (array for array in self.arrays if array.local and not array.in_view)
+        return frozenset([*self.blobs.values(), *map(self.piece_of, kept)])
+
 
 def gaps_between(arrays: tuple[Array, ...], view_bytes: int) -> Iterator[tuple[int, int]]:
     """The start and end of each stretch of a view that belongs to no array."""

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import meshd
 from meshd.testing import simulate
-from support.daemons import digests, run_json
+from support.daemons import digests, kill, pids, run_json, until
 
 torch = pytest.importorskip("torch", reason="install PyTorch to test meshd.torch")
 
+RELEASED = Path(__file__).parent / "released"
 PAGE = (Path(__file__).parents[2] / "docs/pytorch.md").read_text()
 FILES = dict(re.findall(r"^```\w+ file=(\S+)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
 
@@ -93,40 +94,91 @@ class It(meshd.torch.Program):
         assert state["w"].tolist() == [0, -1]
 
 
-@pytest.mark.parametrize(
-    ("build", "words"),
-    [
-        (lambda it: setattr(it, "m", torch.nn.Linear(1, 1).bfloat16()), "m.weight is torch.bfl"),
-        (lambda it: setattr(it, "m", torch.nn.LazyLinear(1)), "has no shape yet"),
-        (
-            lambda it: setattr(it, "o", torch.optim.SGD(torch.nn.Linear(1, 1).parameters())),
-            "o trains a parameter of no module",
-        ),
-    ],
-)
-def test_what_cannot_be_kept_is_refused(build, words):
-    class Bare:
-        def rng(self, *_, **__):
-            return np.random.default_rng(0)
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["v1", "v4"])
+def test_a_released_checkpoint_ends_with_the_digest_of_an_unbroken_run(tmp_path, version):
+    shutil.copytree(RELEASED / version, tmp_path / "saved")
+    flags = RELEASED / "net", "-n", 2, "--steps", 10, "--out"
+    unbroken = run_json(*flags, tmp_path / "unbroken")
+    resumed = run_json(*flags, tmp_path / "resumed", "--checkpoints", tmp_path / "saved")
+    with (
+        np.load(tmp_path / "unbroken/state.npz") as a,
+        np.load(tmp_path / "resumed/state.npz") as b,
+    ):
+        assert (b["after"], b["before"][0]) == (20, 10)
+        assert a.files == b.files
+        assert all(np.allclose(a[name], b[name], atol=1e-5) for name in a)
+    with np.load(RELEASED / version / "step-000000000005.npz") as sample:
+        run_json(RELEASED / "net", "-n", 2, "--steps", 5, "--out", tmp_path)
+        with np.load(tmp_path / "state.npz") as ours:
+            shared = [name for name in ours if name in sample]
+            if any(ours[name].tobytes() != sample[name].tobytes() for name in shared):
+                pytest.skip("this processor rounds otherwise than the one that made the sample")
+    assert resumed["digest"] == unbroken["digest"]
 
-    with pytest.raises(meshd.InputError, match=words):
-        type("It", (meshd.torch.Program,), {"build": build})(Bare())
+
+LINE = """
+import torch, meshd.torch
+class It(meshd.torch.Program):
+    def build(self):
+        self.model = torch.nn.Linear({inputs}, 1, bias=False, dtype=torch.bfloat16)
+        torch.nn.init.zeros_(self.model.weight)
+        self.sgd = torch.optim.SGD(self.model.parameters(), 0.5, momentum=1)
+    def learn(self):
+        self.sgd.zero_grad()
+        (-self.model.weight.sum() * (1 + 2 * self.ctx.rank)).backward()
+"""
+STEPS = """
+    async def step(self):
+        self.learn()
+        await self.average_gradients()
+        self.sgd.step()
+"""
+TASKS = """
+    def task(self, op, arg):
+        self.learn()
+        self.sgd.step()
+"""
 
 
-def test_a_buffer_can_take_over_anothers_value():
-    from meshd.torch._state import Tensors
+def weight(client):
+    return client.get("it", "model.weight")["values"].tolist()
 
-    class Memory:
-        def array(self, name, shape, dtype, local):
-            return np.zeros(shape, dtype)
 
-    module = torch.nn.Module()
-    for name in ("now", "before"):
-        module.register_buffer(name, torch.ones(1))
-    (tensors := Tensors(Memory(), {"m": module}, {})).keep()
-    module.before, module.now = module.now, module.now + 1
-    tensors.keep()
-    assert (module.before.item(), module.now.item()) == (1, 2)
+@pytest.mark.slow
+def test_get_read_and_upgrade_see_the_weights(client, tmp_path, write_program):
+    client.load(write(tmp_path / "net", LINE.format(inputs=2) + STEPS), name="it", n=2)
+    client.advance("it", 2)
+    assert weight(client) == [[3, 3]]
+    body = "def request(self, body): return self.ctx.read('it')['model.weight'].tobytes()"
+    client.load(write_program(body, 'reads = ["it"]'), name="reader")
+    assert client.req("reader", "")["response"] == np.float32([3, 3]).tobytes()
+
+    doubled = LINE.format(inputs=2) + STEPS + "        self.model.weight.data *= 2"
+    client.upgrade("it", write(tmp_path / "doubled", doubled))
+    client.advance("it", 1)
+    assert weight(client) == [[12, 12]]
+    client.upgrade("it", write(tmp_path / "wider", LINE.format(inputs=3) + STEPS))
+    assert weight(client) == [[0, 0, 0]]
+
+
+@pytest.mark.slow
+def test_a_program_without_steps_keeps_its_state_when_its_worker_dies(client, tmp_path):
+    client.load(write(tmp_path / "net", LINE.format(inputs=2) + TASKS), name="it")
+    client.task("it")
+    client.task("it")
+    kill(*(old := pids(client.status("it"))))
+    until(lambda: set(pids(client.status("it"))) - {None, *old})
+    client.task("it")
+    assert weight(client) == [[3, 3]]
+
+
+@pytest.mark.slow
+def test_the_docs_way_with_a_data_loader_has_one_digest_through_a_resume(tmp_path):
+    flags = write(tmp_path / "it", FILES["loader/program.py"]), "-n", 2, "--steps"
+    run_json(*flags, 7, "--checkpoints", tmp_path / "saved")
+    resumed = run_json(*flags, 20, "--checkpoints", tmp_path / "saved")
+    assert resumed["digest"] == run_json(*flags, 20)["digest"]
 
 
 def test_nothing_else_imports_torch():
@@ -135,6 +187,6 @@ def test_nothing_else_imports_torch():
 
 
 def test_a_schedulers_table_keeps_its_integer_keys():
-    from meshd.torch._state import _overlay
+    from meshd.torch._version1 import _overlay
 
     assert _overlay({"table": {100: 0.1}}, {"table": {"100": 0.5}}) == {"table": {100: 0.5}}

@@ -238,12 +238,12 @@ class HostedWorkers:
         there = {it.piece_of(array) for it in snapshots for array in it.arrays if array.replicated}
         there.update(self._kept.pieces)
         pieces = [piece for piece in pieces_of(snapshots) if piece not in there]
-        blobs = {blob for snapshot in snapshots for blob in snapshot.blobs.values()}
-        self._leader.send_each(self._parts(pieces, blobs, self._epoch_id))
+        varying = {piece for snapshot in snapshots for piece in snapshot.varying_pieces}
+        self._leader.send_each(self._parts(pieces, varying, self._epoch_id))
         return sum(piece.size_bytes for piece in pieces) / _LINK_BYTES_PER_S
 
     def _parts(
-        self, pieces: list[Piece], blobs: set[Piece], epoch_id: str
+        self, pieces: list[Piece], varying: set[Piece], epoch_id: str
     ) -> Iterator[messages.PiecePart]:
         """They are in the epoch's draft, and so are gone once it ends."""
 
@@ -254,7 +254,7 @@ class HostedWorkers:
             if is_over() or not self._workers:
                 return
             chunks = self._workers.draft.chunks(piece)
-            for part in messages.parts_of(epoch_id, piece, piece in blobs, chunks):
+            for part in messages.parts_of(epoch_id, piece, piece in varying, chunks):
                 yield part
                 if is_over():
                     return

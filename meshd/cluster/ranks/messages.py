@@ -26,20 +26,20 @@ class PiecePart(PeerMessage, frozen=True):
 
     epoch_id: str
     piece: Piece
-    is_blob: bool
+    varies: bool
     at: int
     data: bytes
 
     def write_to(self, draft: Draft) -> None:
-        draft.allot(self.piece, varies=self.is_blob)
+        draft.allot(self.piece, varies=self.varies)
         draft.write(self.piece, self.data, self.at)
 
 
 def parts_of(
-    epoch_id: str, piece: Piece, is_blob: bool, chunks: Iterable[bytes]
+    epoch_id: str, piece: Piece, varies: bool, chunks: Iterable[bytes]
 ) -> Iterator[PiecePart]:
     for index, chunk in enumerate(chunks if piece.size_bytes else [b""]):
-        yield PiecePart(epoch_id, piece, is_blob, index * CHUNK_BYTES, chunk)
+        yield PiecePart(epoch_id, piece, varies, index * CHUNK_BYTES, chunk)
 
 
 # From the leader.

@@ -70,19 +70,19 @@ class RemoteWorkers:
         }
         snapshots = self._its_snapshots(commit)
         missing = [piece for piece in pieces_of(snapshots) if piece not in self._pieces_there]
-        blobs = {blob for snapshot in snapshots for blob in snapshot.blobs.values()}
+        varying = {piece for snapshot in snapshots for piece in snapshot.varying_pieces}
         self._pieces_there = set(pieces_of(snapshots))
-        self._connection.send_each(self._parts(missing, blobs))
+        self._connection.send_each(self._parts(missing, varying))
         self._connection.send(messages.StartEpoch(self._spec, order, placement))
 
     def _its_snapshots(self, commit: Commit | None) -> list[Snapshot]:
         return [commit.snapshots[rank] for rank in self._ranks] if commit else []
 
-    def _parts(self, pieces: list[Piece], blobs: set[Piece]) -> Iterator[messages.PiecePart]:
+    def _parts(self, pieces: list[Piece], varying: set[Piece]) -> Iterator[messages.PiecePart]:
         """They stay in the store meanwhile: the next commit needs this host, or follows `end`."""
         for piece in pieces:
             chunks = self._local.kept.store.chunks(piece)
-            yield from messages.parts_of(self._epoch_id, piece, piece in blobs, chunks)
+            yield from messages.parts_of(self._epoch_id, piece, piece in varying, chunks)
 
     def carry_out(self, action: actions.WorkerAction) -> None:
         send = self._connection.send

@@ -18,7 +18,7 @@ from meshd.mailbox.region import CHUNK_BYTES
 from meshd.mailbox.view import ViewCopy
 from meshd.worker.snapshot import READINGS_BLOB, Piece, Snapshot
 
-VERSION = 3  # it added split arrays, and version 2 blobs
+VERSION = 4  # it added arrays outside the view, version 3 split arrays, and version 2 blobs
 _CONTENTS = "meshd:contents"  # no array's name has a colon
 
 
@@ -37,26 +37,35 @@ class StoredEntry(Struct, frozen=True):
     pieces: list[Piece]  # end to end: one, or a split array's blocks
     dtype: str
     shape: tuple[int, ...]
-    is_blob: bool = False
+    varies: bool = False
 
 
 def stored_entries(members: Iterable[Snapshot]) -> list[StoredEntry]:
-    """Bytes of a view that belong to no array are not state, and are left out."""
+    """Bytes of a view that belong to no array are not state, and are left out. Local arrays
+    outside the view, such as gradients, are often equal, and only the first is stored."""
     found: dict[str, StoredEntry] = {}
+    kept_locally: set[Piece] = set()
     for rank, member in enumerate(members):
         for array in member.arrays:
             name = f"rank{rank}:{array.name}" if array.local else array.name
-            entry = found.setdefault(name, StoredEntry(name, [], array.dtype, array.whole_shape))
+            if varies := array.local and not array.in_view:
+                if member.piece_of(array) in kept_locally:
+                    continue
+                kept_locally.add(member.piece_of(array))
+            new = StoredEntry(name, [], array.dtype, array.whole_shape, varies)
+            entry = found.setdefault(name, new)
             if array.rows is not None or not entry.pieces:
                 entry.pieces.append(member.piece_of(array))
         for blob in member.blobs.values():
             name = f"meshd:blob:{blob.digest}"
-            found[name] = StoredEntry(name, [blob], "uint8", (blob.size_bytes,), is_blob=True)
+            found[name] = StoredEntry(name, [blob], "uint8", (blob.size_bytes,), varies=True)
     return list(found.values())
 
 
 def _version_for(members: tuple[Snapshot, ...]) -> int:
     """The oldest that can hold them, so that an older meshd reads what it can."""
+    if not all(array.in_view for member in members for array in member.arrays):
+        return 4
     if any(member.row_sums for member in members):
         return 3
     return 2 if any(member.blobs for member in members) else 1

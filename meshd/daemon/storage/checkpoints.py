@@ -130,7 +130,7 @@ class Checkpoints:
                 room.reserve(sum(piece.size_bytes for piece in pieces_of(members)))
                 for it in stored:
                     for piece in it.pieces:
-                        draft.allot(piece, varies=it.is_blob)
+                        draft.allot(piece, varies=it.varies)
             await offload(partial(_fill, draft, reader, stored))
         return Commit(reader.contents.tasks, members)
 

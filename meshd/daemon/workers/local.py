@@ -299,27 +299,28 @@ class LocalWorkers:
                 layout.check(member.mailbox.view.reserved_bytes)
                 member.layout = self.layouts[member.rank] = layout
                 self._constructing.discard(place)
-                self._news.append(events.Ready(place, kind, view_bytes, default_steps))
+                self._news.append(events.Ready(place, kind, layout.state_bytes, default_steps))
             case messages.Trouble(None, status, text):
                 self._news.append(events.LaunchFailed(place, TicketStatus(status), text))
             case _:
                 raise ValueError(f"it sent {type(message).__name__} out of turn")
 
     def _allot(self, member: LocalMember, offer: messages.Offer) -> messages.Room:
-        view_bytes = member.layout.size_bytes if member.layout else 0
-        if not member.may_offer or not (
-            _fit(offer.view_pieces, view_bytes) and _fit(offer.blobs, MAX_BLOB_BYTES)
-        ):
+        sizes = [piece.size_bytes for piece in (*offer.fixed, *offer.varying)]
+        room_bytes = (member.layout.most_state_bytes if member.layout else 0) + MAX_BLOB_BYTES
+        if not member.may_offer or min(sizes, default=0) < 0 or sum(sizes) > room_bytes:
             raise ValueError("it offers more than it was asked to commit")
         member.may_offer = False
-        offsets = {piece.digest: self.draft.allot(piece) for piece in offer.view_pieces}
-        offsets |= {piece.digest: self.draft.allot(piece, varies=True) for piece in offer.blobs}
+        offsets = {piece.digest: self.draft.allot(piece) for piece in offer.fixed}
+        offsets |= {piece.digest: self.draft.allot(piece, varies=True) for piece in offer.varying}
         return messages.Room({digest: at for digest, at in offsets.items() if at is not None})
 
     def _take_commit(self, member: LocalMember, message: messages.Committed) -> None:
         saved = message.snapshot
-        if ViewLayout(saved.view_bytes, saved.arrays) != member.layout or not (
-            all(array.name in saved.digests for array in saved.arrays)
+        if not (
+            member.layout
+            and member.layout.describes(saved)
+            and all(array.name in saved.digests for array in saved.arrays)
             and all(it.name in saved.row_sums for it in saved.arrays if it.rows is not None)
             and {len(counts) for counts in message.traffic} in ({0}, {self._spec.size})
             and all(0 <= at <= saved.view_bytes - gap.size_bytes for at, gap in saved.gaps)
@@ -327,7 +328,7 @@ class LocalWorkers:
             raise ValueError("its commit does not describe its view")
         for data in message.contents:
             piece = Piece.of(data)
-            if self.draft.allot(piece, varies=piece in saved.blobs.values()) is not None:
+            if self.draft.allot(piece, varies=piece in saved.varying_pieces) is not None:
                 self.draft.write(piece, data)
         if not all(self.draft.has(it) or it in self.kept.pieces for it in saved.pieces):
             raise ValueError("its commit has pieces that it never wrote")
@@ -356,9 +357,4 @@ class LocalWorkers:
 def commit_bytes(layouts: Sequence[ViewLayout]) -> int:
     """What one commit of these views needs: the replicated arrays once, and each view's rest."""
     shared = [sum(a.size_bytes for a in layout.arrays if a.replicated) for layout in layouts]
-    return max(shared, default=0) + sum(layout.size_bytes for layout in layouts) - sum(shared)
-
-
-def _fit(pieces: list[Piece], room_bytes: int) -> bool:
-    sizes = [piece.size_bytes for piece in pieces]
-    return min(sizes, default=0) >= 0 and sum(sizes) <= room_bytes
+    return max(shared, default=0) + sum(layout.state_bytes for layout in layouts) - sum(shared)

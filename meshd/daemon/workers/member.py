@@ -1,14 +1,16 @@
 """One rank's mailbox, and what its workers have said about its open tickets."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from meshd.core.actions import Publish
 from meshd.core.events import Completed
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import read_bytes
 from meshd.mailbox.tickets import NO_LIMIT, OP_TASK, R_NONE, U32_MAX, TicketStatus
-from meshd.mailbox.view import Array
+from meshd.mailbox.view import MAX_VIEW_BYTES, Array, end_of
 from meshd.worker import messages
+from meshd.worker.snapshot import Snapshot
 
 Note = messages.Committed | messages.Response | messages.Trouble
 Result = tuple[int, int, int]  # a ticket, its result and its status
@@ -21,10 +23,32 @@ class ViewLayout:
     size_bytes: int
     arrays: tuple[Array, ...]
 
+    @cached_property
+    def in_view(self) -> tuple[Array, ...]:
+        return tuple(array for array in self.arrays if array.in_view)
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """With the arrays that the program kept outside its view when it was launched."""
+        return end_of(self.arrays, self.size_bytes)
+
+    @property
+    def most_state_bytes(self) -> int:
+        return self.size_bytes if self.in_view == self.arrays else MAX_VIEW_BYTES
+
     def check(self, reserved_bytes: int) -> None:
-        inside = (0 <= array.offset <= array.end <= self.size_bytes for array in self.arrays)
-        if not 0 <= self.size_bytes <= reserved_bytes or not all(inside):
+        if not 0 <= self.size_bytes <= reserved_bytes or not all(map(self._holds, self.arrays)):
             raise ValueError("it reports arrays outside its view")
+
+    def describes(self, saved: Snapshot) -> bool:
+        theirs = ViewLayout(saved.view_bytes, saved.arrays)
+        same_view = (theirs.size_bytes, theirs.in_view) == (self.size_bytes, self.in_view)
+        return same_view and all(self._holds(it) for it in saved.arrays if not it.in_view)
+
+    def _holds(self, array: Array) -> bool:
+        if array.in_view:
+            return 0 <= array.offset <= array.end <= self.size_bytes
+        return self.size_bytes <= array.offset <= array.end <= self.most_state_bytes
 
 
 @dataclass(slots=True)

@@ -86,8 +86,14 @@ class SimulatedSession(WorkerSession):
 
     def _make_device(self, cls: type[Program], exchange: Exchange, state: MemberState) -> Device:
         assignment, counters = self._assignment, state.gauges.counters
-        if assignment.restore and self._world.subject.has_step:
-            restored = _digests(state, assignment.restore.arrays)
+        if (saved := state.saved) and self._world.subject.has_step:
+            view = memoryview(state.view)
+            restored = _digests(
+                {
+                    it: view[it.offset : it.end] if it.in_view else saved.read(name).data
+                    for name, it in saved.arrays.items()
+                }
+            )
             self._history = self._world.checks.restored(self._links, assignment, restored)
         in_use = (assignment.restore or counters[INITS]) and assignment.spec.manifest.nodes == 1
         before = (state.view[: assignment.reserved_bytes], counters.tolist()) if in_use else None
@@ -172,17 +178,20 @@ class SimulatedSession(WorkerSession):
             self._process.reach(Point.COMMIT)
 
     def _observe(self, step: int, *, always: bool = False) -> tuple[Moment, Digests]:
-        state, probe, record = self._device.state, self._world.probe, self._world.record
+        probe, record = self._world.probe, self._world.record
         moment, digests = Moment(step, self._history, self._process.rank), Digests(0, 0)
         if always or (probe and step in probe.digest):
-            digests = _digests(state, tuple(state.layout.arrays.values()))
+            digests = _digests(self._device.arrays())
             record.seen.append((moment, digests))
         relaunched, self._relaunched = self._relaunched, False
         if probe and (moment[:2] in probe.capture or (relaunched and probe.relaunches)):
-            arrays, process = state.layout.arrays, self._process
+            arrays, process = self._device.arrays(), self._process
             capture = Capture(
-                {name: np.array(state.bind(array)) for name, array in arrays.items()},
-                {name for name, array in arrays.items() if not array.replicated},
+                {
+                    it.name: np.frombuffer(bytes(data), it.dtype).reshape(it.shape)
+                    for it, data in arrays.items()
+                },
+                {array.name for array in arrays if not array.replicated},
                 fingerprints(self._device.program, process.modules, process.ambient.generators()),
                 relaunched,
             )
@@ -194,8 +203,8 @@ def _arrays_of(program: Program) -> list[tuple[str, NDArray[Any]]]:
     return [(name, it) for name, it in vars(program).items() if isinstance(it, np.ndarray)]
 
 
-def _digests(state: MemberState, arrays: tuple[Array, ...]) -> Digests:
-    view, digests = memoryview(state.view), (xxhash.xxh3_64(), xxhash.xxh3_64())
-    for array in arrays:
-        digests[not array.replicated].update(view[array.offset : array.end])
+def _digests(arrays: dict[Array, memoryview]) -> Digests:
+    digests = xxhash.xxh3_64(), xxhash.xxh3_64()
+    for array, data in arrays.items():
+        digests[not array.replicated].update(data)
     return Digests(digests[0].intdigest(), digests[1].intdigest())
