@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import meshd
 
 MAX_FLOAT32 = 3.4028234663852886e38
+MAX_AMOUNT_LENGTH = 64
 
 _GROUPING = " '\u00a0\u2009\u202f\u2019"  # besides whichever of . and , is not the decimal mark
 _SPELLINGS = {
@@ -17,6 +18,23 @@ _SPELLINGS = {
     for mark, other in (".,", ",.")
 }
 _PLAIN = {mark: str.maketrans(mark, ".", other + _GROUPING) for mark, other in (".,", ",.")}
+_SIGN = r"[$\u00a2-\u00a5\u20a0-\u20bf%\u2030\u00b0]"  # of a currency, a share or a degree
+_BEFORE = rf"[-+\u2212(']?(?:[A-Z]{{0,2}}{_SIGN} ?|[A-Z]{{3}} )?[-+\u2212]?"
+_ANY_NUMBER = rf"(?:[.,]?\d[\d.,{_GROUPING}]*(?:[eE][-+]?\d+)?|[iI]nf)"
+_AFTER = rf"(?: ?{_SIGN}[CF]?|(?<= )[^\W\d][\w/]{{0,5}}\.?)?[-)]?"
+_DATE = r"\d{1,4}([-/.])(?:\d\d?|[A-Za-z]{3})\1\d{1,4}(?:[ T].*)?"
+_TIME = r"\d\d?(?::\d\d){1,2}(?: ?[apAP][mM])?"
+_AMOUNT = re.compile(f"{_BEFORE}{_ANY_NUMBER}{_AFTER}|{_DATE}|{_TIME}")
+_TRUTHS = {"false": 0.0, "true": 1.0}
+
+
+def truth(cell: str) -> float | None:
+    return _TRUTHS.get(cell.strip().lower())
+
+
+def is_amount(word: str) -> bool:
+    """Whether it is a number in any spelling, perhaps with a unit, or a date or a time."""
+    return bool(_AMOUNT.fullmatch(word[:MAX_AMOUNT_LENGTH]))
 
 
 def number(cell: str, mark: str) -> float | None:

@@ -24,7 +24,7 @@ _PLAIN: dict[str, ops.Operator] = {
     "Sigmoid": ops.Sigmoid(),
     "Identity": ops.Reshape(),
 }
-OPERATORS = ("Gemm", *_PLAIN, "Softmax", "Flatten", "Reshape")
+OPERATORS = ("Gemm", *_PLAIN, "Softmax", "Flatten", "Reshape", "Cast")
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,18 @@ class Graph:
     def max_rows(self) -> int:
         return MAX_BATCH_VALUES // sum(map(self.width, self.row_shapes))
 
-    def last_softmax(self) -> Node | None:
-        """The Softmax that the model ends in, apart from changes of shape."""
+    def last_node(self) -> Node | None:
+        """The one that the model ends in, apart from changes of shape."""
         makers = {node.output: node for node in self.nodes}
         node = makers.get(self.output)
         while node and isinstance(node.operator, ops.Reshape):
             node = makers.get(node.inputs[0])
-        return node if node and isinstance(node.operator, ops.Softmax) else None
+        return node
+
+    @property
+    def ends_in_activation(self) -> bool:
+        node = self.last_node()
+        return bool(node and not isinstance(node.operator, ops.Gemm | ops.MatMul | ops.Add))
 
 
 def refuse_other_operators(graph: onnx.GraphProto) -> None:
@@ -136,6 +141,10 @@ def _operator(node: onnx.NodeProto, inputs: list[Array], opset: int) -> ops.Oper
             if opset < 13 and axis != x.ndim - 1:
                 raise ValueError("it spans several axes; export with opset 13 or later")
             return ops.Softmax(axis)
+        case "Cast":
+            if x.dtype != np.float32 or given["to"] != onnx.TensorProto.FLOAT:
+                raise ValueError("fit takes a Cast only from float32 to float32")
+            return ops.Reshape()
         case "Flatten":
             axis = given.get("axis", 1)
             return _reshape(x, [math.prod(x.shape[:axis]), -1])

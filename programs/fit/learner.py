@@ -57,7 +57,7 @@ class Learner:
         return replace(self._info, steps=self._info.steps + self.updates)
 
     def warnings(self) -> list[str]:
-        found = [
+        found = self._model.warnings + [
             f"{name!r} cannot reach the loss, so it is not trained" for name in self._unreachable
         ]
         if not self.weights.size:
@@ -110,7 +110,7 @@ def _trainable(graph: Graph, last_ops: int) -> list[str]:
 def _logits(graph: Graph) -> str:
     """A last Softmax is folded into the loss, where a probability of 0 does no harm."""
     name, axis = graph.output, -1
-    if (node := graph.last_softmax()) and isinstance(node.operator, Softmax):
+    if (node := graph.last_node()) and isinstance(node.operator, Softmax):
         name, axis = node.inputs[0], node.operator.axis
     if graph.width(name) < 2 or (0, *graph.row_shapes[name])[axis] != graph.width(name):
         raise meshd.InputError(

@@ -16,6 +16,9 @@ from meshd.programs.kit.onnx_file import batch_of, build_onnx, onnx_nodes, save_
 from meshd.programs.kit.operators import Relu
 from meshd.programs.kit.weights import Array, glorot
 
+from . import from_pytorch, from_scikit_learn
+from .encoding import Encoding
+from .encoding_nodes import unwrap, wrap
 from .graph import read_graph, refuse_other_operators
 
 MAX_FILE_BYTES = 2**28
@@ -32,16 +35,33 @@ _INVALID = (
 
 
 class Model:
-    def __init__(self, proto: onnx.ModelProto) -> None:
+    """A network, and the `encoding` that stands between it and a table's raw rows."""
+
+    def __init__(self, proto: onnx.ModelProto, encoding: Encoding | None = None) -> None:
         self._proto = proto
         self.graph = read_graph(proto)
+        inputs, outputs = map(self.graph.width, (self.graph.source, self.graph.output))
+        self.encoding = encoding or Encoding.plain(inputs)
+        self.encoding.check(inputs, outputs)
+        self.warnings: list[str] = []
         self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
 
     @classmethod
-    def load(cls, path: Path) -> "Model":
+    def load(cls, path: Path, *, restore: bool = True) -> "Model":
+        """With `restore`, it gets back the parameters that PyTorch's exporters drop or merge."""
         try:
             with reading(path):
-                return cls(_read(path))
+                proto = _read(path)
+                encoding = unwrap(proto) or from_scikit_learn.adapt(proto)
+                refuse_other_operators(proto.graph)
+                if len(proto.graph.node) > MAX_NODES:
+                    raise meshd.InputError(
+                        f"it has over {MAX_NODES:,} operators, which is the limit"
+                    )
+                warnings = from_pytorch.restore(proto, _check_weights) if restore else []
+                model = cls(proto, encoding)
+                model.warnings = warnings
+                return model
         except _INVALID as error:
             raise meshd.InputError(f"{path} is no valid ONNX model: {error}".strip()) from None
 
@@ -65,7 +85,8 @@ class Model:
                 tensor.CopyFrom(numpy_helper.from_array(trained[tensor.name], tensor.name))
         self._free_the_batch(proto.graph)
         proto.ir_version = max(proto.ir_version, 4)  # before which weights had to be inputs too
-        save_onnx(path, proto, {**self.metadata, **metadata})
+        note = wrap(proto, self.encoding)
+        save_onnx(path, proto, {**self.metadata, **metadata, **note})
 
     def _free_the_batch(self, proto: onnx.GraphProto) -> None:
         shapes = self.graph.row_shapes
@@ -94,9 +115,6 @@ class Model:
 def _read(path: Path) -> onnx.ModelProto:
     check_file_size(path, MAX_FILE_BYTES, "use a smaller model")
     proto = onnx.load(path, format="protobuf", load_external_data=False)
-    refuse_other_operators(proto.graph)
-    if len(proto.graph.node) > MAX_NODES:
-        raise meshd.InputError(f"it has over {MAX_NODES:,} operators, which is the limit")
     if any(o.version < MIN_OPSET for o in proto.opset_import if o.domain in ("", "ai.onnx")):
         raise meshd.InputError(f"export it with opset {MIN_OPSET} or later")
     _check_weights(sum(math.prod(tensor.dims) for tensor in proto.graph.initializer))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from meshd.programs.kit.files import writing
 from meshd.programs.kit.weights import Array
 
-from .dataset import Label
+from .classes import Label
 
 MAX_NAMED_CLASSES = 20
 MAX_DRAWN_TARGETS = 10

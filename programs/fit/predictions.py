@@ -1,6 +1,8 @@
 """Answering `meshd req`."""
 
+import csv
 import json
+import shlex
 from typing import Any
 
 import msgspec
@@ -19,10 +21,10 @@ MAX_ANSWER_BYTES = 2**20
 
 
 def answer(body: bytes, learner: Learner, dataset: Dataset, step: int) -> bytes:
-    x = _rows(body, dataset.input_names)
+    x = _rows(body, dataset)
     if len(x) * learner.outputs > MAX_OUTPUTS:
         raise meshd.InputError(f"an answer holds at most {MAX_OUTPUTS:,} outputs: send fewer rows")
-    outputs = learner.predict(x)
+    outputs = dataset.encoding.raw_outputs(learner.predict(dataset.encoding.features(x)))
     result: dict[str, object] = {"step": step, "outputs": outputs.tolist()}
     if dataset.classes:
         result["classes"] = [dataset.classes[at] for at in outputs.argmax(1)]
@@ -31,25 +33,30 @@ def answer(body: bytes, learner: Learner, dataset: Dataset, step: int) -> bytes:
     return text
 
 
-def _rows(body: bytes, names: list[str]) -> Array:
+def _rows(body: bytes, dataset: Dataset) -> Array:
+    names, encoding, reason = dataset.input_names, dataset.encoding, ""
     try:
-        with np.errstate(over="ignore"):
-            x = np.array([_values(row, names) for row in _parse(body)], np.float32)
-        x = x.reshape(len(x), len(names))
-        if len(x) and np.isfinite(x).all():
-            return x
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        if rows := [_values(row, names) for row in _parse(body)]:
+            return encoding.read_rows(rows, dataset.missing_marks)
+    except meshd.InputError as error:
+        reason = f"; {error}"
+    except (ValueError, TypeError, KeyError, csv.Error, RecursionError):
         pass
+    kind = "cells" if encoding.text_columns else "finite numbers"
     raise meshd.InputError(
-        f"a request is one or more rows of {len(names)} finite numbers, as JSON or as lines with "
-        f"commas, for {listed(names)}"
+        f"a request is one or more rows of {len(names)} {kind}, as JSON or as lines with "
+        f"commas, for {listed(names)}{reason}"
     )
 
 
 def _parse(body: bytes) -> list[Any]:
     text = body.decode("utf-8-sig").strip()
     if not text.startswith(("[", "{")):
-        return [line.split("," if "," in line else None) for line in text.splitlines() if line]
+        return [
+            next(csv.reader([line], skipinitialspace=True)) if "," in line else shlex.split(line)
+            for line in text.splitlines()
+            if line
+        ]
     value = json.loads(text)
     many = isinstance(value, list) and all(isinstance(row, list | dict) for row in value)
     return value if many else [value]
@@ -57,6 +64,6 @@ def _parse(body: bytes) -> list[Any]:
 
 def _values(row: Any, names: list[str]) -> Any:
     if not isinstance(row, dict):
-        return row
+        return np.ravel(np.array(row, object)).tolist()  # it may be nested, as an image is
     by_name = {key(name): value for name, value in row.items()}
     return [by_name[name] for name in names]

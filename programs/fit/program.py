@@ -14,11 +14,13 @@ import numpy as np
 import meshd
 from meshd.programs.kit.shards import Shards
 from meshd.programs.kit.weights import Array
-from meshd.programs.kit.wording import warn
+from meshd.programs.kit.wording import say, warn
 
 from .batches import Batches
 from .dataset import Dataset, read_columns
+from .first_release import read_otherwise_today
 from .learner import Learner
+from .loss_check import LossCheck
 from .model import Model
 from .predictions import answer
 from .settings import choose_info, count_shards, read_settings
@@ -30,21 +32,27 @@ class Fit(meshd.Program):
     def __init__(self, ctx: meshd.Context) -> None:
         self.ctx = ctx
         settings = read_settings(ctx.config, ctx.given)
-        model = Model.load(Path(settings.model)) if settings.model else None
+        restore = not settings.as_first_release
+        model = Model.load(Path(settings.model), restore=restore) if settings.model else None
         info = choose_info(ctx.config, ctx.given, model.metadata if model else {})
-        self.data = data = Dataset(read_columns(settings), info.loss, model)
+        columns = read_columns(settings, model)
+        self.batches = Batches(ctx, settings, len(columns.inputs), info.batch_size)
+        ctx.default_steps(settings.epochs * self.batches.per_epoch)
+        self.data = data = Dataset(columns, settings, info.loss, model, self.batches.training)
+        if settings.as_first_release and ctx.rank == 0:
+            for difference in read_otherwise_today(settings, info.loss, model, data):
+                warn(ctx, difference)
         if model is None:
-            widths = [len(data.input_names), *settings.layers, data.outputs]
+            widths = [data.encoding.width, *settings.layers, data.outputs]
             model = Model.new(widths, ctx.rng("weights", step=0))
+        model.encoding = data.encoding
+        self.losses = LossCheck(ctx, settings, info.loss, data, self.batches.training)
 
         self.learner = Learner(model, info, ctx.array)
         self.epoch_tally = ctx.array("epoch_tally", 2, np.float64)  # summed loss, and rows right
         # The runtime watches the model's file, but not the external data beside it.
         self.first_checksum = ctx.array("model_checksum", 1, np.uint32)
         self.checksum = zlib.crc32(b"".join(w.tobytes() for w in model.graph.weights.values()))
-
-        self.batches = Batches(ctx, settings, len(data.inputs), info.batch_size)
-        ctx.default_steps(settings.epochs * self.batches.per_epoch)
 
         weights = self.learner.weights
         self.shards = Shards(ctx, count_shards(settings, info, weights.size))
@@ -54,7 +62,9 @@ class Fit(meshd.Program):
     def init(self) -> None:
         self.learner.init()
         self.first_checksum[0] = self.checksum
-        for warning in self.data.warnings() + self.learner.warnings():
+        for note in self.data.notes:
+            say(self.ctx, note)
+        for warning in self.data.warnings + self.learner.warnings():
             warn(self.ctx, warning)
 
     async def step(self) -> None:
@@ -74,11 +84,12 @@ class Fit(meshd.Program):
                 warn(
                     ctx,
                     f"the gradient of step {ctx.step} is not finite or is too large, and such "
-                    "updates are skipped: lower `learning_rate`, or scale the table's values down",
+                    f"updates are skipped: {self.losses.remedy}",
                 )
         loss, right = total[-2:].tolist()
         self.epoch_tally += loss if math.isfinite(loss) else math.inf, right  # NaNs' bits vary
         ctx.metric("loss", loss / learner.divisor(len(rows)))
+        self.losses.after_batch(self.epoch_tally[0], loss / len(rows))
         if (ctx.step + 1) % self.batches.per_epoch == 0:
             await self.end_epoch()
 
@@ -90,8 +101,9 @@ class Fit(meshd.Program):
         return loss, int(right)
 
     async def end_epoch(self) -> None:
-        self.ctx.metric("epoch", (self.ctx.step + 1) // self.batches.per_epoch)
-        self.report("train", self.epoch_tally / len(self.batches.training))
+        self.ctx.metric("epoch", epoch := (self.ctx.step + 1) // self.batches.per_epoch)
+        self.report("train", means := self.epoch_tally / len(self.batches.training))
+        self.losses.after_epoch(epoch, means[0])
         self.epoch_tally[:] = 0
         if len(rows := self.batches.validation):
             tallies = self.shards.buffer(2, dtype=np.float64)
@@ -119,6 +131,7 @@ class Fit(meshd.Program):
         rows = self.batches.validation if held_out else self.batches.training
         rows = rows[:: -(-len(rows) // MAX_DRAWN_ROWS)]
         expected, outputs = data.expected(rows), self.learner.predict(data.inputs[rows])
+        expected, outputs = map(data.encoding.raw_outputs, (expected, outputs))
         part = "validation" if held_out else "training"
         draw(folder / "predictions.png", expected, outputs, data.classes, data.target_names, part)
 

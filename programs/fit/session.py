@@ -57,10 +57,13 @@ class Session:
     def train(self, inputs: ArrayLike, expected: ArrayLike, *, update: bool = True) -> bool:
         """Run a batch of up to `batch_size` rows. Says whether an update was made: none is, if the
         gradient is not finite or is too large."""
-        if not (learner := self._learner):
+        if not (learner := self._learner) or not self._model:
             raise self._out_of_order("train")
-        x = self._batch("inputs", inputs, learner.inputs)
-        y = self._batch("expected", expected, learner.outputs)
+        encoding = self._model.encoding
+        if encoding.text_columns:
+            inputs = encoding.read_rows(np.atleast_2d(np.asarray(inputs, object)).tolist())
+        x = encoding.features(self._batch("inputs", inputs, len(encoding.categories)))
+        y = encoding.scaled_targets(self._batch("expected", expected, learner.outputs))
         if len(x) != len(y):
             raise meshd.InputError(f"`inputs` has {len(x)} rows, and `expected` has {len(y)}")
         gradient = np.empty_like(learner.weights.vector)

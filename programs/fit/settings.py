@@ -1,9 +1,12 @@
 """The settings, as a user may type them."""
 
+import tomllib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 import meshd
 from meshd.programs.kit.settings import Count, as_list, as_widths, checked
@@ -11,6 +14,7 @@ from meshd.programs.kit.shards import ShardCount
 
 from .info import CHOICES, Info, read_info
 
+MISSING_CHOICES = ("refuse", "fill", "drop")
 MAX_LAYERS = 256
 MAX_GRADIENT_VALUES = 2**27  # in all shards together, which every member gathers
 
@@ -26,15 +30,28 @@ class Settings(Struct, frozen=True):
     validation_split: Annotated[float, Meta(ge=0, lt=1)]
     shuffle: bool
     shards: ShardCount
+    # A run that meshd 0.1.0 began has none of these, and keeps that release's way of reading.
+    as_first_release: bool
+    categories: list[str] = field(default_factory=list)
+    missing: str = "refuse"
+    missing_marks: list[str] = field(default_factory=list)
+    scale: bool = False
+    numeric_names: list[str] = field(default_factory=list)  # whose spelling may have been lost
 
 
 def read_settings(config: Mapping[str, Any], given: Collection[str]) -> Settings:
-    lists = {
-        "target": [str(name) for name in as_list(config["target"])],
-        "ignore": [str(name) for name in as_list(config["ignore"])],
+    names = {key: as_list(config.get(key, [])) for key in ("target", "ignore", "categories")}
+    derived = {
+        **{key: [str(name) for name in items] for key, items in names.items()},
+        "numeric_names": [str(n) for ns in names.values() for n in ns if type(n) in (int, float)],
         "layers": as_widths(config["layers"]),
+        "as_first_release": "missing" not in config,
     }
-    settings = checked({**config, **lists}, Settings)
+    if (missing := config.get("missing", "refuse").lower()) not in MISSING_CHOICES:
+        raise meshd.InputError(
+            f"the setting 'missing' cannot be {missing!r}: use {' or '.join(MISSING_CHOICES)}"
+        )
+    settings = checked({**config, **derived, "missing": missing}, Settings)
     if not settings.data:
         raise meshd.InputError(
             "fit needs a table: add --set data=FILE (CSV or .npz) and --set target=COLUMN"
@@ -42,6 +59,13 @@ def read_settings(config: Mapping[str, Any], given: Collection[str]) -> Settings
     if settings.model and settings.layers and "layers" in given:
         raise meshd.InputError("`layers` makes a new model, and `model` loads one: set only one")
     return settings
+
+
+def for_a_new_run(settings: Settings) -> Settings:
+    """What a run of the first release would have, were it begun today."""
+    manifest = tomllib.loads(Path(__file__).with_name("program.toml").read_text())
+    marks = manifest["config"]["missing_marks"]
+    return replace(settings, as_first_release=False, missing_marks=marks)
 
 
 def choose_info(

@@ -2,46 +2,21 @@
 
 import csv
 import re
-from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 import meshd
 from meshd.programs.kit.files import check_file_size, decoded
-from meshd.programs.kit.weights import Array
 
-from .cells import decimal_mark, number, plain_numbers
-from .columns import MAX_WORD_LENGTH, Columns, check_size, choose, key
+from .columns import key
 
 MAX_FILE_BYTES = 2**28
 HEADER_WITHIN_ROWS = 50  # that are not empty
 DELIMITERS = ",;\t|"
 
 Row = tuple[int, list[str]]
-
-
-def read_csv(path: Path, target: Sequence[str], ignore: Sequence[str], decimal: str) -> Columns:
-    table = _Table(_text(path), target)
-    inputs, targets = choose(table.names, target, ignore)
-    mark = decimal or decimal_mark(table.marked_cells(inputs + targets), table.delimiter)
-
-    x, labels = array("f"), list[Row]()
-    for row, cells in table.rows():
-        x.extend(table.numbers(row, [cells[at] for at in inputs], inputs, mark))
-        labels.append((row, [cells[at] for at in targets]))
-        check_size(len(labels), len(table.names))
-    if not labels:
-        raise meshd.InputError("it has no rows below its header")
-    return Columns(
-        [key(table.names[at]) for at in inputs],
-        np.frombuffer(x, np.float32).reshape(len(labels), -1),
-        [key(table.names[at]) for at in targets],
-        table.targets(labels, targets, mark),
-    )
 
 
 def _text(path: Path) -> str:
@@ -85,10 +60,10 @@ def _header(text: str, target: Sequence[str]) -> tuple[str, Row]:
     return max(candidates, key=merit)
 
 
-class _Table:
-    def __init__(self, text: str, target: Sequence[str]) -> None:
-        self._text = text
-        self.delimiter, (self._header_row, cells) = _header(text, target)
+class Table:
+    def __init__(self, path: Path, target: Sequence[str]) -> None:
+        self._text = _text(path)
+        self.delimiter, (self._header_row, cells) = _header(self._text, target)
         self.names = [cell.strip() for cell in cells]
         while not self.names[-1]:
             self.names.pop()
@@ -116,34 +91,3 @@ class _Table:
         if self.delimiter != "," or '"' in self._text:  # otherwise no cell can hold a comma
             for row, cells in self.rows():
                 yield from ((row, c) for at in columns if "." in (c := cells[at]) or "," in c)
-
-    def numbers(self, row: int, cells: list[str], columns: list[int], mark: str) -> list[float]:
-        return plain_numbers(cells, mark) or [
-            self._number(row, at, cell, mark) for at, cell in zip(columns, cells, strict=True)
-        ]
-
-    def targets(self, rows: list[Row], columns: list[int], mark: str) -> Array:
-        """One column holds words if most of it does, so a slip among numbers makes no class."""
-        words = sum(number(cells[0], mark) is None for _, cells in rows)
-        if len(columns) > 1 or 2 * words < len(rows):
-            return np.array([self.numbers(row, cells, columns, mark) for row, cells in rows])
-        return np.array([[self._word(row, columns[0], cells[0])] for row, cells in rows])
-
-    def _number(self, row: int, column: int, cell: str, mark: str) -> float:
-        if (value := number(cell, mark)) is None:
-            fault = f"{cell.strip()[:40]!r} is no finite float32 number with {mark!r} for decimals"
-            raise self._bad_cell(row, column, fault if cell.strip() else "the cell is empty")
-        return value
-
-    def _word(self, row: int, column: int, cell: str) -> str:
-        if not (word := " ".join(cell.split())):
-            raise self._bad_cell(row, column, "the cell is empty")
-        if len(word) > MAX_WORD_LENGTH:
-            raise self._bad_cell(row, column, f"a class has over {MAX_WORD_LENGTH} characters")
-        return word
-
-    def _bad_cell(self, row: int, column: int, fault: str) -> meshd.InputError:
-        return meshd.InputError(
-            f"row {row}, column {self.names[column][:60]!r}: {fault}. Correct it, remove the row, "
-            "or name the column in `ignore`"
-        )

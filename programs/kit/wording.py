@@ -1,6 +1,6 @@
 """Telling the user: lists in messages, and lines that a group prints once."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import meshd
 
@@ -8,9 +8,9 @@ MAX_LISTED = 12
 MAX_ITEM_LENGTH = 60
 
 
-def listed(items: Collection[object]) -> str:
+def listed(items: Collection[object], spell: Callable[[object], str] = repr) -> str:
     """Of a bounded length, since the items may come from any file."""
-    shown = [repr(item)[:MAX_ITEM_LENGTH] for item in items]
+    shown = [spell(item)[:MAX_ITEM_LENGTH] for item in items]
     if len(shown) > MAX_LISTED:
         shown[MAX_LISTED - 3 : -3] = ["..."]
     return ", ".join(shown) or "none"

@@ -1,6 +1,4 @@
 import json
-import tomllib
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,7 +8,6 @@ from msgspec.structs import asdict
 
 import meshd
 from meshd.programs import fit
-from meshd.programs.fit.dataset import Dataset, read_columns
 from meshd.programs.fit.info import Info
 from meshd.programs.fit.learner import Learner
 from meshd.programs.fit.model import Model
@@ -18,8 +15,8 @@ from meshd.programs.fit.predictions import answer
 from meshd.programs.fit.settings import choose_info, count_shards, read_settings
 from meshd.programs.kit.weights import in_memory
 from support.daemons import cli, run_json
+from support.tables import DEFAULTS, dataset, flags
 
-DEFAULTS = tomllib.loads(Path(fit.__file__).with_name("program.toml").read_text())["config"]
 X = np.random.default_rng(0).standard_normal((83, 3), np.float32)
 KINDS = np.array(["ash", "elm", "oak"])
 
@@ -33,10 +30,6 @@ def config(tmp_path):
         "data": str(path), "target": "kind", "layers": 8, "batch_size": 16, "learning_rate": 0.03,
         "loss": "cross_entropy", "optimizer": "adam", "validation_split": 0.2,
     }  # fmt: skip
-
-
-def flags(config):
-    return [f"--set={key}={value}" for key, value in config.items()]
 
 
 def digest(result):
@@ -89,7 +82,7 @@ def test_it_predicts_and_exports_while_it_trains(config, daemon, tmp_path):
 
 
 def test_an_answer_has_onnxruntimes_outputs(config, tmp_path):
-    data = Dataset(read_columns(read_settings(DEFAULTS | config, ())), "mse", None)
+    data = dataset(**config)
     learner = Learner(Model.new([3, 8, 3], np.random.default_rng(0)), Info(), in_memory)
     learner.init()
     learner.export(tmp_path / "model.onnx", {})
@@ -156,6 +149,7 @@ def test_the_manifest_shows_the_infos_defaults():
         ({"layers": "wide"}, "'layers' cannot be"),
         ({"layers": 8, "model": "m.onnx"}, "set only one"),
         ({"validation_split": 1}, "'validation_split' cannot be 1"),
+        ({"missing": "guess"}, "use refuse or fill or drop"),
         ({"shards": 65}, "'shards' cannot be 65"),
     ],
 )

@@ -2,28 +2,19 @@ import numpy as np
 import pytest
 
 import meshd
-from meshd.programs.fit.dataset import Dataset, read_columns
 from meshd.programs.fit.model import Model
-from meshd.programs.fit.settings import read_settings
+from support.tables import dataset, saved
 
 CLEAN = "size,cost,kind\n1.5,1200.25,café\n-2,0.5,bar\n0.003,7,café\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
-DEFAULTS = {
-    "target": "kind", "ignore": [], "decimal": "", "model": "", "layers": [], "epochs": 1,
-    "validation_split": 0, "shuffle": True, "shards": 1,
-}  # fmt: skip
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(content, loss="mse", model=None, **settings):
-        if isinstance(content, dict):
-            np.savez(path := tmp_path / "t.npz", **content)
-        else:
-            path = tmp_path / "t.csv"
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        columns = read_columns(read_settings(DEFAULTS | settings | {"data": str(path)}, ()))
-        return Dataset(columns, loss, model)
+        return dataset(
+            model, data=saved(tmp_path, content), loss=loss, **{"target": "kind"} | settings
+        )
 
     return read
 
@@ -68,12 +59,12 @@ def test_every_form_of_a_table_is_the_same_table(read, form):
     ("content", "message"),
     [
         ("Title\n\n" + CLEAN.replace("0.5", ""), "row 5, column 'cost': the cell is empty"),
-        (CLEAN.replace("-2", "n/a"), "row 3, column 'size': 'n/a' is no"),
-        (CLEAN.replace("-2", "nan"), "row 3, column 'size': 'nan' is no"),
+        (CLEAN.replace("-2", "n/a"), "row 3, column 'size': 'n/a' marks a missing value"),
+        (CLEAN.replace("-2", "nan"), "row 3, column 'size': 'nan' marks a missing value"),
         (CLEAN.replace("-2", "1e39"), "row 3, column 'size': '1e39' is no"),
         (CLEAN.replace(",bar", ""), "row 3, column 'kind': the cell is empty"),
         (EUROPEAN.replace("0,5", "0.5"), "row 3, column 'cost': '0.5' is no .* ','"),
-        ("a,kind\n1,1\n2,2\n3,?\n", r"row 4, column 'kind': '\?' is no"),
+        ("a,kind\n1,1\n2,2\n3,?\n", r"row 4, column 'kind': '\?' marks a missing"),
         (CLEAN.replace("0.5", "0,5"), "row 3, column 4 has 'bar', but no name"),
         ("a;kind\n1.234;x\n2;y\n", "row 2 has '1.234', which may be .* decimal="),
         (CLEAN.replace("kind", "sort"), "no column is named 'kind'; there are 'size', 'cost'"),
@@ -127,14 +118,14 @@ def test_what_may_be_a_slip_is_warned_of(read):
     model = Model.new([2, 3], np.random.default_rng(0))
     model.metadata = read(CLEAN).metadata()
     data = read(CLEAN.replace("cost", "price") + "1,1,Bar\n", model=model)
-    columns, _, classes = data.warnings()
+    columns, classes, _ = data.warnings
     assert "'size', 'cost'" in columns and "'Bar', 'bar'" in classes
-    assert not read(CLEAN).warnings()
+    assert not read(CLEAN).warnings
 
 
 def test_other_classes_than_the_models_are_warned_of(read):
     model = Model.new([2, 2], np.random.default_rng(0))
     model.metadata = read(CLEAN).metadata()
-    (warning,) = read(CLEAN.replace("bar", "pub"), model=model).warnings()
+    (warning,) = read(CLEAN.replace("bar", "pub"), model=model).warnings
     assert "'bar', 'café'" in warning and "'café', 'pub'" in warning
-    assert not read(CLEAN.replace("bar", "café"), model=model).warnings()
+    assert not read(CLEAN.replace("bar", "café"), model=model).warnings
