@@ -62,7 +62,7 @@ def status(name: str | None) -> None:
 def wait(name: str) -> int:
     """Wait until a group is done (exit 0) or has failed (exit 1)."""
     result = connect().wait(name)
-    report(result, group_text(result, with_error=False))
+    report(result, group_text(result, with_complaints=False))
     if result["error"]:
         complain(f"{name} failed: {result['error']}")
     return int(result["state"] == "failed")

@@ -113,7 +113,7 @@ def execute(
         from meshd.program.script import Command, ScriptRequest
         from meshd.program.spec import ScriptOptions
 
-    options = ScriptOptions(not no_snapshots, order, sync_sends)
+    options = ScriptOptions(not no_snapshots, order, sync_sends, checks_redo=chaos is not None)
     request = ScriptRequest(
         Command(command[0], command[1], os.getcwdb(), environment), size, options, name, link
     )

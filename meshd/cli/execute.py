@@ -88,7 +88,7 @@ class Execution:
         )
         async with trio.open_nursery() as nursery:
             if chaos:
-                chaos.kill()
+                await chaos.begin()
             blows = trio.CancelScope()
             nursery.start_soon(_heed, signals, driver, blows)
             with blows:

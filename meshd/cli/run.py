@@ -97,8 +97,11 @@ class Run:
             run.cancel()
 
     async def _run(self, daemon: Daemon) -> int:
-        name = (await daemon.load(self.request, checkpoints=self.checkpoints, unattended=True)).name
-        driver = daemon.driver(name)
+        loaded = await daemon.load(
+            self.request, checkpoints=self.checkpoints, unattended=True,
+            paused=self.chaos_seed is not None,
+        )  # fmt: skip
+        name, driver = loaded.name, daemon.driver(loaded.name)
         chaos = None if self.chaos_seed is None else Chaos(driver, self.chaos_seed, _say_chaos)
         async with trio.open_nursery() as nursery:
             if sys.stderr.isatty():
@@ -106,7 +109,7 @@ class Run:
 
                 nursery.start_soon(show_progress, driver)
             if chaos:
-                chaos.kill()
+                await chaos.begin()
                 nursery.start_soon(chaos.run)
             await daemon.wait(name)
             nursery.cancel_scope.cancel()
@@ -121,7 +124,9 @@ class Run:
                 error = failure
         driver.local.read_output()
         result: Result = msgspec.to_builtins(status)
-        lines = [group_text(result, with_error=False)]
+        lines = [group_text(result, with_complaints=False)]
+        if chaos and not error and not status.compared_steps:
+            lines.append("  no step was run again, so no recovery was checked")
         if not self.as_json and not error:
             lines += await _first_array(daemon, driver)
         if chaos:

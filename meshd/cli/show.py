@@ -87,8 +87,7 @@ def hex_text(offset: int, data: bytes) -> str:
     )
 
 
-def group_text(status: Result, *, with_error: bool = True) -> str:
-    members = status["members"]
+def group_text(status: Result, *, with_complaints: bool = True) -> str:
     head = f"{status['name']}: {status['state']}"
     if script := status.get("script"):
         head += f" after {status['step']:,} calls"
@@ -98,23 +97,46 @@ def group_text(status: Result, *, with_error: bool = True) -> str:
         head += f", {metrics_text(status['metrics'])}"
     if recoveries := status["recoveries"]:
         head += f", after {recoveries} recover{'y' if recoveries == 1 else 'ies'}"
-    lines = [head, f"  digest {status['digest']}"] if status.get("digest") else [head]
-    if members[0]["digest"] == _DIGEST_OF_NOTHING != status.get("digest"):
-        members = [member | {"digest": None} for member in members]  # no array is replicated
-    lines += (f"  rank {it['rank']}  {_member_text(it)}".rstrip() for it in members)
-    if len(members) > 1 and members[0]["digest"] and len({m["digest"] for m in members}) == 1:
-        lines.append(f"  all {len(members)} members hold the same bits")
+    lines = _state_lines(status)
     if script:
-        lines.append(f"  {snapshot_text(script)}")
+        lines.append(snapshot_text(script))
     if status["fields"]:
-        lines.append(f"  {metrics_text(status['fields'])}")
+        lines.append(metrics_text(status["fields"]))
+    if status["missed"]:
+        lines.append(missed_beats_text(status))
     if late := status["waiting_for"]:
-        lines.append(f"  waiting for {name_ranks(late)} for {status['waited_s']} s")
+        lines.append(f"waiting for {name_ranks(late)} for {status['waited_s']} s")
     if status["checkpoint_error"]:
-        lines.append(f"  {status['checkpoint_error']}")
-    if status["error"] and with_error:
-        lines.append(status["error"])
-    return "\n".join(lines)
+        lines.append(status["checkpoint_error"])
+    if status.get("warning") and with_complaints:
+        lines.append(status["warning"])
+    error = [status["error"]] if status["error"] and with_complaints else []
+    return "\n".join([head, *(f"  {line}" for line in lines), *error])
+
+
+def _state_lines(status: Result) -> list[str]:
+    """The digests, and what they prove: nothing about other steps, or arrays that may differ."""
+    members, first = status["members"], status["members"][0]
+    is_current = status["committed_step"] == status["step"]
+    when = "" if is_current else f" at step {status['committed_step']}"
+    lines = [f"digest {status['digest']}{when}"] if status.get("digest") else []
+    has_replicated = first["digest"] not in (None, _DIGEST_OF_NOTHING)
+    shown = "digest" if has_replicated else "local_digest"
+    lines += (f"rank {it['rank']}  {_member_text(it, it[shown])}".rstrip() for it in members)
+    if status["error"]:
+        return lines
+    if has_replicated and len(members) > 1 and len({it["digest"] for it in members}) == 1:
+        claim = f"all {len(members)} members {'hold' if is_current else 'held'} the same bits{when}"
+        has_others = first["local_digest"] != _DIGEST_OF_NOTHING
+        lines.append(f"{claim}, apart from local and split arrays" if has_others else claim)
+    if steps := status.get("compared_steps"):
+        counted = "1 step was" if steps == 1 else f"{steps:,} steps were"
+        lines.append(f"{counted} run again after a restart, and led to the same bits")
+    return lines
+
+
+def missed_beats_text(status: Result) -> str:
+    return f"missed {status['missed']:,} of {status['missed'] + status['published']:,} beats"
 
 
 def snapshot_text(script: Result) -> str:
@@ -125,8 +147,10 @@ def snapshot_text(script: Result) -> str:
     return f"{text}; there is no newer one, because {obstacle}" if obstacle else text
 
 
-def _member_text(member: Result) -> str:
-    parts = [f"{key} {member[key]}" for key in ("host", "digest") if member.get(key)]
+def _member_text(member: Result, digest: str | None) -> str:
+    parts = [f"host {member['host']}"] if member.get("host") else []
+    if digest not in (None, _DIGEST_OF_NOTHING):
+        parts.append(f"digest {digest}")
     parts += [f"{name} {count}" for name, count in member["counters"].items() if count]
     if member["restarts"]:
         parts.append(f"restarts {member['restarts']}")

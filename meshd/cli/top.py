@@ -13,7 +13,7 @@ from textual.app import App, ComposeResult
 from textual.binding import BindingType
 from textual.widgets import DataTable, Footer, Static
 
-from meshd.cli.show import Result, metrics_text, snapshot_text
+from meshd.cli.show import Result, metrics_text, missed_beats_text, snapshot_text
 from meshd.control.address import SocketPath
 from meshd.control.client import Client
 from meshd.errors import Error
@@ -135,6 +135,8 @@ class Top(App[None]):
             )
             late = group["waiting_for"]
             news = f"waiting for {name_ranks(late)}" if late else metrics_text(group["metrics"])
+            if group["missed"]:
+                news = ", ".join(filter(None, [missed_beats_text(group), news]))
             if script := group.get("script"):
                 field, unit, news = "step", "calls", snapshot_text(script)
             table.add_row(

@@ -2,6 +2,7 @@
 
 group.py          one group's launches, losses and recoveries. Start here
 kinds/            what to publish, for each kind of program
+redo.py           whether steps that are run again give the same bits; trial.py provokes that
 deadlock.py       when members will wait for ever
 durability.py     when a reply is safe to send
 replacement.py    the steps of a reset, an upgrade, a rollback or a resize

@@ -1,14 +1,16 @@
-"""Which commit counts, and which one is on disk."""
+"""When a commit is due, which one counts, and which one is on disk."""
 
 import math
 from dataclasses import dataclass
 
 from meshd.core import pacing
 from meshd.core.actions import Action, Keep, Save, WriteLog
-from meshd.core.commits import Commit, check_agreement
+from meshd.core.commits import Commit, Position, check_agreement
 from meshd.core.events import Completed, Saved
 from meshd.core.invariant import invariant
 from meshd.core.origin import Origin, Persistence
+from meshd.core.redo import RedoChecks
+from meshd.core.trial import Trial
 from meshd.errors import Error
 
 _SMALL_COMMIT_S = 0.0008
@@ -37,15 +39,51 @@ class CommitTracker:
         self._saving: _Saving | None = None
         self._tried = None if origin.inherited_from else origin.commit  # the last given to `Save`
         self._actions = actions
+        self.redo = RedoChecks(origin.commit, origin.progress.recorded)
+        self.trial = Trial(actions)
 
-    def accept(self, tasks: int, completions: list[Completed], now_s: float) -> Commit:
+    def begin(self) -> None:
+        """An epoch starts from the last commit."""
+        step = self.last.step if self.last else 0
+        self.redo.begin(step)
+        self.trial.begin(step)
+
+    @property
+    def due_s(self) -> float:
+        return self.trial.commit_due_s(self.spacing.next_s)
+
+    def bound(self, limit: int, target: int) -> int:
+        """Where a grant that follows `limit` must end, because a commit belongs there."""
+        return self.redo.bound(limit, self.trial.bound(limit, target))
+
+    def must_stop_at(self, position: Position) -> bool:
+        """Whether nothing but a commit may be published there."""
+        return self.redo.is_known(position) or self.trial.needs_commit(position[0])
+
+    def cut_off(self, tasks: int, completions: list[Completed]) -> None:
+        """The epoch ended during a commit. One with new tasks says nothing about the next epoch,
+        since a task may be withdrawn."""
+        if self.last and tasks == self.last.tasks:
+            self.redo.record(self.last, tasks, completions)
+
+    def accept(
+        self, tasks: int, completions: list[Completed], end: int, now_s: float
+    ) -> Commit | None:
+        """Returns the commit, unless it ends a trial. `end` is the group's last step."""
         snapshots = tuple(one.snapshot for one in completions if one.snapshot)
         if len(snapshots) < len(completions):
             raise Error("a member completed a commit without sending its snapshot")
         check_agreement(snapshots, self.last)
         commit, last = Commit(tasks, snapshots), self.last
         invariant(not last or last.tasks <= tasks, "a commit holds the tasks of the one before")
+        self.redo.compare(commit)
+        if last and self.trial.is_running:
+            self.redo.record(last, tasks, completions)
+            self.trial.end(last.step, commit.step)
+            return None
         self.last = commit
+        self.redo.committed(commit)
+        self.trial.committed(commit, end, now_s)
         self._actions.append(Keep(commit))
         cost_s = max(one.cost_s for one in completions)
         if cost_s > _SMALL_COMMIT_S:

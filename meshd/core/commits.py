@@ -15,6 +15,7 @@ from meshd.text import name_ranks
 from meshd.worker.snapshot import Piece, Snapshot
 
 Value = TypeVar("Value", bound=Hashable)
+Position = tuple[int, int]  # a step, and the serial number of the last client task
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Commit:
     @property
     def step(self) -> int:
         return self.snapshots[0].step
+
+    @property
+    def position(self) -> Position:
+        return self.step, self.tasks
 
     @property
     def round(self) -> int:
@@ -58,6 +63,8 @@ class Commit:
         for rank, snapshot in enumerate(self.snapshots):
             local = (array for array in snapshot.arrays if array.local)
             contents |= {f"rank{rank}:{it.name}": _spell(snapshot, it) for it in local}
+            if not snapshot.arrays:
+                contents |= {f"rank{rank}:{name}": it for name, it in contents_of(snapshot).items()}
         return _digest(contents)
 
 
@@ -72,6 +79,13 @@ def _spell(snapshot: Snapshot, array: Array) -> str:
 def _contents(snapshot: Snapshot, *, replicated: bool) -> dict[str, str]:
     arrays = (array for array in snapshot.arrays if array.replicated == replicated)
     return {array.name: _spell(snapshot, array) for array in arrays}
+
+
+def contents_of(snapshot: Snapshot) -> dict[str, str]:
+    """What is in each array. A program that declares none has its whole view as one."""
+    if not snapshot.arrays:
+        return {"view": " ".join(piece.digest for _, piece in snapshot.gaps)}
+    return {array.name: _spell(snapshot, array) for array in snapshot.arrays}
 
 
 def ranks_by_value(values: Iterable[Value]) -> dict[Value, list[int]]:

@@ -13,9 +13,10 @@ from collections import deque
 from dataclasses import dataclass
 
 from meshd.core.actions import Action, Append, Replicate, Reply
+from meshd.core.commits import Commit
 from meshd.core.events import Appended, Replicated
 from meshd.core.invariant import invariant
-from meshd.core.journal import Batch, Entry
+from meshd.core.journal import Batch, Entry, RecordedDigest
 from meshd.core.origin import Origin, Persistence
 from meshd.errors import Error
 
@@ -32,6 +33,7 @@ class _Held:
 class Durability:
     def __init__(self, origin: Origin, persistence: Persistence, actions: list[Action]) -> None:
         self.running = origin.running
+        self.commit: Commit | None = None  # the last that this daemon has made
         self._persistence = persistence
         self._actions = actions
         self._held: deque[_Held] = deque()
@@ -183,6 +185,14 @@ class Durability:
                 break
             tasks.append(entry)
             size_bytes += entry.data_bytes
-        batch = Batch(self._last_written, tuple(tasks), *self._position)
+        last_task = tasks[-1].serial if tasks else self._last_written
+        batch = Batch(self._last_written, tuple(tasks), *self._position, self._digest(last_task))
         self._appending = version, batch
         self._actions.append(Append(batch))
+
+    def _digest(self, last_task: int) -> RecordedDigest | None:
+        """Only of a commit that the next daemon is bound to come to."""
+        commit = self.commit
+        if commit and commit.step <= self._position[0] and commit.tasks <= last_task:
+            return RecordedDigest(commit.step, commit.tasks, commit.digest)
+        return None

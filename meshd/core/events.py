@@ -65,6 +65,17 @@ class Confirm:
 
 
 @dataclass(frozen=True)
+class RunTrial:
+    """See `trial.py`. It also ends a pause. The reply counts the steps that were run and thrown
+    away, and its caller must then kill a worker. It is empty if there can be no trial."""
+
+    call: Call
+    length_s: float
+    within_s: float = 0.0  # it starts after this time,
+    within_share: float = 0.0  # or after this share of the steps that are left, if that is sooner
+
+
+@dataclass(frozen=True)
 class Interrupt:
     """A user has sent a script a signal. A second ends it at once."""
 
@@ -230,7 +241,7 @@ class Abort:
 
 
 ClientRequest = RunTask | RunSteps | RunExport
-Command = Await | SetRunning | Pause | Confirm | ClientRequest
+Command = Await | SetRunning | Pause | Confirm | RunTrial | ClientRequest
 WorkerEvent = Ready | LaunchFailed | Completed | Held | Stuck | Exited | ProtocolViolation
 DiskEvent = Saved | Appended | Replicated | FilesLost
 ScriptEvent = Said | SnapshotLost | Interrupt

@@ -145,6 +145,8 @@ class Group:
             digest=commit.digest if commit else None,
             link=Link.RELAY if len(set(hosts.values())) > 1 else self.spec.link,
             recoveries=self._tally.recoveries,
+            compared_steps=self.kind.compared_steps,
+            warning=self.kind.warning,
             error=str(self.error) if self.error else None,
             last_fault=self._tally.last_fault,
             checkpoint_error=self.kind.checkpoint_error,
@@ -199,6 +201,13 @@ class Group:
                 self._paused = True
             case events.Resume():
                 self._paused = False
+            case events.RunTrial(call):
+                self._check_usable(needs_running=False)
+                self._paused = False
+                if self.running:
+                    self.kind.run_trial(event)
+                else:
+                    self._actions.append(Reply(call))
             case events.Confirm(call):
                 self._durability.confirm(Reply(call), self.kind.furthest_step, self._deed())
 

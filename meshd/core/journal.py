@@ -24,6 +24,15 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class RecordedDigest:
+    """Of a commit that may never have been saved. The next daemon compares its own with it."""
+
+    step: int
+    tasks: int
+    digest: str
+
+
+@dataclass(frozen=True)
 class Batch:
     """What one write adds to a journal. It is the stored format of a journal's records."""
 
@@ -31,6 +40,7 @@ class Batch:
     tasks: tuple[Entry, ...]
     step: int
     running: bool
+    recorded: RecordedDigest | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Progress:
     step: int = 0
     trimmed: int = 0
     entries: tuple[Entry, ...] = ()
+    recorded: RecordedDigest | None = None
 
     def last_task(self, commit: Commit | None) -> int:
         serials = (entry.serial for entry in self.entries)
@@ -49,15 +60,15 @@ class Progress:
 def progress_of(batches: Iterable[Batch]) -> Progress:
     """What a journal says, even with batches missing from it."""
     entries: dict[int, Entry] = {}
-    step = trimmed = 0
+    step, trimmed, recorded = 0, 0, None
     for batch in batches:
         while entries and next(reversed(entries)) > batch.after_task:
             entries.popitem()  # from a write that was reported as failed
         if batch.after_task > next(reversed(entries), trimmed):
             trimmed, entries = batch.after_task, {}
         entries |= {entry.serial: entry for entry in batch.tasks}
-        step = batch.step
-    return Progress(step, trimmed, tuple(entries.values()))
+        step, recorded = batch.step, batch.recorded
+    return Progress(step, trimmed, tuple(entries.values()), recorded)
 
 
 class TaskLog:

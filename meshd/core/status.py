@@ -55,3 +55,5 @@ class GroupStatus:
     fields: dict[str, float]
     members: list[MemberStatus]
     script: ScriptStatus | None = None
+    compared_steps: int = 0
+    warning: str | None = None

@@ -66,5 +66,8 @@ class Tickets(Generic[Purpose]):
         """The oldest ticket that a rank has not completed."""
         return next((t.purpose for t in self.open.values() if t.awaits(rank)), None)
 
+    def has_open(self, purpose: type) -> bool:
+        return any(isinstance(ticket.purpose, purpose) for ticket in self.open.values())
+
     def purposes(self) -> list[Purpose]:
         return [ticket.purpose for ticket in self.open.values()]

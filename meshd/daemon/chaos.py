@@ -1,6 +1,11 @@
-"""`--chaos`: kills and pauses a group's own workers while it runs."""
+"""`--chaos`: kills and pauses a group's own workers while it runs.
+
+Each kill of a step program follows a trial (`core/trial.py`), so its recovery is checked.
+A script's ranks check their own (`script/redo.py`).
+"""
 
 import itertools
+import math
 import os
 import random
 import signal
@@ -8,11 +13,16 @@ from collections.abc import Callable
 
 import trio
 
+from meshd.core.events import RunTrial
 from meshd.core.status import State
 from meshd.daemon.driver import Driver
+from meshd.errors import Error
 
 _GAP_S = (0.05, 0.5)
 _PAUSE_S = (0.02, 0.3)  # on both sides of a round's bound
+_FIRST_TRIAL_S = 0.5  # so a short program is first run to its end without a fault
+_TRIAL_S = (0.02, 0.2)
+_SECOND_TRIAL_SHARE = (0.3, 0.7)
 _QUICK_RECOVERY_S = 1.0
 _LOOK_S = 0.02
 
@@ -24,7 +34,8 @@ class Chaos:
         self._seed = seed
         self._kills = 0
         self._pauses = 0
-        self._unit = "call" if driver.spec.script else "step"
+        self._is_script = driver.spec.script is not None
+        self._unit = "call" if self._is_script else "step"
         self._driver = driver
         self._random = random.Random(seed)
         self._say = say
@@ -32,12 +43,26 @@ class Chaos:
     def tally(self) -> dict[str, int]:
         return {"seed": self._seed, "kills": self._kills, "pauses": self._pauses}
 
-    def kill(self) -> None:
+    async def begin(self) -> None:
+        """Deal the blows that even the shortest run gets. A paused group goes on."""
+        could_try = not self._is_script and await self._run_trial(_FIRST_TRIAL_S)
+        self._kill()
+        share = self._random.uniform(*_SECOND_TRIAL_SHARE)
+        if could_try and await self._run_trial(_FIRST_TRIAL_S, _GAP_S[1], share):
+            self._kill()
+
+    async def _run_trial(self, length_s: float, within_s: float = 0, share: float = 0) -> bool:
+        try:
+            steps = await self._driver.ask(lambda call: RunTrial(call, length_s, within_s, share))
+        except Error:
+            return False  # the group has failed, which its owner will report
+        return steps is not None
+
+    def _kill(self, *, everyone: bool = False) -> None:
         """Kill one member or, now and then, all of them. The group knows when this returns."""
-        size = self._driver.spec.size
-        ranks = range(size) if self._random.random() < 0.1 else [self._random.randrange(size)]
-        step, pids = self._driver.status().step, self._driver.pids()
-        victims = {rank: pids[rank] for rank in ranks if rank in pids}
+        kills_all, choice = self._random.random() < 0.1 or everyone, self._random.random()
+        step, pids = self._driver.status().step, sorted(self._driver.pids().items())
+        victims = dict(pids if kills_all or not pids else [pids[int(choice * len(pids))]])
         for rank, pid in victims.items():
             os.kill(pid, signal.SIGKILL)
             self._kills += 1
@@ -47,6 +72,12 @@ class Chaos:
         self._driver.poll()
 
     async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._deal_blows)
+            if self._is_script and await self._run_trial(math.inf):
+                self._kill(everyone=True)  # one of them waits for this, and others may be exiting
+
+    async def _deal_blows(self) -> None:
         for blow in itertools.count():
             began_s = trio.current_time()
             await self._await_progress(is_first=not blow)
@@ -54,16 +85,16 @@ class Chaos:
             lost_s = max(0.0, trio.current_time() - began_s - _QUICK_RECOVERY_S)
             await trio.sleep(self._random.uniform(*_GAP_S) + lost_s)
             if self._random.random() < 0.6:
-                self.kill()
+                if not self._is_script:
+                    await self._run_trial(self._random.uniform(*_TRIAL_S))
+                self._kill()
             else:
                 await self._pause()
 
     async def _await_progress(self, *, is_first: bool) -> None:
         """Let the group keep some work between blows, or a slow one would never end."""
         before = self._driver.status().committed_step
-        is_due = before is None and (
-            is_first or not self._driver.spec.script
-        )  # it may never commit
+        is_due = before is None and (is_first or not self._is_script)  # it may never commit
         while True:
             await trio.sleep(_LOOK_S)
             now = self._driver.status()

@@ -74,17 +74,18 @@ class GroupRegistry:
 
     async def load(
         self, image: KeptImage, *, running: bool, checkpoints: Path | None = None,
-        unattended: bool = False,
+        unattended: bool = False, paused: bool = False,
     ) -> GroupEntry:  # fmt: skip
         """Returns once init has run. A load that fails leaves nothing behind."""
         spec, entry = image.spec, None
         files = self.home.files_for(image, checkpoints)
         supply_first = running and bool(spec.manifest.reads) and not unattended
+        paused |= supply_first
 
         async def find_origin(kept: Pin) -> Origin:
             log = partial(self._shared.reporter.log, spec.name)
             found = await files.resume(kept, log, None)
-            return replace(found, running=running, paused=supply_first, unattended=unattended)
+            return replace(found, running=running, paused=paused, unattended=unattended)
 
         try:
             await self.home.store_image(image)

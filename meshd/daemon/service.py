@@ -112,7 +112,7 @@ class Daemon:
 
     async def load(
         self, request: LoadRequest, *, running: bool = True, checkpoints: Path | None = None,
-        unattended: bool = False,
+        unattended: bool = False, paused: bool = False,
     ) -> GroupStatus:  # fmt: skip
         resumed = None
         if checkpoints:
@@ -122,7 +122,7 @@ class Daemon:
         for warning in resumed.warnings if resumed else ():
             self._reporter.log(image.spec.name, warning)
         entry = await self.registry.load(
-            image, running=running, checkpoints=checkpoints, unattended=unattended
+            image, running=running, checkpoints=checkpoints, unattended=unattended, paused=paused
         )
         return entry.driver.status()
 

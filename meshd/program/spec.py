@@ -26,6 +26,7 @@ class ScriptOptions(Struct, frozen=True):
     snapshots: bool = True
     order: int | None = None
     sync_sends: bool = False
+    checks_redo: bool = False
 
 
 class Spec(Struct, frozen=True):

@@ -8,6 +8,7 @@ engine.py          progress and waiting, for every request and thread
 matching.py        which message goes to which receive
 requests.py        sends, receives and tasks
 choices.py         the outcomes that depend on timing, logged for a recovery
+redo.py            under --chaos, whether a recovery sends the same again
 team.py            collectives
 marks.py           what a message says of its contents
 places.py          the script's calls and lines, for messages

@@ -17,6 +17,7 @@ from meshd.script import marks
 from meshd.script.choices import Choices
 from meshd.script.matching import Inbox
 from meshd.script.messages import Choice
+from meshd.script.redo import RedoCheck
 from meshd.script.requests import (
     RECEIPTS,
     Bytes,
@@ -42,6 +43,7 @@ class Supervisor(Protocol):
     def report_stall(self) -> None: ...
     def retract_stall(self) -> None: ...
     def report_mismatch(self, reason: str) -> None: ...
+    def report_difference(self, where: str) -> None: ...
 
 
 class Waiter:
@@ -61,6 +63,7 @@ class Engine:
     def __init__(self) -> None:
         self.endpoint = native.Endpoint()
         self.choices = Choices()
+        self.redo = RedoCheck(lambda where: self.supervisor.report_difference(where))
         self.inbox = Inbox(self.endpoint, self.choices, self.finish, self._send_receipt)
         self.waiters: dict[int, Waiter] = {}  # by thread
         self.outbox: dict[int, deque[Send]] = {}  # by rank. None is empty
@@ -87,7 +90,7 @@ class Engine:
     def run(self, work: Work[Result]) -> Result:
         self.enter()
         try:
-            task = self.spawn(work)
+            task = self._spawn_call(work)
             if not task.done:
                 self.await_(lambda: task.done)
         finally:
@@ -97,9 +100,14 @@ class Engine:
     def start(self, work: Work[Result]) -> Task[Result]:
         self.enter()
         try:
-            return self.spawn(work)
+            return self._spawn_call(work)
         finally:
             self.leave()
+
+    def _spawn_call(self, work: Work[Result]) -> Task[Result]:
+        number = self.endpoint.calls
+        is_watched = number <= self.redo.last_watched
+        return self.spawn(self.redo.watched(work, number) if is_watched else work)
 
     def wait(self, is_over: Callable[[], object], timeout_s: float | None = None) -> None:
         self.enter()
@@ -176,6 +184,7 @@ class Engine:
         self.endpoint.is_quiet = not (
             self._depth or self.outbox or self._rounds or self._runnable or self.sync_sends
             or inbox.posted or inbox.letters or inbox.arriving
+            or self.endpoint.calls < self.redo.last_watched
         )  # fmt: skip
         self.lock.release()
 
@@ -194,6 +203,8 @@ class Engine:
 
     def send(self, to: int, context: int, tag: int, marked: int, data: Bytes) -> Request:
         send = Send(to, context, tag, marked, data)
+        if self.redo.call and context != RECEIPTS:
+            self.redo.sending(to, tag, data)
         if to == self.rank:
             letter = Letter(to, context, tag, marked, len(data))
             letter.data, letter.is_whole, send.done = bytearray(data), True, True
@@ -223,6 +234,8 @@ class Engine:
         """With None, the one that a shortcut has begun."""
         if round is None:
             round, self._has_begun_round = Round(0, 0, 0, b"", b""), True
+        elif self.redo.call:
+            self.redo.sending(self.rank, 0, round.x)
         self._rounds.append(round)
         self._follow_rounds()
         return round

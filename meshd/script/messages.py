@@ -49,7 +49,7 @@ class History(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """It carries the descriptors of the control block, the log of choices, and then the links."""
+    """It carries the descriptors of the control block, the log, and then the links."""
 
     rank: int
     geometry: tuple[int, int, int, bool]
@@ -59,10 +59,11 @@ class Assignment(NamedTuple):
     sync_sends: bool
     folder: bytes  # private to the run
     snapshot: int  # the one that it starts from, or 0
+    checks_redo: bool
 
 
 class GoOn(NamedTuple):
-    """Answers `Joined`, `Paused`, `Forked` and `Failing`."""
+    """Answers `Joined`, `Paused`, `Forked`, `Unchecked` and `Failing`."""
 
     granted: bool = True  # the snapshot is kept, or the traceback is wanted
 
@@ -132,6 +133,16 @@ class Mismatched(NamedTuple):
     reason: str
 
 
+class Differed(NamedTuple):
+    """After a recovery, a call of its has sent other bytes than it did the first time."""
+
+    where: str
+
+
+class Unchecked(NamedTuple):
+    """It is about to end, and has redone nothing that it could compare. It waits, for a kill."""
+
+
 class Ending(NamedTuple):
     history: History
 
@@ -157,7 +168,7 @@ class Woken(NamedTuple):
 
 FromRank = (
     Joined | Paused | Blocked | Forked | Changed | Stalled | Moving | Mismatched | Ending | Failing
-    | Woken
+    | Differed | Unchecked | Woken
 )  # fmt: skip
 ToRank = Assignment | GoOn | Fork | Wake
 

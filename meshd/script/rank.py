@@ -16,6 +16,7 @@ from meshd import native
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.lifeline import arm_lifeline
 from meshd.script import marks, messages, places, streams, team
+from meshd.script.choices import LOG_BYTES
 from meshd.script.engine import engine
 from meshd.script.requests import ANY, OF_COLLECTIVES, RECEIPTS
 from meshd.script.snapshot import process
@@ -63,7 +64,10 @@ class Rank:
             self._node, Gauges(control, 0).words[STEP : STEP + 1],
         )  # fmt: skip
         engine.choices.seed = given.order
-        engine.choices.attach(memoryview(log))
+        engine.choices.attach(memoryview(log)[:LOG_BYTES])
+        if given.checks_redo:
+            engine.redo.attach(memoryview(log)[LOG_BYTES:])
+            engine.redo.watch_from(engine.endpoint.calls)
         self._fds, self._stall = [lifeline_fd, *fds], None
         journal.begin(given.folder, given.snapshot, given.rank)
         self._ask(messages.Joined())
@@ -140,6 +144,7 @@ class Rank:
             self._send(forked, [outcome.control.fileno()])
         if self._receive()[0].granted:
             engine.choices.restart_log()
+            engine.redo.watch_from(engine.endpoint.calls)
             journal.begin(self.assignment.folder, order.number, engine.rank)
 
     def _leave_epoch(self) -> None:
@@ -189,12 +194,18 @@ class Rank:
             self._has_mismatched = True
             self._send(messages.Mismatched(reason))
 
+    def report_difference(self, where: str) -> None:
+        self._send(messages.Differed(where))
+
     # Ends.
 
     def end(self) -> None:
         """At the interpreter's exit."""
         if os.getpid() == self.pid and not self.has_failed:
             _finish_sending()
+            if engine.redo.wants_redo:
+                with engine.lock, _signals_blocked():
+                    self._ask(messages.Unchecked())
             self._send(messages.Ending(team.history()))
 
     def fail(self, status: int, summary: str, *, aborts: bool = False) -> bool:

@@ -61,6 +61,7 @@ class Receive(Request):
 
 class Round(Request):
     def __init__(self, stamp: int, operation: int, dtype: int, x: Bytes, out: Bytes) -> None:
+        self.x = x
         self.arguments = stamp, operation, dtype, x, out
 
 

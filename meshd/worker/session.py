@@ -37,11 +37,12 @@ from meshd.program.loader import load_class
 from meshd.relay.exchange import Exchange, Mismatch, join
 from meshd.text import name_bytes
 from meshd.worker import commit, messages
+from meshd.worker.awaiting import DroppedCalls, Work, check_parked, in_our_words
 from meshd.worker.channel import Channel, close_all
 from meshd.worker.device import Device
 from meshd.worker.imports import ImportLog
 from meshd.worker.stalls import StallReporter
-from meshd.worker.stepper import Ring, Work, check_parked
+from meshd.worker.stepper import Ring
 
 MAX_TROUBLE_CHARS = 16_000
 _RESERVE_STEP_BYTES = 64 << 10
@@ -109,6 +110,7 @@ class WorkerSession:
         self._reserved_bytes = assignment.reserved_bytes
         self._allocated_bytes = 0
         self._stalls: StallReporter | None = None  # only a step program has channels
+        self._dropped = DroppedCalls(assignment.spec.image)
         self._writer = commit.CommitWriter(
             assignment.restore, lambda offer: owner.ask(offer, messages.Room)
         )
@@ -125,8 +127,13 @@ class WorkerSession:
         self._gauges = self._nodes[node]
 
     def serve(self) -> None:
+        with self._dropped.watching():
+            self._serve()
+
+    def _serve(self) -> None:
         try:
             device = self._construct()
+            self._dropped.check()
             arrays = tuple(device.arrays())
         except self._PASSES_THROUGH:
             raise
@@ -248,7 +255,7 @@ class WorkerSession:
         take = self._stalls.take_ticket if self._stalls else self._ring.take
         complete, imports = self._ring.complete, self._owner.imports
         flushes = self._assignment.spec.manifest.flushes_subnormals
-        state, task = device.state, device.task
+        state, task, dropped = device.state, device.task, self._dropped
         runtime_ops = {OP_INIT, OP_TASK} if device.stepper else {OP_INIT}
         while ticket := take():
             number, op, arg, limit = ticket
@@ -259,6 +266,8 @@ class WorkerSession:
                     result = task(op, arg)
                 else:
                     result = self._perform(device, number, kind_of(op, limit), limit)
+                if dropped.first:
+                    dropped.check()
                 status = _FINISHED if state.finished else _OK
             except self._PASSES_THROUGH:
                 raise
@@ -317,6 +326,7 @@ class WorkerSession:
         return (sum(sent) - sum(received)) & U32_MAX
 
     def _checked(self, result: int) -> int:
+        self._dropped.check()
         if self._stalls:
             self._stalls.check_for_leftovers()
         return result
@@ -334,11 +344,12 @@ class WorkerSession:
         """Resume `work` each time that it parks, until it ends or the epoch does."""
         try:
             while True:
-                check_parked(work.send(None))
+                check_parked(work, work.send(None))
                 if self._ring.closed():
                     with suppress(Exception):
                         work.close()
                     raise Abandoned
+                self._dropped.check()  # a likelier cause of this wait than any deadlock
                 if self._stalls:
                     self._stalls.report(work)
         except StopIteration as stop:
@@ -359,10 +370,10 @@ class WorkerSession:
         elif isinstance(error, InputError):
             status, text = TicketStatus.REFUSED, str(error)
         elif isinstance(error, Mismatch):
-            status, text = TicketStatus.MISMATCH, str(error)
+            status, text = TicketStatus.MISMATCH, self._dropped.first or str(error)
         else:
-            status, text = TicketStatus.RAISED, _format_traceback(error)
-            if cause := _limit_behind(error, spec.manifest.mem_mb):
+            status, text = TicketStatus.RAISED, _format_traceback(in_our_words(error))
+            if cause := _limit_behind(error, spec.manifest.mem_mb) or self._dropped.first:
                 text += f"\n{cause}."
         text = text.replace(spec.image, spec.source).encode(errors="replace").decode()
         if len(text) > MAX_TROUBLE_CHARS:

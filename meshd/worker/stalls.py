@@ -16,8 +16,9 @@ from meshd.relay.exchange import Activity, Exchange, Mismatch
 from meshd.relay.rounds import Rounds
 from meshd.relay.stall import Letter, Stall, WaitingCall
 from meshd.worker import messages
+from meshd.worker.awaiting import Work
 from meshd.worker.device import INITS, Device
-from meshd.worker.stepper import Ring, Work
+from meshd.worker.stepper import Ring
 
 Ticket = tuple[int, int, int, int]
 

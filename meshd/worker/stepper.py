@@ -1,21 +1,19 @@
 """Runs a program's steps in batches, and keeps a step parked while it waits for other members."""
 
 import struct
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from meshd.mailbox.gauges import STEP
 from meshd.mailbox.tickets import NO_LIMIT, U32_MAX
 from meshd.native import MAY_STEP
 from meshd.program.context import Context, MemberState
 from meshd.program.manifest import RUNTIME_COUNTERS, Manifest
-from meshd.relay.exchange import PARKED
+from meshd.worker.awaiting import Work, check_parked
 
 if TYPE_CHECKING:
     from meshd.program.compiled import Compiled
-
-Work = Coroutine[Any, None, Any]
 
 _STEPS, _TIMEOUTS = RUNTIME_COUNTERS.index("steps"), RUNTIME_COUNTERS.index("timeouts")
 
@@ -28,11 +26,6 @@ class Ring(Protocol):
     def begin_step(self, step: int, /) -> int: ...
     def complete(self, ticket: int, result: int, status: int, /) -> None: ...
     def closed(self) -> bool: ...
-
-
-def check_parked(yielded: object) -> None:
-    if yielded is not PARKED:
-        raise TypeError("a program can await only ctx's collectives, not asyncio's or trio's calls")
 
 
 class Stepper:
@@ -63,7 +56,7 @@ class Stepper:
                 break
             step, self.parked = self.parked or self.new_step(), None
             try:
-                check_parked(step.send(None))
+                check_parked(step, step.send(None))
             except StopIteration:
                 ctx._step = words[STEP] = ctx._step + 1
                 counters[_STEPS] += 1

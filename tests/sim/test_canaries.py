@@ -35,12 +35,12 @@ CANARIES = {
         "worker/stepper.py",
         "step, self.parked = self.parked or self.new_step(), None\n"
         "            try:\n"
-        "                check_parked(step.send(None))\n"
+        "                check_parked(step, step.send(None))\n"
         "            except StopIteration:\n",
         "resumed = self.parked\n"
         "            step, self.parked = self.parked or self.new_step(), None\n"
         "            try:\n"
-        "                check_parked(step.send(None))\n"
+        "                check_parked(step, step.send(None))\n"
         "            except StopIteration:\n"
         "                if resumed:\n"
         "                    continue\n",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
 
-from meshd.core.actions import Action, Launch, Reply
+from meshd.core.actions import Action, Launch, Reply, WriteLog
 from meshd.core.commits import Commit
 from meshd.core.deadlock import find_abandoned_round
 from meshd.core.durability import Durability
@@ -20,6 +20,7 @@ from meshd.core.events import (
     Held,
     RunExport,
     RunTask,
+    RunTrial,
     Sample,
     Saved,
     ScriptEvent,
@@ -77,11 +78,17 @@ class Kind(ABC):
         self.durability = dependencies.durability
         self.policy = spec.manifest.policy
         self.steps = spec.steps
+        self.warning: str | None = None  # about its manifest
         self.live = False  # every member has joined the current epoch
         self.queue: deque[RunTask | RunExport] = deque()
         self.tickets: Tickets[Any] = Tickets(spec.size, self.actions)
         self.retries: Retries = RetryBudget()
         self._beats = Beats(spec.manifest.hz or 1)
+
+    def warn(self, warning: str | None) -> None:
+        if warning:
+            self.warning = warning
+            self.actions.append(WriteLog(warning))
 
     # What the group reads.
 
@@ -120,6 +127,11 @@ class Kind(ABC):
         return None
 
     @property
+    def compared_steps(self) -> int:
+        """How many were run again after a recovery, and led to the same bits."""
+        return 0
+
+    @property
     def beats(self) -> tuple[int, int]:
         """How many were published, and how many missed."""
         return self._beats.published, self._beats.missed
@@ -131,7 +143,8 @@ class Kind(ABC):
     def progress(self, samples: Sequence[Sample]) -> tuple[int, int | None]:
         """Its step and its committed step, as its status gives them."""
         committed = self.commit.step if self.commit else None
-        return min((sample.step for sample in samples), default=committed or 0), committed
+        sampled = min((sample.step for sample in samples), default=0)
+        return max(sampled, committed or 0), committed
 
     def script_status(self, has_failed: bool) -> ScriptStatus | None:
         return None
@@ -204,6 +217,9 @@ class Kind(ABC):
     def await_fresh(self, call: Call) -> None:
         """Reply once a reader would see everything that has been acknowledged."""
         self.actions.append(Reply(call))
+
+    def run_trial(self, request: RunTrial) -> None:
+        self.actions.append(Reply(request.call))
 
     def stop(self) -> None:  # noqa: B027
         """Start nothing more than is under way."""

@@ -2,6 +2,19 @@
 
 import math
 
+from meshd.program.manifest import Manifest
+
+
+def batch_warning(manifest: Manifest) -> str | None:
+    """For a step program whose author may think that a beat is a step."""
+    if not manifest.hz or manifest.steps_per_task == 1:
+        return None
+    return (
+        f"each beat runs a batch of {manifest.steps_per_task} steps, so `hz` = {manifest.hz:g} "
+        f"gives up to {manifest.hz * manifest.steps_per_task:,g} steps a second; for one step to "
+        "a beat, set `steps_per_task` = 1 in program.toml"
+    )
+
 
 class Beats:
     """Beat n is due n periods after the start, however late the ones before it were."""

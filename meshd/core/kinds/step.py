@@ -25,6 +25,7 @@ from meshd.core.events import (
     RunExport,
     RunSteps,
     RunTask,
+    RunTrial,
     Sample,
     Saved,
     Stuck,
@@ -33,8 +34,9 @@ from meshd.core.faults import Fault
 from meshd.core.invariant import invariant
 from meshd.core.journal import Entry, Progress, TaskLog
 from meshd.core.kinds.base import Init, Kind, KindDependencies, Verdict, error_of
+from meshd.core.kinds.beats import batch_warning
 from meshd.core.kinds.grants import Grants
-from meshd.core.kinds.waiters import Waiter, holds
+from meshd.core.kinds.waiters import Waiters, holds
 from meshd.core.tickets import OpenTicket
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import OP_INIT, OP_READINGS, OP_TASK, U32_MAX, TicketStatus
@@ -73,18 +75,16 @@ class StepKind(Kind):
         self._log = TaskLog(origin.progress, origin.commit)
         self._replay: deque[Entry] = deque()
         self._callers: dict[int, Call] = {}  # by serial, for tasks that have not ended
-        self._waiters: list[Waiter] = []
         self._stalls = StallReports(self.spec.size)
 
-        horizon = self._promised_step = max(
-            origin.progress.step, origin.commit.step if origin.commit else 0
-        )
+        horizon = max(origin.progress.step, origin.commit.step if origin.commit else 0)
         end = MAX_STEPS if self.steps is None else max(self.steps, horizon)
         self._grants = Grants(horizon, end, self.spec.size, self.actions)
+        self._waiters = Waiters(self._grants, self._log.serial, self.durability, self.actions)
         self._published_tasks = 0
-        self._promised_tasks = self._log.serial
         self._finished = False
         self._cheap_commits = False
+        self.warn(batch_warning(self.spec.manifest))
 
     # What the group reads.
 
@@ -113,6 +113,10 @@ class StepKind(Kind):
         return self._commits.save_error
 
     @property
+    def compared_steps(self) -> int:
+        return self._commits.redo.compared_steps
+
+    @property
     def beats(self) -> tuple[int, int]:
         if self.policy is Policy.CONTINUOUS:
             return -(-self._grants.horizon // self.spec.manifest.steps_per_task), 0
@@ -121,7 +125,7 @@ class StepKind(Kind):
     @property
     def wake_at_s(self) -> float:
         idle = not self.tickets.open  # while grants are completing, they wake us often enough
-        commit_s = self._commits.spacing.next_s if idle and self._can_commit else math.inf
+        commit_s = self._commits.due_s if idle and self._can_commit else math.inf
         return min(commit_s, self._commits.wake_at_s, self._beats.next_s)
 
     def uncommitted(self) -> Progress:
@@ -138,6 +142,7 @@ class StepKind(Kind):
         commit = self.commit
         self._cheap_commits = view_bytes <= _CHEAP_COMMIT_BYTES
         self._grants.begin(commit.step if commit else 0)
+        self._commits.begin()
         self._published_tasks = commit.tasks if commit else 0
         self._replay = deque(self._log.uncommitted.values())
         self._finished = False
@@ -152,6 +157,9 @@ class StepKind(Kind):
         exports = [purpose for purpose in self.tickets.purposes() if isinstance(purpose, RunExport)]
         self.queue.extendleft(reversed(exports))
         self._stalls = StallReports(self.spec.size)
+        for ticket in self.tickets.open.values():
+            if isinstance(ticket.purpose, _CommitOf):
+                self._commits.cut_off(ticket.purpose.tasks, ticket.by_rank())
         super().suspend()
 
     def blame_caller(self, fault: Fault) -> bool:
@@ -174,11 +182,11 @@ class StepKind(Kind):
         return True
 
     def abandon_calls(self) -> list[Call]:
-        calls = [*self._callers.values(), *(waiter.call for waiter in self._waiters)]
+        calls = [*self._callers.values(), *self._waiters.abandon_calls()]
         for serial in self._callers:
             self._log.drop(serial)
-        self._callers, self._waiters = {}, []
-        return calls + super().abandon_calls()
+        self._callers = {}
+        return calls + self._commits.trial.abandon_calls() + super().abandon_calls()
 
     # Clients.
 
@@ -208,20 +216,18 @@ class StepKind(Kind):
 
     def _go(self, call: Call, steps: int, batch_from: int | None) -> None:
         self._grants.ask_for(steps)
-        goal, committed = self._grants.goal, self._cheap_commits
-        self._waiters.append(Waiter(call, goal, committed=committed, batch_from=batch_from))
+        self._waiters.await_goal(call, committed=self._cheap_commits, batch_from=batch_from)
 
     def await_fresh(self, call: Call) -> None:
-        step, tasks = self._promised_step, self._promised_tasks
-        self._waiters.append(Waiter(call, step, tasks, committed=True, observes=True))
+        self._waiters.await_fresh(call)
+
+    def run_trial(self, request: RunTrial) -> None:
+        self._commits.trial.ask(request)
 
     def stop(self) -> None:
         self._grants.stop()
-        goal = self._grants.goal
-        for waiter in [waiter for waiter in self._waiters if waiter.step > goal]:
-            self._waiters.remove(waiter)
-            message = f"{self.spec.name} was stopped at step {goal}, before {waiter.step}"
-            self.actions.append(Reply(waiter.call, Error(message)))
+        self._waiters.refuse_past_goal(self.spec.name)
+        self._commits.trial.decline()
 
     # Members.
 
@@ -272,8 +278,11 @@ class StepKind(Kind):
         return Verdict.GO_ON
 
     def _accept_commit(self, tasks: int, completions: list[Completed], now_s: float) -> None:
-        if self._commits.accept(tasks, completions, now_s).finished:
+        if not (commit := self._commits.accept(tasks, completions, self._grants.end, now_s)):
+            return
+        if commit.finished:
             self._finish()
+        self.durability.commit = commit
         self._grants.pace.follow_commits(self._commits.spacing.next_s - now_s)
         self._log.committed(tasks)
         if not self._commits.saves:
@@ -282,7 +291,7 @@ class StepKind(Kind):
     def _answer(self, entry: Entry, outcome: TaskResult | Error) -> None:
         """A task that every member refused stays in the log too: it may have changed something."""
         reply = Reply(self._callers.pop(entry.serial), outcome)
-        self._promised_step, self._promised_tasks = self._grants.reached, entry.serial
+        self._waiters.promised = self._grants.reached, entry.serial
         self.durability.add_task(entry)
         if entry.op == OP_READINGS and entry.data:  # no client has been promised anything
             self.actions.append(reply)
@@ -328,40 +337,36 @@ class StepKind(Kind):
             beating = running and self.initialised and grants.goal < grants.end
             if self._beats.take(now_s, running=beating, ready=grants.reached == grants.goal):
                 grants.ask_for(self._rest_of_batch())
+        if self.live:
+            self._commits.trial.plan(self.commit, grants.end, now_s)
         while self._may_publish and self._publish_next(now_s, running):
             pass
         if (tasks := self._awaited_tasks) is not None and holds(self.commit, 0, tasks):
             self._commits.save(now_s, alone=self._held_back)
         self._commits.save_if_due(now_s, urgent=self._at_rest and self._winding_up(running))
-        for waiter in list(self._waiters):
-            if waiter.is_satisfied(grants.reached, self.commit, grants.end):
-                self._waiters.remove(waiter)
-                self._answer_waiter(waiter)
+        self._waiters.answer(self.commit)
         grants.check()
-
-    def _answer_waiter(self, waiter: Waiter) -> None:
-        step, first = min(waiter.step, self._grants.end), waiter.batch_from
-        self._promised_step = max(self._promised_step, step)
-        reply = Reply(
-            waiter.call, None if first is None else TaskResult(max(0, step - first), step)
-        )
-        if waiter.observes:
-            self.actions.append(reply)
-        else:
-            self.durability.acknowledge(reply, self.furthest_step, f"it has reached step {step}")
 
     @property
     def _may_publish(self) -> bool:
         """Ranks may leave an export at different rounds, and must not meet in the next ticket."""
-        paused = self._grants.holding or self._stalls.unbalanced or self._has_open(RunExport)
-        return self.live and not paused and self.tickets.has_room()
+        paused = self._grants.holding or self._stalls.unbalanced or self._commits.trial.is_over
+        return (
+            self.live
+            and not (paused or self.tickets.has_open(RunExport))
+            and self.tickets.has_room()
+        )
 
     def _publish_next(self, now_s: float, running: bool) -> bool:
         grants, endless = self._grants, running and self.policy is Policy.CONTINUOUS
         has_request = bool(self.queue) and not self._replay and not self._held_back
-        due = now_s + grants.open * grants.pace.length_s >= self._commits.spacing.next_s
-        if has_request and self.initialised and grants.admits(now_s, endless=endless):
-            if not (self._can_commit and now_s >= self._commits.spacing.next_s):
+        due = now_s + grants.open * grants.pace.length_s >= self._commits.due_s
+        if self._commits.must_stop_at((grants.limit, self._published_tasks)) and self._dirty:
+            if not self._can_commit:
+                return False
+            due = True
+        elif has_request and self.initialised and grants.admits(now_s, endless=endless):
+            if not (self._can_commit and now_s >= self._commits.due_s):
                 self._admit(self.queue.popleft())
                 return True
         elif self._request_hold(now_s, running, has_request):
@@ -377,7 +382,7 @@ class StepKind(Kind):
         return True
 
     def _request_hold(self, now_s: float, running: bool, has_request: bool) -> bool:
-        if self._replay or self._has_open(Entry):
+        if self._replay or self.tickets.has_open(Entry):
             return False
         if has_request:
             return self._grants.request_hold(now_s)
@@ -404,15 +409,13 @@ class StepKind(Kind):
         target = grants.target(endless=endless)
         if self._replay:
             target = min(self._replay[0].step, grants.end)
+        target = self._commits.bound(grants.limit, target)
         # The next commit may belong before this grant, and only one can be open.
         in_commit = grants.open and isinstance(self.tickets.purposes()[0], _CommitOf)
         if grants.limit >= target or grants.open >= pacing.GRANTS_AHEAD or in_commit:
             return False
         self.tickets.publish(_Grant(), Ticket.grant(grants.grant(target, now_s)))
         return True
-
-    def _has_open(self, purpose: type) -> bool:
-        return any(isinstance(ticket.purpose, purpose) for ticket in self.tickets.open.values())
 
     @property
     def _dirty(self) -> bool:
@@ -421,7 +424,7 @@ class StepKind(Kind):
 
     @property
     def _can_commit(self) -> bool:
-        return self._dirty and not self._has_open(_CommitOf) and self._may_publish
+        return self._dirty and not self.tickets.has_open(_CommitOf) and self._may_publish
 
     @property
     def _at_rest(self) -> bool:
@@ -435,8 +438,7 @@ class StepKind(Kind):
         """Whether somebody is waiting for a commit of what has been published."""
         if not self.initialised or self._winding_up(running):
             return True
-        end, limit = self._grants.end, self._grants.limit
-        awaited = [(min(it.step, end), it.tasks) for it in self._waiters if it.committed]
+        limit, awaited = self._grants.limit, self._waiters.awaited_commits()
         if (tasks := self._awaited_tasks) is not None:
             awaited.append((0, tasks))
         return any(

@@ -39,11 +39,13 @@ from meshd.program.spec import ScriptOptions, Spec
 from meshd.relay.links import Links
 from meshd.script import messages
 from meshd.script.choices import LOG_BYTES
+from meshd.script.redo import TABLE_BYTES
 from meshd.script.snapshot.entries import CRASH, STORE, journal_folder
 from meshd.worker.assignment import should_spin
 from meshd.worker.channel import close_all
 from meshd.worker.messages import ProgramKind
 
+_LOG_BYTES = LOG_BYTES + TABLE_BYTES  # a rank's choices, and then its checksums
 _DYING_S = 10.0  # how long closing waits for killed processes to be gone
 
 
@@ -295,7 +297,7 @@ class ScriptRanks:
         if not order.snapshot:
             Path(os.fsdecode(self._folder), STORE.decode()).unlink(missing_ok=True)
         while len(self._logs) < spec.size:
-            self._logs.append(Region("log of choices", LOG_BYTES, budget, LOG_BYTES))
+            self._logs.append(Region("log of choices", _LOG_BYTES, budget, _LOG_BYTES))
         links = self._links = self._dependencies.machine.make_links(
             spec, budget, 0, range(spec.size)
         )
@@ -361,7 +363,7 @@ class ScriptRanks:
             options = self._spec.script or ScriptOptions()
             assignment = messages.Assignment(
                 rank, links.geometry, should_spin(self._spec), options.snapshots, options.order,
-                options.sync_sends, self._folder, snapshot,
+                options.sync_sends, self._folder, snapshot, options.checks_redo,
             )  # fmt: skip
             fds = [self._mailboxes[rank].control.fd, self._logs[rank].fd, *links.fds_for(rank)]
             self._ranks[rank].send(assignment, fds)

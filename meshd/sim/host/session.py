@@ -25,9 +25,9 @@ from meshd.sim.plan import Point
 from meshd.sim.record import Applied, Capture, Digests, History, Moment, Sign
 from meshd.sim.world.checks import MARK
 from meshd.worker import messages
+from meshd.worker.awaiting import Work
 from meshd.worker.device import INITS, Device
 from meshd.worker.session import Owner, WorkerSession
-from meshd.worker.stepper import Work
 
 
 class SimulatedSession(WorkerSession):

@@ -11,7 +11,18 @@ from signal import SIGALRM, SIGPIPE, SIGPROF, SIGVTALRM
 from typing import NoReturn
 
 from meshd.core import events
-from meshd.core.actions import Action, Conclude, LaunchScript, Nudge, Release, Signal, Tell
+from meshd.core.actions import (
+    Action,
+    Conclude,
+    LaunchScript,
+    Nudge,
+    Release,
+    Reply,
+    Signal,
+    TaskResult,
+    Tell,
+    WriteLog,
+)
 from meshd.core.events import Counters
 from meshd.core.kinds.base import Kind, KindDependencies, Verdict
 from meshd.core.kinds.script.retries import ScriptRetries
@@ -25,6 +36,7 @@ from meshd.worker.messages import ProgramKind, name_exit
 
 _OWN_GRACE_S = 5.0  # for the rank that has failed, or for all after a signal, to exit
 _OTHERS_GRACE_S = 1.0
+_MAX_WARNINGS = 8
 _SCRIPTS_OWN_SIGNALS = SIGALRM, SIGVTALRM, SIGPROF, SIGPIPE  # a rank that dies of one has failed
 
 
@@ -58,6 +70,8 @@ class ScriptKind(Kind):
         self._starters: frozenset[int] = frozenset()  # the ranks of the epoch
         self._has_begun = False
         self._lost_snapshot = False
+        self._trial: events.Call | None = None
+        self._differing_lines: set[str] = set()
         self._last_signal = 0
         self._now_s = 0.0
 
@@ -185,6 +199,25 @@ class ScriptKind(Kind):
                 self._end(_Ending(1, reason, now_s + _OTHERS_GRACE_S, is_mismatch=True), now_s)
             case messages.Failing():
                 self._failing(rank, message, now_s)
+            case messages.Differed(where):
+                self._warn_of_difference(rank, where)
+            case messages.Unchecked() if self._trial is not None and not self._ending:
+                self.actions.append(Reply(self._trial, TaskResult(counters.calls, counters.calls)))
+                self._trial = None
+            case messages.Unchecked():
+                self.actions.append(Tell(rank, messages.GoOn()))
+
+    def _warn_of_difference(self, rank: int, where: str) -> None:
+        """It is no failure, since a message may hold a time that changes no result."""
+        if where not in self._differing_lines and len(self._differing_lines) < _MAX_WARNINGS:
+            self._differing_lines.add(where)
+            self.actions.append(
+                WriteLog(
+                    f"warning: {where}: after a recovery, rank {rank} sent other data here than "
+                    "the first time. Unless that data only reports a time, the result depends on "
+                    "the clock, on unseeded random numbers or on something outside the script"
+                )
+            )
 
     def _start_pacing(self, now_s: float) -> None:
         if not self._has_begun:
@@ -264,6 +297,14 @@ class ScriptKind(Kind):
 
     def submit(self, request: events.ClientRequest) -> None:
         raise is_a_script(self.spec.name, "it takes no tasks, and has nothing to export")
+
+    def run_trial(self, request: events.RunTrial) -> None:
+        """A script's trial is all of it. It is over when a rank would end with nothing compared."""
+        self._trial = request.call
+
+    def abandon_calls(self) -> list[events.Call]:
+        calls, self._trial = [] if self._trial is None else [self._trial], None
+        return calls + super().abandon_calls()
 
     def stop(self) -> None:
         raise is_a_script(self.spec.name, "it cannot be stopped; `meshd unload` ends it")
