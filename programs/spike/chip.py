@@ -18,7 +18,13 @@ class Report:
         probed = probed_words(wiring)
         self.words = np.zeros(1 + probed + -(-wiring.neuron_count // 4), np.int32)
         self.overflows, self.probed = self.words[:1], self.words[1 : 1 + probed]
-        self.spiked = self.words[1 + probed :].view(np.bool_)[: wiring.neuron_count]
+        self.spiked: Array = self.words[1 + probed :].view(wiring.spike_type)[: wiring.neuron_count]
+
+
+def lines_of(spiked: Array) -> Array:
+    """A neuron's line, once for each of its spikes."""
+    lines = spiked.nonzero()[0]
+    return lines if spiked.dtype == np.bool_ else lines.repeat(spiked[lines])
 
 
 class Chip:
@@ -39,21 +45,23 @@ class Chip:
         self.report = Report(wiring)
         self._taps: list[tuple[Array, Array]] = []
         for readout in readouts(wiring).values():
-            if (core := wiring.cores[readout.probe.block]) in places:
+            for core, words in readout.taps:
+                if core not in places:
+                    continue
                 neurons = wiring.neurons[core]
                 source = {
                     "current": self._neurons.current[places[core]],
                     "voltage": self._neurons.voltage[places[core]],
                     "spiked": self.report.spiked[neurons.start : neurons.stop],
                 }[readout.probe.key]
-                self._taps.append((source, self.report.probed[readout.words]))
+                self._taps.append((source, self.report.probed[words]))
 
     def step(self, step: int, lines: Array) -> None:
         """Take the spikes that arrive, and write `report` afresh."""
-        spiking, overflows = self._neurons.step(step, self.synapses.deliver(lines))
+        spiking, counts, overflows = self._neurons.step(step, self.synapses.deliver(lines))
         report = self.report
         report.words.fill(0)
         report.overflows[0] = overflows
-        report.spiked[self._numbers[spiking]] = True
+        report.spiked[self._numbers[spiking]] = counts
         for source, words in self._taps:
             words[:] = source

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -154,8 +155,17 @@ class Chips:
             chosen.dtype.kind in "iu" and 0 <= chosen.min() <= chosen.max() < input.size
         ):
             raise meshd.InputError(f"input {name!r} takes indices from 0 to {input.size - 1}")
-        bundles = [bundle for bundle in self._wiring.bundles if bundle.source == name]
-        return [Address(b.core, (b.first_axon or 0) + i) for i in chosen.tolist() for b in bundles]
+        addressed = []
+        for bundle in self._wiring.bundles:
+            if bundle.source == name:
+                found, lines = bundle.find(chosen.astype(np.int64))
+                axons = (lines + (bundle.first_axon or 0)).tolist()
+                addressed += [
+                    (place, Address(bundle.core, axon))
+                    for place, axon in zip(np.flatnonzero(found).tolist(), axons, strict=True)
+                ]
+        addressed.sort(key=itemgetter(0))  # so that the last spikes are those that are dropped
+        return [address for _, address in addressed]
 
     def _scale(self, name: str, error: ArrayLike) -> tuple[int, list[int]]:
         self._wiring.block(name, "errors")

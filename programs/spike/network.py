@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +15,7 @@ from meshd.programs.kit.files import writing
 from meshd.programs.kit.weights import Array
 
 from . import form
+from .conventions import Conventions
 from .network_file import read_form
 from .quantising import THRESHOLD, decay, decays, whole
 
@@ -45,10 +47,15 @@ class Network:
         self._gains: dict[str, float] = {}  # by block: from a weight to the chip's
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], dt: float = 0.001) -> "Network":
-        """From JSON or, with `dt`, from NIR."""
+    def load(
+        cls, path: str | os.PathLike[str], dt: float = 0.001, *, exporter: str = "",
+        rule: str = "auto", reset: str = "auto",
+    ) -> "Network":  # fmt: skip
+        """From JSON, or from NIR, for which the other arguments are the program's settings."""
         network = cls(dt)
-        network._form, _ = read_form(Path(path), dt)
+        network._form, findings = read_form(Path(path), Conventions(dt, exporter, rule, reset))
+        for warning in findings.warnings:
+            warnings.warn(warning, stacklevel=2)
         return network
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -13,17 +13,27 @@ from .wiring import Wiring
 class Readout:
     """Its filter's state carries over from one read to the next."""
 
-    def __init__(self, probe: form.Probe, words: slice) -> None:
-        self.probe = probe
-        self.words = words
-        self._weights = None if probe.weights is None else np.array(probe.weights)
+    def __init__(self, probe: form.Probe, taps: list[tuple[int, slice]]) -> None:
+        """`taps` has each block's core, and its place among the reported words."""
+        self.probe, self.taps = probe, taps
+        self.words = slice(taps[0][1].start, taps[-1][1].stop)
+        self._neurons, self._scale, self._weights, self._offset = (
+            None if it is None else np.array(it)
+            for it in (probe.neurons, probe.scale, probe.weights, probe.offset)
+        )
         self._state: Array | float = 0.0
 
     def read(self, rows: Array) -> Array:
         """Row by row, so that the bits do not depend on how many steps are read at a time."""
         values, weights = rows[:, self.words], self._weights
+        if self._neurons is not None:
+            values = values.take(self._neurons, 1)
+        if self._scale is not None:
+            values = values * self._scale
         if weights is not None:
             values = np.array([row @ weights for row in values]).reshape(-1, weights.shape[1])
+        if self._offset is not None:
+            values = values + self._offset
         if self.probe.filter:
             kept, values = math.exp(-1 / self.probe.filter), values.astype(float)
             for row in values:
@@ -34,8 +44,10 @@ class Readout:
 def readouts(wiring: Wiring) -> dict[str, Readout]:
     made, start = {}, 0
     for probe in wiring.network.probes:
-        size = len(wiring.neurons[wiring.cores[probe.block]])
-        made[probe.name] = Readout(probe, slice(start, start := start + size))
+        taps = []
+        for core in map(wiring.cores.__getitem__, probe.blocks):
+            taps.append((core, slice(start, start := start + len(wiring.neurons[core]))))
+        made[probe.name] = Readout(probe, taps)
     return made
 
 

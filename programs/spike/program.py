@@ -12,7 +12,8 @@ from meshd.programs.kit.weights import Array
 from meshd.programs.kit.wording import joined, say, warn
 
 from . import picture
-from .chip import Chip
+from .chip import Chip, lines_of
+from .conventions import Conventions, Findings
 from .inbox import Inbox
 from .messages import MAX_REPLY_NEURONS, WORD
 from .network import built_in
@@ -27,23 +28,35 @@ MAX_HISTORY_BYTES = 1 << 30
 RASTER_NEURONS = 512
 
 
+def _add_to_counter(ctx: meshd.Context, name: str, count: int) -> int:
+    """Returns the total, which checkpoints keep. A copy in the view would change every digest."""
+    ctx.count(name, count)
+    return int(ctx._state.gauges.counters[ctx._counters[name]])
+
+
 class Spike(meshd.Program):
     def __init__(self, ctx: meshd.Context) -> None:
         self.ctx = ctx
         self.settings = settings = checked(ctx.config, Settings)
-        network, self.quantised = (
-            read_form(Path(settings.network), settings.dt) if settings.network else (built_in(), {})
-        )
-        rows = add_spikes(network, Path(settings.input)) if settings.input else 0
+        conventions = Conventions(
+            settings.dt, settings.exporter, settings.rule, settings.reset,
+            narrow_voltage="rule" not in ctx.config,
+        )  # fmt: skip
+        if settings.network:
+            network, self.findings = read_form(Path(settings.network), conventions)
+        else:
+            conventions.refuse_without_nir()
+            network, self.findings = built_in(), Findings()
+        rows = add_spikes(network, Path(settings.input), self.findings) if settings.input else 0
         self.wiring = wiring = Wiring(network)
         self.stimulus = Stimulus(wiring)
         chips = wiring.allocate(ctx.size, settings.allocator)
         cores = [core for core, chip in enumerate(chips) if chip == ctx.rank]
-        self.spiked = ctx.array("spiked", wiring.neuron_count, np.bool_)
+        self.spiked = ctx.array("spiked", wiring.neuron_count, wiring.spike_type)
         self.chip = Chip(wiring, cores, lambda *array: ctx.array(*array, local=True))
         self.inbox = Inbox(ctx, wiring, settings.max_spikes_per_step)
 
-        length = rows or max(100, -(-self.stimulus.last_step // 100) * 100)
+        length = self.findings.lag + (rows or max(100, -(-self.stimulus.last_step // 100) * 100))
         if not settings.history:
             ctx.default_steps(length)
         self._make_history(settings.history or (length if ctx.steps is None else ctx.steps))
@@ -65,14 +78,18 @@ class Spike(meshd.Program):
     def init(self) -> None:
         for learner in self.chip.synapses.learners:
             learner.weights[:] = learner.bundle.weights
-        if self.quantised:
-            self.ctx.metric("quantisation_error", max(self.quantised.values()))
-            errors = [f"{error:.2%} in {what}" for what, error in self.quantised.items()]
+        if quantised := self.findings.errors:
+            self.ctx.metric("quantisation_error", max(quantised.values()))
+            errors = [f"{error:.2%} in {what}" for what, error in quantised.items()]
             say(self.ctx, f"the largest quantisation errors are {joined(errors)}")
+        for note in self.findings.notes:
+            say(self.ctx, note)
+        for warning in self.findings.warnings:
+            warn(self.ctx, warning)
 
     async def step(self) -> None:
         ctx, chip, report = self.ctx, self.chip, self.chip.report
-        lines = self.spiked.nonzero()[0]
+        lines = lines_of(self.spiked)
         if self.wiring.inputs:
             lines = np.concatenate([lines, self.stimulus.lines_of(ctx.step), self.inbox.turn()])
             lines.sort()
@@ -84,8 +101,7 @@ class Spike(meshd.Program):
         self.spiked[:] = report.spiked
         self.probed[ctx.step % len(self.probed)] = report.probed
         self.raster[ctx.step % len(self.raster)] = report.spiked[self.drawn]
-        ctx.count("spikes", spikes := int(np.count_nonzero(report.spiked)))
-        ctx.metric("spikes", spikes)
+        ctx.metric("spikes", _add_to_counter(ctx, "spikes", len(lines_of(report.spiked))))
         if overflows := int(report.overflows[0]):
             ctx.count("overflows", overflows)
             self._warn_once(

@@ -14,3 +14,7 @@ class Settings(Struct, frozen=True):
     allocator: str
     max_spikes_per_step: Annotated[int, Meta(ge=0, le=100_000)]
     history: Annotated[int, Meta(ge=0)]
+    # A checkpoint that is older than these settings lacks them.
+    exporter: str = ""
+    rule: str = "auto"
+    reset: str = "auto"

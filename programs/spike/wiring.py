@@ -2,6 +2,7 @@
 
 Neurons are numbered through all blocks. A spike travels on a *line*: each neuron has one, and after
 those, each input has one for each of its connections, which is an axon that the host can address.
+An input that is wider than a core's axons has lines only where a sparse connection uses it.
 """
 
 import math
@@ -16,21 +17,26 @@ import meshd
 from meshd.programs.kit.wording import there_are
 
 from . import form
+from .form import MAX_WORD
+from .neurons import RESETS
 
 CORE_NEURONS = 1024
 CORE_AXONS = 4096
 CHIP_CORES = 128
 HOST_CORES = 1024  # those that a message can name
+MAX_INPUT_SIZE = 1 << 20
 
-_WORD = 2**30
 _RANGES = {
     "decay_u": (0, 4095),
     "decay_v": (0, 4096),
-    "threshold": (-_WORD, _WORD),
-    "refractory": (0, _WORD),
-    "vmin": (-_WORD, _WORD),
-    "vmax": (-_WORD, _WORD),
-    "bias": (-_WORD, _WORD),
+    "threshold": (-MAX_WORD, MAX_WORD),
+    "refractory": (0, MAX_WORD),
+    "vmin": (-MAX_WORD, MAX_WORD),
+    "vmax": (-MAX_WORD, MAX_WORD),
+    "bias": (-MAX_WORD, MAX_WORD),
+    "bias_u": (-MAX_WORD, MAX_WORD),
+    "start": (1, MAX_WORD),
+    "initial_v": (-MAX_WORD, MAX_WORD),
 }
 Integers = NDArray[np.int64]
 
@@ -46,6 +52,12 @@ class Bundle:
     pairs: Integers | None
     learning: form.Learning | None
     first_axon: int | None  # for the host, if the source is an input
+    indices: Integers  # each line's place in the source, in rising order
+
+    def find(self, indices: Integers) -> tuple[NDArray[np.bool_], Integers]:
+        """Which of the source's `indices` have a line here, and those lines, counted from 0."""
+        found = np.isin(indices, self.indices)
+        return found, self.indices.searchsorted(indices[found])
 
 
 class Wiring:
@@ -60,6 +72,7 @@ class Wiring:
         self.neurons: list[range] = []  # by core, as is the next
         self.parameters = [self._add_block(block) for block in network.blocks]
         self.neuron_count = self.line_count = self.neurons[-1].stop
+        self.spike_type = np.uint8 if has_bursts(network) else np.bool_
 
         for input in network.inputs:
             _check_input(input)
@@ -103,6 +116,9 @@ class Wiring:
             parameters[key] = _integers(values, (block.size,), bounds, f"{what}: {key}")
         if (parameters["vmin"] > parameters["vmax"]).any():
             raise meshd.InputError(f"{what}: vmin is above vmax")
+        if block.reset != "zero" and (parameters["threshold"] < 1).any():
+            raise meshd.InputError(f"{what}: the reset {block.reset!r} needs thresholds above 0")
+        parameters["reset"] = np.full(block.size, RESETS.index(block.reset))
         return parameters
 
     def _add_connection(self, connection: form.Connection) -> Bundle:
@@ -125,9 +141,13 @@ class Wiring:
         weights = _integers(
             connection.weights,
             shape if pairs is None else count,
-            (-_WORD, _WORD),
+            (-MAX_WORD, MAX_WORD),
             f"{what}: weights",
         )
+        indices = np.arange(len(lines))
+        if pairs is not None and input and input.size > CORE_AXONS:
+            indices, pairs[0] = np.unique(pairs[0], return_inverse=True)
+            lines = lines[: len(indices)]
         axons = len(lines) if pairs is None or input else len(np.unique(pairs[0]))
         _use_axons(self._axons_in, target, axons, "input")
         first_axon = None
@@ -144,15 +164,20 @@ class Wiring:
                     f"{what} learns, so it must be dense, and end in one of the first {HOST_CORES} "
                     "blocks, with an on and an off neuron for each dimension"
                 )
-            if not (0 <= learning.rate < _WORD and 1 <= learning.decay <= 4096):
+            if not (0 <= learning.rate < MAX_WORD and 1 <= learning.decay <= 4096):
                 raise meshd.InputError(
                     f"{what}: learning needs a rate from 0, and a decay of 1 to 4096"
                 )
-        return Bundle(source, core, lines, weights, pairs, learning, first_axon)
+        return Bundle(source, core, lines, weights, pairs, learning, first_axon, indices)
 
     def _check_probe(self, probe: form.Probe) -> None:
         what = f"probe {probe.name!r}"
-        size = len(self.block(probe.block, what))
+        size = sum(len(self.block(name, what)) for name in probe.blocks)
+        if not size or probe.neurons == []:
+            raise meshd.InputError(f"{what} reads no neurons")
+        if probe.neurons is not None:
+            _integers(probe.neurons, (len(probe.neurons),), (0, size - 1), f"{what}: neurons")
+            size = len(probe.neurons)
         if probe.key not in ("current", "voltage", "spiked"):
             raise meshd.InputError(f"{what} reads current, voltage or spiked, not {probe.key!r}")
         rows = probe.weights
@@ -160,8 +185,16 @@ class Wiring:
             raise meshd.InputError(
                 f"{what}: weights need equal rows, one for each of {size} neurons"
             )
+        for key, wanted in ("scale", size), ("offset", len(rows[0]) if rows else size):
+            if (values := getattr(probe, key)) is not None and len(values) != wanted:
+                raise meshd.InputError(f"{what}: {key} needs {wanted} numbers, not {len(values)}")
         if not 0 <= probe.filter < math.inf:
             raise meshd.InputError(f"{what}: the filter's time constant cannot be {probe.filter}")
+
+
+def has_bursts(network: form.Form) -> bool:
+    """Whether a neuron may spike more than once in a step."""
+    return any(block.reset == "multispike" for block in network.blocks)
 
 
 def _check_names(kind: str, names: list[str]) -> None:
@@ -173,9 +206,9 @@ def _check_names(kind: str, names: list[str]) -> None:
 
 
 def _check_input(input: form.Input) -> None:
-    if not 1 <= input.size <= CORE_AXONS:
+    if not 1 <= input.size <= MAX_INPUT_SIZE:
         raise meshd.InputError(
-            f"input {input.name!r} has size {input.size}, and a core has {CORE_AXONS} axons"
+            f"input {input.name!r} has size {input.size}, and the limit is 1 to {MAX_INPUT_SIZE:,}"
         )
     for spike in input.spikes:
         if len(spike) != 2 or not (1 <= spike[0] < 2**62 and 0 <= spike[1] < input.size):

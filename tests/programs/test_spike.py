@@ -10,6 +10,7 @@ import pytest
 import meshd
 from meshd.programs.spike import Network, form, picture
 from meshd.programs.spike.chip import Chip
+from meshd.programs.spike.conventions import Conventions, Findings
 from meshd.programs.spike.messages import Address, pack, unpack
 from meshd.programs.spike.network_file import read_form
 from meshd.programs.spike.probes import readouts
@@ -151,7 +152,7 @@ def test_a_cuba_neuron_behind_two_matrices_spikes_as_its_equations_do(tmp_path):
         "b": nir.Affine(np.array([[2.0, 1.0]]), 0.2 * one),
         "n": nir.CubaLIF(0.005 * one, 0.02 * one, 2 * one, 0.1 * one, one, w_in=1.5 * one),
     }
-    network, errors = read_form(graph(tmp_path / "g.nir", middle), 0.001)
+    network, findings = read_form(graph(tmp_path / "g.nir", middle), Conventions())
     network.inputs[0].spikes = [(step, step % 2) for step in range(1, 200, 7)]
     i, v, expected = 0.0, 0.0, []
     for step in range(1, 201):
@@ -162,7 +163,8 @@ def test_a_cuba_neuron_behind_two_matrices_spikes_as_its_equations_do(tmp_path):
             v = 0
             expected.append(step - 1)
     got = np.flatnonzero(run_in_process(network, 200)[0]["out"])
-    assert len(expected) > 10 and abs(len(got) - len(expected)) <= 1 and max(errors.values()) < 0.01
+    assert len(expected) > 10 and abs(len(got) - len(expected)) <= 1
+    assert max(findings.errors.values()) < 0.01
 
 
 def block(name, size=2, **more):
@@ -210,7 +212,7 @@ REFUSALS = {
 def test_a_network_that_does_not_fit_is_refused(words, tmp_path):
     (path := tmp_path / "n.json").write_text(json.dumps(REFUSALS[words]))
     with pytest.raises(meshd.InputError, match=words):
-        Wiring(read_form(path, 1)[0]).allocate(1, "fill")
+        Wiring(read_form(path, Conventions())[0]).allocate(1, "fill")
 
 
 def test_an_unsupported_node_is_refused_before_anything_runs(tmp_path):
@@ -248,7 +250,8 @@ def test_messages_are_packed_as_the_chip_wants_them():
 def test_input_spikes_are_read_as_people_save_them(text, tmp_path):
     (path := tmp_path / "in.csv").write_text(text)
     network = form.Form([], [form.Input("in", 2)])
-    assert add_spikes(network, path) == 2 and network.inputs[0].spikes == [(1, 1), (2, 0)]
+    assert add_spikes(network, path, Findings()) == 2
+    assert network.inputs[0].spikes == [(1, 1), (2, 0)]
 
 
 @pytest.mark.parametrize(
@@ -270,7 +273,7 @@ def test_the_builder_names_a_mistake(mistake, words):
 def test_strong_inputs_from_nir_add_up_without_wrapping(tmp_path):
     one = np.ones(1)
     middle = {"w": nir.Linear(np.full((1, 2), 100.0)), "n": nir.LIF(0.01 * one, one, 0 * one, one)}
-    network, _ = read_form(graph(tmp_path / "g.nir", middle), 0.001)
+    network, _ = read_form(graph(tmp_path / "g.nir", middle), Conventions())
     network.inputs[0].spikes = [(1, 0), (1, 1)]
     probes, overflows = run_in_process(network, 2)
     assert probes["out"].ravel().tolist() == [0, 1] and not overflows
@@ -279,7 +282,7 @@ def test_strong_inputs_from_nir_add_up_without_wrapping(tmp_path):
 def test_a_bad_first_row_is_not_taken_for_a_header(tmp_path):
     (path := tmp_path / "in.csv").write_text("a,b\nn/a,1\n1,0\n")
     with pytest.raises(meshd.InputError, match="line 2 has a cell that is no number"):
-        add_spikes(form.Form([], [form.Input("in", 2)]), path)
+        add_spikes(form.Form([], [form.Input("in", 2)]), path, Findings())
 
 
 def test_a_neuron_built_from_time_constants_has_the_rate_of_its_equation(tmp_path):
