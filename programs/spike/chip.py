@@ -27,6 +27,10 @@ def lines_of(spiked: Array) -> Array:
     return lines if spiked.dtype == np.bool_ else lines.repeat(spiked[lines])
 
 
+def count_spikes(spiked: Array) -> int:
+    return int(np.count_nonzero(spiked) if spiked.dtype == np.bool_ else spiked.sum())
+
+
 class Chip:
     def __init__(self, wiring: Wiring, cores: list[int], allocate: Allocate) -> None:
         places, start = {}, 0

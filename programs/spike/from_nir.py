@@ -56,6 +56,10 @@ class _Converter:
 
         self.findings.warnings += doubts(nodes, conventions)
         self.findings.input_shapes = [graph.shape(name) for name in graph.inputs]
+        self.findings.notes.append(
+            f"the graph runs with dt={conventions.dt:g}, rule={conventions.rule} and "
+            f"reset={conventions.reset}, which a NIR file does not record"
+        )
         if dt != conventions.dt:
             self.findings.notes.append(
                 "Norse has multiplied the time constants by the dt of its `to_nir`, which is taken "
@@ -175,6 +179,11 @@ class _Converter:
         reset = self._conventions.reset
         if "threshold" not in parameters:
             common["threshold"], reset = bound, "zero"
+        elif reset == "zero" and self._conventions.exporter == "snntorch":
+            # All of its neurons but Leaky also lose the input of the step after a spike.
+            graph = self._graph
+            is_leaky = graph.nodes[name].kind == "LIF" and name not in graph.into[name].weights
+            common["refractory"] = 1 if is_leaky else 2
         blocks = []
         for block, members in zip(parts.names(name), parts.members, strict=True):
             own = {key: whole(it[members], f"{name!r}: {key}") for key, it in parameters.items()}

@@ -86,8 +86,8 @@ def _convolution(node: Node, given: Shape) -> Layer:
     if weight.ndim != rank + 2 or not weight.size or len(weight) % groups:
         raise meshd.InputError(f"it has weights of shape {weight.shape}, in {groups} groups")
     lengths = given[-rank:]
-    if "input_shape" in node.fields:
-        lengths = node.counts("input_shape", length=rank)
+    if "input_shape" in node.fields and node.numbers("input_shape").size <= rank:
+        lengths = node.counts("input_shape", length=rank)  # more would include a batch's axis
     taken = (weight.shape[1] * groups, *lengths)
     is_flat = len(given) == 1
     if math.prod(given) != math.prod(taken) or (given[-rank:] != lengths and not is_flat):

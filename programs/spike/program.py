@@ -12,7 +12,7 @@ from meshd.programs.kit.weights import Array
 from meshd.programs.kit.wording import joined, say, warn
 
 from . import picture
-from .chip import Chip, lines_of
+from .chip import Chip, count_spikes, lines_of
 from .conventions import Conventions, Findings
 from .inbox import Inbox
 from .messages import MAX_REPLY_NEURONS, WORD
@@ -101,7 +101,7 @@ class Spike(meshd.Program):
         self.spiked[:] = report.spiked
         self.probed[ctx.step % len(self.probed)] = report.probed
         self.raster[ctx.step % len(self.raster)] = report.spiked[self.drawn]
-        ctx.metric("spikes", _add_to_counter(ctx, "spikes", len(lines_of(report.spiked))))
+        ctx.metric("spikes", _add_to_counter(ctx, "spikes", count_spikes(report.spiked)))
         if overflows := int(report.overflows[0]):
             ctx.count("overflows", overflows)
             self._warn_once(
