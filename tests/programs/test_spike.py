@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -9,37 +10,19 @@ import pytest
 
 import meshd
 from meshd.programs.spike import Network, form, picture
-from meshd.programs.spike.chip import Chip
 from meshd.programs.spike.conventions import Conventions, Findings
 from meshd.programs.spike.messages import Address, pack, unpack
 from meshd.programs.spike.network_file import read_form
-from meshd.programs.spike.probes import readouts
-from meshd.programs.spike.stimulus import Stimulus
 from meshd.programs.spike.stimulus_file import add_spikes
 from meshd.programs.spike.wiring import Wiring
 from meshd.testing import simulate
 from support.daemons import cli, run_json
 from support.scalar_spike import traces
+from support.spike_chips import run_in_process
 
+RELEASED = Path(__file__).parent / "released" / "spike"
 DATA = Path(__file__).parents[3] / "shared/data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="the recorded traces are not at hand")
-
-
-def run_in_process(network, steps, chips=1):
-    wiring = Wiring(network)
-    placed = wiring.allocate(chips, "round_robin")
-    group = [
-        Chip(wiring, [c for c, at in enumerate(placed) if at == rank], lambda _, *a: np.zeros(*a))
-        for rank in range(chips)
-    ]
-    stimulus, spiked, rows, overflows = Stimulus(wiring), [], [], 0
-    for step in range(steps):
-        for chip in group:
-            chip.step(step, np.sort([*spiked, *stimulus.lines_of(step)]).astype(int))
-        spiked = np.flatnonzero(sum(chip.report.spiked for chip in group))
-        rows.append(sum(chip.report.probed for chip in group))
-        overflows += sum(chip.report.overflows[0] for chip in group)
-    return {name: it.read(np.array(rows)) for name, it in readouts(wiring).items()}, overflows
 
 
 def random_network(rng):
@@ -53,9 +36,11 @@ def random_network(rng):
             "name": f"b{number}", "size": (size := rng.choice([1, 3, 7, 7, 130])),
             "decay_u": rng.choice([0, 4095, rng.randrange(4096)]),
             "decay_v": rng.choice([0, 4096, rng.randrange(4096)]),
-            "threshold": rng.randint(0, scale), "refractory": rng.randrange(4),
+            "threshold": rng.randint(1, scale), "refractory": rng.randrange(4),
             "vmin": rng.choice([0, -scale, 1 - 2**23]), "vmax": rng.choice([scale, 2**23 - 1]),
-            "bias": numbers(size),
+            "bias": numbers(size), "bias_u": numbers(size, rng.choice([0, 1])),
+            "reset": rng.choice(["zero", "zero", "subtract", "subtract_late", "multispike"]),
+            "start": rng.choice([1, 1, 4]), "initial_v": rng.choice([0, scale // 2]),
         }
         for number in range(rng.randint(1, 3))
     ]  # fmt: skip
@@ -118,6 +103,47 @@ def test_the_built_in_network_runs_and_survives_the_simulator(tmp_path):
     assert status["step"] == 300 and status["members"][0]["counters"]["spikes"] > 100
     assert (tmp_path / "raster.png").read_bytes().startswith(b"\x89PNG")
     simulate("spike", 2, steps=40, seeds=20)
+
+
+def test_the_closing_line_gives_the_total_of_spikes(tmp_path):
+    blocks = [block("a", threshold=9, decay_u=4095), block("b", 1, threshold=3, decay_u=4095)]
+    network = {
+        "inputs": [{"name": "in", "size": 1, "spikes": [[1, 0], [5, 0]]}],
+        "blocks": [blocks[0], blocks[1] | {"reset": "multispike"}],
+        "connections": [
+            {"from": "in", "to": "a", "weights": [[10, 10]]},
+            {"from": "in", "to": "b", "weights": [[9]]},
+        ],
+    }
+    (path := tmp_path / "n.json").write_text(json.dumps(network))
+    done = cli("run", "spike", "-n2", f"--set=network={path}")
+    assert "spike: done at step 100, spikes 10\n" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "spikes", "digest"),
+    [
+        ("json", 72, "b14cb3abcbe6774b660b01ae269292dd"),
+        ("nir", 50, "26e70f21021a6b4e5156e9792b7ceced"),
+    ],
+)
+def test_a_checkpoint_of_the_release_ends_as_the_release_does(kind, spikes, digest, tmp_path):
+    """meshd 0.1.0 wrote the checkpoints at step 25, and the results of unbroken runs."""
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    settings = f"network=network.{kind}", "input=input.csv", "history=60"
+    flags = "-n2", "--steps=60", f"--checkpoints={kind}", "--out=.", "--json"
+    done = cli("run", "spike", *flags, *(f"--set={it}" for it in settings), cwd=tmp_path)
+    assert "resuming from the checkpoint of step 25" in done.stderr
+    status = json.loads(done.stdout)
+    assert (status["metrics"]["spikes"], status["members"][0]["digest"]) == (spikes, digest)
+
+    network, findings = read_form(RELEASED / f"network.{kind}", Conventions())
+    add_spikes(network, RELEASED / "input.csv", findings)
+    with np.load(RELEASED / f"{kind}-probes.npz") as old, np.load(tmp_path / "probes.npz") as new:
+        for probes in new, run_in_process(network, 60)[0]:
+            assert list(probes) == old.files
+            for name in old.files:
+                np.testing.assert_allclose(probes[name], old[name], 1e-12, 1e-12)
 
 
 def test_a_raster_needs_no_extra(tmp_path, monkeypatch):
@@ -199,6 +225,13 @@ REFUSALS = {
         "blocks": [block("a")],
         "probes": [{"name": "p", "block": "b", "key": "spiked"}],
     },
+    "the reset 'subtract' needs thresholds above 0": {
+        "blocks": [block("a", threshold=0, reset="subtract")]
+    },
+    "probe 'p': scale needs 2 numbers, not 1": {
+        "blocks": [block("a")],
+        "probes": [{"name": "p", "block": "a", "key": "voltage", "scale": [1]}],
+    },
     "unknown field `treshold`": {"blocks": [block("a", treshold=1)]},
     "a name of its own": {"blocks": [block("a"), block("a")]},
     r"has the spike \[1, 2\]": {
@@ -250,8 +283,9 @@ def test_messages_are_packed_as_the_chip_wants_them():
 def test_input_spikes_are_read_as_people_save_them(text, tmp_path):
     (path := tmp_path / "in.csv").write_text(text)
     network = form.Form([], [form.Input("in", 2)])
-    assert add_spikes(network, path, Findings()) == 2
+    assert add_spikes(network, path, findings := Findings()) == 2
     assert network.inputs[0].spikes == [(1, 1), (2, 0)]
+    assert bool(findings.warnings) == ("7" in text)  # a column that no input takes
 
 
 @pytest.mark.parametrize(
@@ -277,6 +311,21 @@ def test_strong_inputs_from_nir_add_up_without_wrapping(tmp_path):
     network.inputs[0].spikes = [(1, 0), (1, 1)]
     probes, overflows = run_in_process(network, 2)
     assert probes["out"].ravel().tolist() == [0, 1] and not overflows
+
+
+@pytest.mark.parametrize(
+    ("array", "words"),
+    [
+        (np.zeros((5, 3, 2)), r"a step's input has \(2, 3\)"),
+        (np.zeros((5, 4, 2, 3)), "the inputs need steps of 6 columns"),
+        (np.full((5, 6), 2), "step 1, column 1 is 2, not 0 or 1"),
+        (np.full((5, 6), 0.5), "is 0.5, not 0 or 1"),
+    ],
+)
+def test_an_array_that_is_no_input_of_the_network_is_refused(array, words, tmp_path):
+    np.save(path := tmp_path / "in.npy", array)
+    with pytest.raises(meshd.InputError, match=words):
+        add_spikes(form.Form([], [form.Input("in", 6)]), path, Findings(input_shapes=[(2, 3)]))
 
 
 def test_a_bad_first_row_is_not_taken_for_a_header(tmp_path):

@@ -1,4 +1,4 @@
-"""The chip's five rules, one neuron and one synapse at a time. It shares no code with `spike`."""
+"""The chip's rules, one neuron and one synapse at a time. It shares no code with `spike`."""
 
 
 def decayed(x, k):
@@ -25,21 +25,32 @@ def traces(network, steps):
         for block in network["blocks"]:
             name = block["name"]
             for n, (u, v, count) in enumerate(state[name]):
-                q = sum(
+                if step < block["start"]:
+                    continue
+                if step == block["start"]:
+                    v = block["initial_v"]
+                threshold, reset = block["threshold"], block["reset"]
+                owed = threshold if reset == "subtract_late" and v > threshold else 0
+                q = block["bias_u"][n] + sum(
                     c["weights"][index][n]
                     for c in network["connections"]
                     for source, index in arriving
                     if (c["from"], c["to"]) == (source, name)
                 )
                 u = wrap(decayed(u, 4095 - block["decay_u"]) + wrap(q, 22), 24)
-                v = decayed(v, 4096 - block["decay_v"]) + wrap(u + block["bias"][n], 24)
+                v = decayed(v, 4096 - block["decay_v"]) + wrap(u + block["bias"][n], 24) - owed
                 v = 0 if count > 0 else min(max(v, block["vmin"]), block["vmax"])
-                if v > block["threshold"]:
-                    v, count = 0, block["refractory"]
-                    spikes.append((name, n))
+                fired = int(v > threshold)
+                if reset == "multispike":
+                    fired = min(max(v // threshold, 0), 255)
+                    overflows += v // threshold > 255
+                if fired:
+                    v = {"zero": 0, "subtract_late": v}.get(reset, v - fired * threshold)
+                    count = block["refractory"]
+                    spikes += [(name, n)] * fired
                 state[name][n] = [u, v, max(0, count - 1)]
             rows[name, "current"].append([u for u, _, _ in state[name]])
             rows[name, "voltage"].append([v for _, v, _ in state[name]])
-            rows[name, "spiked"].append([int((name, n) in spikes) for n in range(block["size"])])
+            rows[name, "spiked"].append([spikes.count((name, n)) for n in range(block["size"])])
         arriving = spikes
     return rows, overflows
