@@ -10,6 +10,7 @@ import numpy as np
 
 import meshd
 from meshd.programs.kit.weights import Array
+from meshd.programs.kit.wording import listed
 
 from . import form
 from .conventions import Conventions, Findings
@@ -65,6 +66,8 @@ class _Converter:
                 "Norse has multiplied the time constants by the dt of its `to_nir`, which is taken "
                 f"to be {conventions.dt:g}"
             )
+        if len(graph.inputs) > 1:
+            self.findings.notes.append(f"the inputs are, in order, {listed(graph.inputs)}")
         if math.prod(graph.batch) > 1:
             self.findings.notes.append(
                 f"the leading axes {graph.batch} of the input are taken for batch or time"
@@ -75,7 +78,7 @@ class _Converter:
         parameters = {name: self._quantise(name) for name in graph.neurons}
         parts = split({name: graph.shape(name) for name in graph.neurons}, self._weights)
         network = form.Form([], [form.Input(name, graph.size(name)) for name in graph.inputs])
-        for name in graph.neurons:
+        for name in sorted(graph.neurons, key=lambda name: self._depths.get(name, 0)):
             network.blocks += self._blocks(name, parameters[name], parts[name])
         for (source, target), matrix in self._weights.items():
             senders = parts.get(source) or Parts([np.arange(graph.size(source))])

@@ -72,6 +72,10 @@ def read_graph(path: Path) -> tuple[dict[str, Node], list[Edge]]:
             edges = _open(hdf2dict(file["node"]), "", nodes)
     except meshd.InputError:
         raise
+    except KeyError as error:
+        raise meshd.InputError(
+            f"it is no whole NIR graph ({error}): check that `nir.write` ended without an error"
+        ) from None
     except Exception as error:  # h5py raises a dozen kinds for a file that is no graph
         raise meshd.InputError(f"cannot read it as a NIR graph: {error!r}") from None
     for source, target in edges:

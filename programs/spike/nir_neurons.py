@@ -141,10 +141,18 @@ def _times_steps(factor: Array, tau: Array, dt: float) -> Array:
 
 def doubts(nodes: Mapping[str, Node], conventions: Conventions) -> Iterator[str]:
     """Signs that the settings are not those that the network was made for."""
-    if conventions.exporter:
-        return
-    dt = conventions.dt
+    dt, exporter = conventions.dt, conventions.exporter
     by_snntorch = [name for name, node in nodes.items() if _has_snntorchs_gain(node)]
+    if exporter:
+        for name, node in nodes.items():
+            if exporter == "snntorch":
+                fits = name in by_snntorch
+            else:  # the others write an r of 1
+                fits = bool((_parameters(node)["r"] == 1).all())
+            if not fits:
+                yield f"node {name!r} is not as {exporter} writes its neurons: check exporter"
+                break
+        return
     if by_snntorch and (dt, conventions.rule) != (SNNTORCH_DT, "euler"):
         yield (
             f"node {by_snntorch[0]!r} looks like snnTorch's, which assumes dt={SNNTORCH_DT:g} and "

@@ -11,6 +11,7 @@ from meshd.programs.kit.files import writing
 from meshd.programs.kit.weights import Array
 
 MAX_STEPS = 5000
+_MAX_LABELS = 22  # that fit above one another
 
 
 def draw(path: Path, spiked: Array, first_step: int, cores: Array, names: list[str]) -> None:
@@ -27,12 +28,25 @@ def draw(path: Path, spiked: Array, first_step: int, cores: Array, names: list[s
     height = np.clip(220 / len(cores), 0.6, 12)
     colours = [f"C{core % 10}" for core in cores[neurons]]
     axes.scatter(steps + first_step, neurons, height**2, colours, marker="|", linewidths=0.8)
-    shown = np.unique(cores)[:: 1 + len(names) // 16]
-    axes.set_yticks([np.flatnonzero(cores == core).mean() for core in shown])
-    axes.set_yticklabels([names[core] for core in shown], parse_math=False)
+    labels = _labels(cores, names)
+    axes.set_yticks(list(labels))
+    axes.set_yticklabels(labels.values(), parse_math=False)
+    axes.set_ylabel("neurons, by block")
+    if not len(steps):
+        axes.set_title("None of the neurons shown spiked")
     axes.set(xlabel="step", xlim=(first_step - 1, first_step + len(spiked)), ylim=(-1, len(cores)))
     with writing(path) as file:
         figure.savefig(file, format="png", dpi=110)
+
+
+def _labels(cores: Array, names: list[str]) -> dict[float, str]:
+    """By the row of a block's middle. From the last block down, leave out any that overlap."""
+    labels: dict[float, str] = {}
+    for core in np.unique(cores)[::-1]:
+        row = float(np.flatnonzero(cores == core).mean())
+        if not labels or min(labels) - row >= len(cores) / _MAX_LABELS:
+            labels[row] = names[core]
+    return labels
 
 
 def _bitmap(dots: Array) -> bytes:

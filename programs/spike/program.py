@@ -48,6 +48,8 @@ class Spike(meshd.Program):
             conventions.refuse_without_nir()
             network, self.findings = built_in(), Findings()
         rows = add_spikes(network, Path(settings.input), self.findings) if settings.input else 0
+        if self.findings.input_shapes and not (rows or settings.history):
+            self.findings.warnings.append("the graph is given no input spikes: set input")
         self.wiring = wiring = Wiring(network)
         self.stimulus = Stimulus(wiring)
         chips = wiring.allocate(ctx.size, settings.allocator)

@@ -82,6 +82,12 @@ def _check_counts(table: Array, most: int) -> None:
         raise meshd.InputError(f"it has {total:,} spikes, and the limit is {MAX_SPIKES:,}")
 
 
+def _is_numbering(cells: list[str]) -> bool:
+    """The header that pandas gives an array, which could pass for counts of spikes."""
+    numbers = cells if cells[0] else cells[1:]
+    return len(cells) > 2 and numbers == [str(at) for at in range(len(numbers))]
+
+
 def _read_text(text: str, width: int) -> tuple[Array, int]:
     separator = next((mark for mark in ";\t," if mark in text), r"\s+")
     rows: list[list[float]] = []
@@ -90,11 +96,16 @@ def _read_text(text: str, width: int) -> tuple[Array, int]:
         cells = [cell.strip(' "').replace(",", ".") for cell in re.split(separator, line.strip())]
         if not any(cells):
             continue
+        if not rows and _is_numbering(cells):
+            raise ValueError(
+                f"line {number} numbers the columns: save the table without a header or an index"
+            )
         try:
             rows.append([float(cell) for cell in cells[:width]])
-        except ValueError:
+        except ValueError as error:
             if rows or any(map(_NUMBER.fullmatch, cells)):  # else it is a title or a header
-                raise ValueError(f"line {number} has a cell that is no number") from None
+                cell = str(error).partition(": ")[2][:80]
+                raise ValueError(f"line {number} has a cell that is no number: {cell}") from None
         if rows and len(rows[-1]) < width:
             raise ValueError(f"line {number} has {len(cells)} columns, and the inputs need {width}")
         if rows:

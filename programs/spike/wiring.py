@@ -127,8 +127,11 @@ class Wiring:
         targets, core = self.block(target, what), self.cores[target]
         if input := self.inputs.get(source):
             lines = range(self.line_count, self.line_count + input.size)
+        elif source in self.cores:
+            lines = self.neurons[self.cores[source]]
         else:
-            lines = self.block(source, what)
+            known = there_are([*self.inputs, *self.cores])
+            raise meshd.InputError(f"{what}: no input or block {source[:80]!r}; {known}")
 
         shape, pairs = (len(lines), len(targets)), None
         if connection.sources is not None or connection.targets is not None:

@@ -154,6 +154,11 @@ def test_a_raster_needs_no_extra(tmp_path, monkeypatch):
     assert np.argwhere(imread(tmp_path / "r.png") == 0).tolist() == [[2, 1]]
 
 
+def test_the_rasters_labels_do_not_overlap():
+    cores = np.repeat([0, 1, 2], [400, 10, 1])
+    assert picture._labels(cores, ["a", "b", "c"]) == {410: "c", 199.5: "a"}
+
+
 @needs_data
 def test_one_lif_neuron_from_nir_spikes_within_a_step_of_the_exact_times(tmp_path):
     settings = f"network={DATA}/one-lif.nir", f"input={DATA}/one-lif-exact.csv", "dt=1e-4"
@@ -231,6 +236,11 @@ REFUSALS = {
     "probe 'p': scale needs 2 numbers, not 1": {
         "blocks": [block("a")],
         "probes": [{"name": "p", "block": "a", "key": "voltage", "scale": [1]}],
+    },
+    "no input or block 'j'; there are 'i', 'a'": {
+        "blocks": [block("a")],
+        "inputs": [{"name": "i", "size": 2}],
+        "connections": [wide("j", "a")],
     },
     "unknown field `treshold`": {"blocks": [block("a", treshold=1)]},
     "a name of its own": {"blocks": [block("a"), block("a")]},
@@ -328,9 +338,17 @@ def test_an_array_that_is_no_input_of_the_network_is_refused(array, words, tmp_p
         add_spikes(form.Form([], [form.Input("in", 6)]), path, Findings(input_shapes=[(2, 3)]))
 
 
-def test_a_bad_first_row_is_not_taken_for_a_header(tmp_path):
-    (path := tmp_path / "in.csv").write_text("a,b\nn/a,1\n1,0\n")
-    with pytest.raises(meshd.InputError, match="line 2 has a cell that is no number"):
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a,b\nn/a,1\n1,0\n", "line 2 has a cell that is no number: 'n/a'"),
+        ("0,1,2\n1,0,0\n", "line 1 numbers the columns"),
+        (",0,1\n0,1,0\n", "line 1 numbers the columns"),
+    ],
+)
+def test_a_first_row_that_may_be_a_header_or_spikes_is_refused(text, words, tmp_path):
+    (path := tmp_path / "in.csv").write_text(text)
+    with pytest.raises(meshd.InputError, match=words):
         add_spikes(form.Form([], [form.Input("in", 2)]), path, Findings())
 
 

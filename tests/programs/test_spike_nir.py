@@ -2,6 +2,7 @@
 
 import itertools
 
+import h5py
 import nir
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from meshd.programs.spike import Chips, Network
 from meshd.programs.spike.conventions import Conventions
 from meshd.programs.spike.network_file import read_form
 from meshd.programs.spike.stimulus_file import add_spikes
-from support.daemons import run_json
+from support.daemons import cli, run_json
 from support.spike_chips import run_in_process
 
 STEPS = 60
@@ -219,6 +220,8 @@ def lif(tau):
         (lif(1e-5), {}, "dt=0.001 is longer than the time constant 1e-05 of node 'n0'"),
         (lif(10), {}, "decays so little in a step"),
         (integrating(6), {}, "takes in only 0.001 of each weight"),
+        (snntorch_node(0, 0.9), {"exporter": "norse"}, "'n0' is not as norse writes its neurons"),
+        (integrating(6), {"exporter": "snntorch"}, "'n0' is not as snntorch writes its neurons"),
         (lif(0.02), {}, None),
         (snntorch_node(0, 0.9), {"dt": 1e-4, "rule": "euler"}, None),
     ],
@@ -226,6 +229,20 @@ def lif(tau):
 def test_settings_that_the_graph_was_not_made_for_are_warned_of(read, node, settings, words):
     warnings = read(chain([6], [node], [6]), **settings)[1].warnings
     assert any(words in it for it in warnings) if words else not warnings
+
+
+def test_a_graph_that_is_run_without_input_says_so(tmp_path):
+    nir.write(tmp_path / "g.nir", chain([6], [lif(0.02)], [6]))
+    done = cli("run", "spike", "--set=network=g.nir", cwd=tmp_path)
+    assert done.returncode == 0 and "warning: the graph is given no input spikes" in done.stdout
+
+
+def test_a_file_that_was_left_half_written_is_refused(tmp_path):
+    nir.write(path := tmp_path / "g.nir", chain([6], [lif(0.02)], [6]))
+    with h5py.File(path, "a") as file:
+        del file["node/nodes/n0/type"]
+    with pytest.raises(meshd.InputError, match="no whole NIR graph"):
+        read_form(path, Conventions())
 
 
 def test_a_connection_that_skips_a_layer_is_warned_of(read):
