@@ -53,16 +53,24 @@ def classify(columns: Columns, known: list[Label], *, by_value: bool) -> Classes
     return classes
 
 
-def differing_in_case(spellings: list[str]) -> list[str]:
-    counts = Counter(map(key, spellings))
-    return [spelling for spelling in spellings if counts[key(spelling)] > 1]
+def nearly_alike(spellings: list[str]) -> list[str]:
+    """Those that differ only in case, in Unicode's form, or by a full stop at the end."""
+    keys = [key(spelling).rstrip(".") for spelling in spellings]
+    counts = Counter(keys)
+    return [spelling for spelling, it in zip(spellings, keys, strict=True) if counts[it] > 1]
 
 
 def _by_words(words: Words) -> Classes:
     warnings = []
-    if alike := differing_in_case(words.spellings):
-        warnings.append(f"these classes differ only in case, and are kept apart: {listed(alike)}")
-    if len(words.spellings) > 2 and all(map(is_amount, words.spellings)):
+    if alike := nearly_alike(words.spellings):
+        warnings.append(f"these classes are spelled nearly alike, and kept apart: {listed(alike)}")
+    numbers = sum(bool(_DIGITS.fullmatch(spelling)) for spelling in words.spellings)
+    if 0 < numbers < len(words.spellings):
+        warnings.append(
+            f"the target's classes mix numbers and words: {listed(words.spellings)}. If a word "
+            "stands for no value, add it to `missing_marks`"
+        )
+    elif not numbers and len(words.spellings) > 2 and all(map(is_amount, words.spellings)):
         warnings.append(
             f"the target is read as classes: {listed(words.spellings)}. To predict a quantity, "
             "write it as plain numbers"

@@ -13,7 +13,7 @@ from meshd.programs.kit.weights import Array
 from meshd.programs.kit.wording import listed
 
 from .archive import read_npz
-from .classes import Label, classify, differing_in_case
+from .classes import Label, classify, nearly_alike
 from .columns import FEW, MAX_CELLS, MAX_COLUMNS, Columns, key
 from .encoding import Encoding, Scaling
 from .missing import apply_missing
@@ -104,6 +104,7 @@ class Dataset:
             raise meshd.InputError(
                 f"the model takes {inputs} inputs, and the table has {self.encoding.width}{each}: "
                 f"{listed(self.input_names)}. `ignore` leaves columns out"
+                + "".join(f"; {note}" for note in self.notes)
             )
         if (outputs := graph.width(graph.output)) != self.outputs:
             raise meshd.InputError(
@@ -132,9 +133,9 @@ class Dataset:
             counted = [f"{names[at]} ({len(categories[at]):,})" for at in texts]
             self.notes.append(f"read as categories: {listed(counted, str)}")
         for at in texts:
-            if alike := differing_in_case(categories[at]):
+            if alike := nearly_alike(categories[at]):
                 self.warnings.append(
-                    f"these categories of {names[at]!r} differ only in case, and are kept apart: "
+                    f"these categories of {names[at]!r} are spelled nearly alike, and kept apart: "
                     f"{listed(alike)}"
                 )
         for at in self.encoding.number_columns if len(raw) > FEW else ():
@@ -164,6 +165,8 @@ class Dataset:
             scaling=Scaling.of(filled),
             target_scaling=None if keep_targets else Scaling.of(targets),
         )
+        if not keep_targets:
+            self.notes.append("the losses are those of targets scaled to a standard deviation of 1")
         if model:
             self.warnings.append(
                 "the model has no scaling of its own, and `scale` adds one: whatever it learnt "

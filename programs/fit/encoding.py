@@ -5,6 +5,7 @@ text gives a 0 or a 1 for each of its categories. All are 0 for a missing cell.
 """
 
 import math
+import unicodedata
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -120,7 +121,9 @@ class Encoding(Struct, frozen=True):
 
     def _read_cell(self, cell: object, categories: list[str], marks: Collection[str]) -> float:
         word = " ".join(str(cell).split())
-        for spelling in () if cell is None else (str(cell), word):
+        for spelling in (
+            () if cell is None else (str(cell), word, unicodedata.normalize("NFC", word))
+        ):
             if spelling in categories:
                 return categories.index(spelling)
         if cell is None or cell != cell or not word or word in marks:

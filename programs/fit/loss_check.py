@@ -32,8 +32,9 @@ class LossCheck:
             self._warned = True
             warn(
                 self._ctx,
-                f"training diverges: the loss of step {self._ctx.step} is {batch_mean:.3g} a row, "
-                f"and a constant guess has {self._of_constant:.3g}: {self.remedy}",
+                f"training diverges, or starts far off: the loss of step {self._ctx.step} is "
+                f"{batch_mean:.3g} a row, and a constant guess has {self._of_constant:.3g}: "
+                f"{self.remedy}",
             )
 
     def after_epoch(self, epoch: int, mean: float) -> None:

@@ -38,10 +38,10 @@ def _rows(body: bytes, dataset: Dataset) -> Array:
     try:
         if rows := [_values(row, names) for row in _parse(body)]:
             return encoding.read_rows(rows, dataset.missing_marks)
-    except meshd.InputError as error:
+    except KeyError as error:
+        reason = f"; a row lacks {error}"
+    except (meshd.InputError, ValueError, TypeError, csv.Error, RecursionError) as error:
         reason = f"; {error}"
-    except (ValueError, TypeError, KeyError, csv.Error, RecursionError):
-        pass
     kind = "cells" if encoding.text_columns else "finite numbers"
     raise meshd.InputError(
         f"a request is one or more rows of {len(names)} {kind}, as JSON or as lines with "
@@ -55,7 +55,7 @@ def _parse(body: bytes) -> list[Any]:
         return [
             next(csv.reader([line], skipinitialspace=True)) if "," in line else shlex.split(line)
             for line in text.splitlines()
-            if line
+            if line.replace(",", "").strip()
         ]
     value = json.loads(text)
     many = isinstance(value, list) and all(isinstance(row, list | dict) for row in value)

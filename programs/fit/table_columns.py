@@ -163,7 +163,9 @@ class _Reader:
 
     def describe_missing(self, sample: int, column: int) -> str:
         where, cell = self._find(sample, column)
-        return f"{where}: {cell!r} marks a missing value" if cell else f"{where}: the cell is empty"
+        if not cell:
+            return f"{where}: the cell is empty"
+        return f"{where}: {cell!r} marks a missing value (see `missing_marks`)"
 
     def _find(self, sample: int, column: int) -> tuple[str, str]:
         row, cells = next(islice(self._table.rows(), sample, None))
