@@ -62,10 +62,14 @@ def _jsonable(value: Any) -> Any:
 
 
 def metrics_text(metrics: dict[str, float]) -> str:
-    return ", ".join(
-        f"{name} {value:.6g}" if isinstance(value, float) else f"{name} {value}"
-        for name, value in metrics.items()
-    )
+    return ", ".join(f"{name} {_number_text(value)}" for name, value in metrics.items())
+
+
+def _number_text(value: float) -> str:
+    """A count is shown whole."""
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if value.is_integer() and abs(value) < 2**53 else f"{value:.6g}"
 
 
 def catalog_text(programs: list[Result]) -> str:
@@ -119,11 +123,12 @@ def _state_lines(status: Result) -> list[str]:
     members, first = status["members"], status["members"][0]
     is_current = status["committed_step"] == status["step"]
     when = "" if is_current else f" at step {status['committed_step']}"
-    lines = [f"digest {status['digest']}{when}"] if status.get("digest") else []
+    has_state = status.get("digest") not in (None, _DIGEST_OF_NOTHING)
+    lines = [f"digest {status['digest']}{when}"] if has_state else []
     has_replicated = first["digest"] not in (None, _DIGEST_OF_NOTHING)
     shown = "digest" if has_replicated else "local_digest"
     lines += (f"rank {it['rank']}  {_member_text(it, it[shown])}".rstrip() for it in members)
-    if status["error"]:
+    if status["error"] or not (has_state or has_replicated):
         return lines
     if has_replicated and len(members) > 1 and len({it["digest"] for it in members}) == 1:
         claim = f"all {len(members)} members {'hold' if is_current else 'held'} the same bits{when}"

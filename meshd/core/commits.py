@@ -63,8 +63,6 @@ class Commit:
         for rank, snapshot in enumerate(self.snapshots):
             local = (array for array in snapshot.arrays if array.local)
             contents |= {f"rank{rank}:{it.name}": _spell(snapshot, it) for it in local}
-            if not snapshot.arrays:
-                contents |= {f"rank{rank}:{name}": it for name, it in contents_of(snapshot).items()}
         return _digest(contents)
 
 
@@ -82,9 +80,7 @@ def _contents(snapshot: Snapshot, *, replicated: bool) -> dict[str, str]:
 
 
 def contents_of(snapshot: Snapshot) -> dict[str, str]:
-    """What is in each array. A program that declares none has its whole view as one."""
-    if not snapshot.arrays:
-        return {"view": " ".join(piece.digest for _, piece in snapshot.gaps)}
+    """What is in each array, in a form that is good for comparing."""
     return {array.name: _spell(snapshot, array) for array in snapshot.arrays}
 
 

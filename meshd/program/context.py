@@ -151,14 +151,15 @@ class Context(Rounds):
         """Add a point to a curve, at this step."""
         self._state.curves.record(name, self._step, float(value))
 
-    def count(self, name: str, n: int = 1) -> None:
-        """Add to one of the manifest's counters, which are u64."""
+    def count(self, name: str, n: int = 1) -> int:
+        """Add to one of the manifest's counters, which are u64. Returns its new value."""
         if name not in self._counters:
             raise ValueError(
                 f"no counter {name!r} in program.toml's `counters`; {suggest(name, self._counters)}"
             )
         counters, at = self._state.gauges.counters, self._counters[name]
         counters[at] = (counters[at] + operator.index(n)) % 2**64
+        return counters[at]
 
     def read(self, name: str) -> Reading | None:
         """A read-only copy of the view of a group that the manifest `reads`, if it is loaded."""

@@ -28,12 +28,6 @@ MAX_HISTORY_BYTES = 1 << 30
 RASTER_NEURONS = 512
 
 
-def _add_to_counter(ctx: meshd.Context, name: str, count: int) -> int:
-    """Returns the total, which checkpoints keep. A copy in the view would change every digest."""
-    ctx.count(name, count)
-    return int(ctx._state.gauges.counters[ctx._counters[name]])
-
-
 class Spike(meshd.Program):
     def __init__(self, ctx: meshd.Context) -> None:
         self.ctx = ctx
@@ -103,7 +97,7 @@ class Spike(meshd.Program):
         self.spiked[:] = report.spiked
         self.probed[ctx.step % len(self.probed)] = report.probed
         self.raster[ctx.step % len(self.raster)] = report.spiked[self.drawn]
-        ctx.metric("spikes", _add_to_counter(ctx, "spikes", count_spikes(report.spiked)))
+        ctx.metric("spikes", ctx.count("spikes", count_spikes(report.spiked)))
         if overflows := int(report.overflows[0]):
             ctx.count("overflows", overflows)
             self._warn_once(

@@ -117,8 +117,8 @@ got = reader.read(2) + Path("state").read_bytes()
 state.seek(0); state.write("2"); state.truncate()
 with open("results", "a+") as results:
     results.seek(0); before = results.read(); results.truncate(0); results.write(before + "+new")
-if first_time("strangers"):
-    os.system("echo other >> log; echo theirs > made/stranger")
+if first_time("strangers"):  # through libc, since the moment before os.system may get a snapshot
+    import ctypes; ctypes.CDLL(None).system(b"echo other >> log; echo theirs > made/stranger")
 die_once()
 nameless.seek(0)
 print(got, leaf, nameless.read(), mapped[0], anonymous[0], db.execute("select * from t").fetchall())
@@ -319,3 +319,29 @@ def test_ordinary_programs_print_the_same_under_chaos(scripts, program, size):
     source = f"sys.argv.append('{size}')\n{(PROGRAMS / program).read_text()}"
     assert scripts.run(source, n=4) == scripts.run(source, "--chaos", 1, n=4) != ""
     assert scripts.status["recoveries"] > 1
+
+
+@pytest.mark.parametrize(
+    "call", ["world.Allreduce(MPI.IN_PLACE, x)", "world.sendrecv(x, 1 - rank)", "world.gather(x)"]
+)
+def test_chaos_warns_of_a_redo_that_sends_something_else(scripts, call):
+    source = f"""
+    world.allreduce(rank)
+    x = np.array([time.time()])
+    {call}
+    """
+    scripts.run(source, "--chaos", 1)
+    assert re.findall(r"warning: \S*/(it.py:\d+): after a recovery", scripts.err) == ["it.py:4"]
+
+
+def test_chaos_compares_a_redo_from_a_snapshot_too(scripts):
+    source = """
+    for _ in range(300): world.allreduce(1)
+    snapshot()
+    world.allreduce(1)
+    world.allreduce(os.getpid())
+    die_once()
+    world.barrier()
+    """
+    scripts.run(source, "--chaos", 1)
+    assert re.findall(r"warning: \S*/(it.py:\d+): after a recovery", scripts.err) == ["it.py:5"]

@@ -34,6 +34,7 @@ class Member:
     ring: deque = field(default_factory=deque)
     granted_from: int | None = None  # the step at which it took the grant that it is in
     held: bool = False
+    steps_of_process: int = 0  # which no commit holds
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Files:
 
 
 class ModelGroup:
-    def __init__(self, seed, kind=ProgramKind.STEP, persistence=None, policy=None):
+    def __init__(self, seed, kind=ProgramKind.STEP, persistence=None, policy=None, paused=False):
         self.random, self.now_s, self.kind = random.Random(seed), 0.0, kind
         self.persistence = persistence or Persistence()
         policy = policy or self.random.choice(list(Policy))
@@ -54,7 +55,8 @@ class ModelGroup:
         self.replies, self.calls, self.cut_off = {}, 0, set()
         self.default_steps, self.holds = None, 0
         self._states = {}  # by digest
-        self._start(Origin())
+        self.hides_state = False
+        self._start(Origin(paused=paused))
 
     def _start(self, origin):
         self.group = Group(self.spec, origin, self.persistence)
@@ -186,6 +188,9 @@ class ModelGroup:
         if ticket.kind is TicketKind.GRANT:
             assert ticket.limit == member.step
             steps, member.granted_from = member.step - member.granted_from, None
+            member.steps_of_process += steps
+            if self.hides_state and steps:
+                member.history = ((member.step, member.steps_of_process),)
             return steps, status
         if ticket.kind is TicketKind.COMMIT:
             assert ticket.limit == member.step
