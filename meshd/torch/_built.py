@@ -57,7 +57,8 @@ def hooks_of(it: Any) -> int:
 
 class Built:
     def __init__(self, program: Any, state: MemberState) -> None:
-        self._program, self._state = program, state
+        self._program = program
+        self._taken_names = {RANDOM_STATE, *state.layout.arrays}  # the program's own, so far
         self._modules = own_modules(str(program.ctx.folder))
         self._view = Block(np.frombuffer(state.view, np.uint8))
         self.objects = {id(found.it): found for found in self.reach()}
@@ -77,7 +78,7 @@ class Built:
 
     def reach(self) -> Reach:
         """What the program can reach now."""
-        return Reach(self._program, self._modules, {RANDOM_STATE, *self._state.layout.arrays})
+        return Reach(self._program, self._modules, set(self._taken_names))
 
     def is_kept_elsewhere(self, block: Block) -> bool:
         return block.is_a_file or 0 <= block.address - self._view.address < self._view.size_bytes

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import trio
 from bench import PROGRAMS, TURNS, Row, daemon, in_turns, mpi_turns, warm
+from fine_tuning import fine_tuning
 from fit import fit
 from hosts import hosts
 from messages import alltoall, channels, crowded, heat, holds, sendrecv
@@ -211,6 +212,7 @@ MEASURES = (
     scale,
     sim,
     fit,
+    fine_tuning,
     rans,
     ppo,
     spike,

@@ -17,9 +17,9 @@ PAGE = (Path(__file__).parents[2] / "docs/pytorch.md").read_text()
 FILES = dict(re.findall(r"^```\w+ file=(\S+)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
 
 
-def write(folder, source):
+def write(folder, source, manifest=""):
     folder.mkdir()
-    (folder / "program.toml").write_text(FILES["net/program.toml"])
+    (folder / "program.toml").write_text(FILES["net/program.toml"] + manifest)
     (folder / "program.py").write_text(source)
     return folder
 
@@ -147,7 +147,8 @@ def weight(client):
 
 @pytest.mark.slow
 def test_get_read_and_upgrade_see_the_weights(client, tmp_path, write_program):
-    client.load(write(tmp_path / "net", LINE.format(inputs=2) + STEPS), name="it", n=2)
+    asked = 'policy = "on_demand"'
+    client.load(write(tmp_path / "net", LINE.format(inputs=2) + STEPS, asked), name="it", n=2)
     client.advance("it", 2)
     assert weight(client) == [[3, 3]]
     body = "def request(self, body): return self.ctx.read('it')['model.weight'].tobytes()"
@@ -155,21 +156,21 @@ def test_get_read_and_upgrade_see_the_weights(client, tmp_path, write_program):
     assert client.req("reader", "")["response"] == np.float32([3, 3]).tobytes()
 
     doubled = LINE.format(inputs=2) + STEPS + "        self.model.weight.data *= 2"
-    client.upgrade("it", write(tmp_path / "doubled", doubled))
+    client.upgrade("it", write(tmp_path / "doubled", doubled, asked))
     client.advance("it", 1)
     assert weight(client) == [[12, 12]]
-    client.upgrade("it", write(tmp_path / "wider", LINE.format(inputs=3) + STEPS))
+    client.upgrade("it", write(tmp_path / "wider", LINE.format(inputs=3) + STEPS, asked))
     assert weight(client) == [[0, 0, 0]]
 
 
 @pytest.mark.slow
 def test_a_program_without_steps_keeps_its_state_when_its_worker_dies(client, tmp_path):
     client.load(write(tmp_path / "net", LINE.format(inputs=2) + TASKS), name="it")
-    client.task("it")
-    client.task("it")
+    client.task("it", 0)
+    client.task("it", 0)
     kill(*(old := pids(client.status("it"))))
     until(lambda: set(pids(client.status("it"))) - {None, *old})
-    client.task("it")
+    client.task("it", 0)
     assert weight(client) == [[3, 3]]
 
 
