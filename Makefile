@@ -47,6 +47,7 @@ fuzz: .venv/installed-dev  ## The parsers under atheris, for SECONDS
 	$(BIN)/python tests/fuzz.py -max_total_time=$(or $(SECONDS),300) -timeout=5 -rss_limit_mb=1024
 
 bench: .venv/installed-bench  ## Measure beside the peers; ONLY=word picks measures by name
+	$(BIN)/pip install --quiet transformers accelerate
 	PYTHONPATH=tests $(BIN)/python tests/benchmarks/run.py $(ONLY)
 
 mpi4py-suite: .venv/installed-bench build/$(MPI4PY)  ## mpi4py's own tests, at 1 to 4 ranks

@@ -2,7 +2,7 @@
 
 from meshd.programs.kit.extras import need
 
-need("fit", "onnx", "matplotlib")
+need("fit", "onnx", "matplotlib", "bs4")
 
 # ruff: noqa: E402
 import math

@@ -1,6 +1,5 @@
 """Reading and writing files, so that whatever goes wrong is a `meshd.InputError` with the path."""
 
-import codecs
 import json
 import zipfile
 import zlib
@@ -48,11 +47,12 @@ def check_file_size(path: Path, max_bytes: int, remedy: str) -> None:
 
 
 def decoded(data: bytes) -> str:
-    """By its byte-order mark or its zero bytes, else as UTF-8, else as Excel's plain "CSV"."""
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    """As UTF-8, -16 or -32, else as Excel's plain "CSV". Latin-1 suits any bytes, so the library
+    never guesses."""
+    from bs4 import UnicodeDammit  # which only the programs that read text need
+
+    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
+    return UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
 
 
 class Npz:
