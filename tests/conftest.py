@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import tempfile
 import textwrap
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.scripts import Scripts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, commands would inherit "ignore"
 
 
 @pytest.fixture(autouse=True)

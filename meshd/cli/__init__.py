@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import click
 
-from meshd.cli import commands, exec_command, tools  # noqa: F401 (they add their subcommands)
+from meshd.cli import commands, exec_command, job_commands, tools  # noqa: F401 (they add commands)
 from meshd.cli.options import meshd
 from meshd.cli.show import complain, lost_output
 from meshd.errors import Error, InputError

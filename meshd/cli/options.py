@@ -128,12 +128,13 @@ def subcommand(
     json: bool = True,
     name: str | None = None,
     passes_options_on: bool = False,
+    parent: click.Group = meshd,
 ) -> Callable[[Callable[..., Any]], click.Command]:
     """Every command takes --socket and --json, but its help shows only those that it heeds."""
     shared = _all(_socket(hidden=not socket), _json(hidden=not json))
     epilog = "\b\nFor example:\n" + "\n".join(f"  {example}" for example in examples)
     settings = {"allow_interspersed_args": not passes_options_on}
-    command = meshd.command(name, epilog=epilog, context_settings=settings)
+    command = parent.command(name, epilog=epilog, context_settings=settings)
     return lambda function: command(shared(function))
 
 

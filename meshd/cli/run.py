@@ -22,6 +22,7 @@ from meshd.daemon.registry import DRAIN_S
 from meshd.daemon.service import Daemon, Options, open_daemon
 from meshd.daemon.storage.disk import make_output_folder
 from meshd.errors import Error, InputError
+from meshd.program.manifest import Policy
 from meshd.program.spec import LoadRequest
 from meshd.worker.process import Interpreter
 
@@ -102,12 +103,19 @@ class Run:
             paused=self.chaos_seed is not None,
         )  # fmt: skip
         name, driver = loaded.name, daemon.driver(loaded.name)
-        chaos = None if self.chaos_seed is None else Chaos(driver, self.chaos_seed, _say_chaos)
+        if driver.spec.manifest.policy is Policy.JOB:
+            raise InputError(f"{name} is a job program, so give it --items, such as --items 100")
+        if feeds := driver.spec.manifest.feed_shapes:
+            raise InputError(
+                f"{name} feeds {feeds[0].consumer}, and would wait for it for ever, since `run` "
+                "has one group; use `meshd serve`, and load them both"
+            )
+        chaos = self._make_chaos(driver)
         async with trio.open_nursery() as nursery:
             if sys.stderr.isatty():
-                from meshd.cli.progress import show_progress
+                from meshd.cli.progress import keep_drawing, reading_of_group
 
-                nursery.start_soon(show_progress, driver)
+                nursery.start_soon(keep_drawing, lambda: reading_of_group(driver.status()))
             if chaos:
                 await chaos.begin()
                 nursery.start_soon(chaos.run)
@@ -115,14 +123,7 @@ class Run:
             nursery.cancel_scope.cancel()
         status = await daemon.wait(name)  # again, since a last blow may have landed meanwhile
 
-        error = driver.group.error
-        if self.out and not error:
-            try:
-                await daemon.export(name, self.out.absolute())
-                plot_metrics(self.out)
-            except Error as failure:
-                error = failure
-        driver.local.read_output()
+        error = await self._export(daemon, driver)
         result: Result = msgspec.to_builtins(status)
         lines = [group_text(result, with_complaints=False)]
         if chaos and not error and not status.compared_steps:
@@ -137,6 +138,21 @@ class Run:
             complain(f"{name} failed: {error}")
             return 2 if isinstance(error, InputError) else 1
         return 128 + self._signal if self._signal and status.state is not State.DONE else 0
+
+    def _make_chaos(self, driver: Driver) -> Chaos | None:
+        return None if self.chaos_seed is None else Chaos(driver, self.chaos_seed, _say_chaos)
+
+    async def _export(self, daemon: Daemon, driver: Driver) -> Error | None:
+        """Returns what failed the group, or else the export."""
+        try:
+            if self.out and not driver.group.error:
+                await daemon.export(driver.spec.name, self.out.absolute())
+                plot_metrics(self.out)
+        except Error as error:
+            return error
+        finally:
+            driver.local.read_output()
+        return driver.group.error
 
 
 def _say_chaos(text: str) -> None:

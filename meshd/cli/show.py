@@ -18,10 +18,10 @@ _DIGEST_OF_NOTHING = "99aa06d3014798d86001c324468d497f"
 lost_output: list[OSError] = []  # why stdout could not be written, though somebody wanted it
 
 
-def say(text: str, stream: TextIO) -> None:
+def say(text: str, stream: TextIO, end: str = "\n") -> None:
     """A reader that has gone, a closed terminal or a full disk is no reason to stop working."""
     try:
-        print(printable(text), file=stream, flush=True)
+        print(printable(text), file=stream, end=end, flush=True)
     except OSError as error:
         silence(stream)
         if stream is sys.stdout and error.errno not in (errno.EPIPE, errno.EIO):
@@ -38,10 +38,10 @@ def complain(text: str) -> None:
 
 
 def show(result: Result, text: str, as_json: bool) -> None:
-    say(json.dumps(_jsonable(result), default=str) if as_json else text, sys.stdout)
+    say(json.dumps(jsonable(result), default=str) if as_json else text, sys.stdout)
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null; bytes and complex numbers become lists."""
     if hasattr(value, "tolist"):
         if value.dtype.char in "gG":  # tolist() leaves long doubles as they are
@@ -49,13 +49,13 @@ def _jsonable(value: Any) -> Any:
         value = value.tolist()
     match value:
         case dict():
-            return {key: _jsonable(item) for key, item in value.items()}
+            return {key: jsonable(item) for key, item in value.items()}
         case list() | tuple():
-            return [_jsonable(item) for item in value]
+            return [jsonable(item) for item in value]
         case bytes():
             return list(value)
         case complex():
-            return _jsonable([value.real, value.imag])
+            return jsonable([value.real, value.imag])
         case float() if not math.isfinite(value):
             return None
     return value

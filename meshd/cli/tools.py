@@ -25,26 +25,39 @@ from meshd.errors import InputError
 @subcommand(
     "meshd run train -n 2 --steps 20000",
     "meshd run ./mine -n 4 --set lr=0.01 --checkpoints saved --out results",
+    "meshd run collatz -n 2 --items 1-1000000 --out results",
     socket=False,
 )
 @program_options
 @click.option("--out", type=Path, metavar="DIR", help="Write the results here.")
 @click.option("--checkpoints", type=Path, metavar="DIR", help="Save here, and resume from here.")
 @click.option("--chaos", type=int, metavar="SEED", help="Kill and pause workers along the way.")
+@click.option(
+    "--items", metavar="ITEMS", help="For a job program: a count, a set, or a .jsonl file."
+)
+@click.option("--attempts", type=click.IntRange(1, 100), help="Tries for each item. [default: 3]")
 def run(
     program: str, n: int, steps: int | None, link: str, config: str | None, set: tuple[str, ...],
-    out: Path | None, checkpoints: Path | None, chaos: int | None,
+    out: Path | None, checkpoints: Path | None, chaos: int | None, items: str | None,
+    attempts: int | None,
 ) -> int:  # fmt: skip
     """Run one group to its end, on a daemon of its own.
 
     PROGRAM is a catalog name, such as train, or a folder.
     """
+    if attempts and items is None:
+        raise InputError("--attempts needs --items")
     with head_start() as fork_server:
         from meshd.cli.run import Run
         from meshd.program.spec import LoadRequest
 
     request = LoadRequest(program, Path.cwd(), n, steps, None, link, config, list(set))
-    return Run(request, out, checkpoints, chaos, bool(chosen("json")), fork_server).main()
+    common = request, out, checkpoints, chaos, bool(chosen("json")), fork_server
+    if items is None:
+        return Run(*common).main()
+    from meshd.cli.run_items import RunItems
+
+    return RunItems(*common, items=items, attempts=attempts or 3).main()
 
 
 @subcommand(

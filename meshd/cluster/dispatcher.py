@@ -21,11 +21,13 @@ from meshd.cluster.network.interface import Unreachable
 from meshd.cluster.peers import Deposed, NotSent
 from meshd.control import methods
 from meshd.control.dispatch import Dispatcher, load_request_of, parse, upgraded
+from meshd.control.job_calls import item_file_of
 from meshd.core import events
 from meshd.core.cluster.state import VERSION, ClusterState, GroupRecord, place_ranks
 from meshd.core.status import GroupStatus, MemberStatus, State
 from meshd.daemon.driver import Driver
 from meshd.daemon.entry import GroupEntry
+from meshd.daemon.jobs import no_such_job
 from meshd.daemon.registry import MAX_GROUPS, no_such_group
 from meshd.daemon.storage.disk import make_output_folder
 from meshd.errors import Code, Error, InputError
@@ -40,7 +42,8 @@ _JOINING_S = 3.0
 _RETRY_S = 0.1
 _REPEATABLE = (
     methods.Status, methods.Wait, methods.Get, methods.Peek, methods.Logs, methods.Export,
-    methods.Start, methods.Stop, methods.Resize,
+    methods.Start, methods.Stop, methods.Resize, methods.Jobs, methods.JobStatus, methods.JobWait,
+    methods.JobResults, methods.Records,
 )  # fmt: skip
 _WORK = methods.Task, methods.Req, methods.Input, methods.Advance
 
@@ -69,6 +72,10 @@ class ClusterDispatcher(Dispatcher):
                 return {"hosts": self._hosts(await self._state())}
             case methods.Status(None):
                 return {"groups": await self._statuses(await self._state())}
+            case methods.Jobs():
+                return {"jobs": await self._jobs(await self._state())}
+            case _ if isinstance(call, methods.AboutAJob):
+                return await self._route(await self._group_of_job(call.job), call)
             case methods.Reset() | methods.Upgrade() | methods.Rollback():
                 await self._state_for_a_change()
             case methods.Resize(_, size):
@@ -127,6 +134,28 @@ class ClusterDispatcher(Dispatcher):
             for record in state.groups.values():
                 nursery.start_soon(ask, record)
         return [found[name] for name in sorted(found)]
+
+    async def _jobs(self, state: ClusterState) -> list[Result]:
+        """Of the groups whose leaders are in reach."""
+        found: dict[str, list[Result]] = {}
+
+        async def ask(name: str) -> None:
+            with trio.move_on_after(_LISTING_S), suppress(Error):
+                found[name] = (await self._route(name, methods.Jobs()))["jobs"]
+
+        async with trio.open_nursery() as nursery:
+            for name in state.groups:
+                nursery.start_soon(ask, name)
+        return [job for name in sorted(found) for job in found[name]]
+
+    async def _group_of_job(self, job: str) -> str:
+        def owner_in(state: ClusterState) -> str | None:
+            records = state.groups.values()
+            return next((it.name for it in records if job.startswith(f"{it.job_term}.")), None)
+
+        if not (name := owner_in(self._membership.state) or owner_in(await self._state())):
+            raise no_such_job(job)
+        return name
 
     async def _load(self, call: methods.Load, running: bool) -> Result:
         spec.check(request := load_request_of(call))
@@ -206,7 +235,7 @@ class ClusterDispatcher(Dispatcher):
             await membership.changed(_RETRY_S)
 
     async def _forward(self, record: GroupRecord, call: methods.Params) -> Result:
-        """Folders are the client's host's, so a program travels there, and an export back."""
+        """Folders are the client's host's, so programs and items go there, and exports back."""
         offload, program = self._disk.offload, None
         if isinstance(call, methods.Upgrade) and call.program:
             source = catalog.find(call.program, Path(call.cwd or "."), self.daemon.programs)
@@ -215,7 +244,10 @@ class ClusterDispatcher(Dispatcher):
         elif isinstance(call, methods.Export):
             call = methods.Export(call.name, str(Path(call.cwd or ".", call.dir).absolute()))
             await offload(partial(make_output_folder, Path(call.dir)))
-        method, params = type(call).__name__.lower(), msgspec.structs.asdict(call)
+        elif isinstance(call, methods.JobSubmit) and (path := item_file_of(call)):
+            lines = await offload(partial(files.pack_items, path))
+            call = msgspec.structs.replace(call, items={"lines": lines})
+        method, params = methods.name_of(type(call)), msgspec.structs.asdict(call)
         forwarded = ForwardedCall(record.name, method, params, program)
         result: Result = await self._host.peers.call(record.leader.name, forwarded)
         if isinstance(call, methods.Export):

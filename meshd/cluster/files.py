@@ -10,9 +10,11 @@ from meshd.cluster.calls import Files
 from meshd.daemon.storage.disk import Disk
 from meshd.errors import Error, InputError
 from meshd.program import image
+from meshd.program.items import read_item_file
 from meshd.text import name_bytes
 
 MAX_BYTES = 1 << 30
+MAX_ITEMS_BYTES = 256 << 20
 
 
 def pack(folder: Path, paths: Iterable[Path], limit_bytes: int = MAX_BYTES) -> Files:
@@ -40,6 +42,16 @@ def pack_export(folder: Path) -> Files:
 
 def pack_program(folder: Path) -> Files:
     return pack(folder, image.files_in(folder), image.MAX_IMAGE_BYTES)
+
+
+def pack_items(path: Path) -> bytes:
+    lines = bytearray()
+    for line in read_item_file(path):
+        lines += line + b"\n"
+        if len(lines) > MAX_ITEMS_BYTES:
+            limit = name_bytes(MAX_ITEMS_BYTES)
+            raise InputError(f"{path} is too large to send to another host: over {limit}")
+    return bytes(lines)
 
 
 def unpack(folder: Path, files: Files, disk: Disk) -> None:

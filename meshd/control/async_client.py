@@ -1,15 +1,19 @@
 """The trio client."""
 
-from collections.abc import Coroutine
+from collections import deque
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import suppress
 from typing import Any, Self
 
 import trio
 
-from meshd.control import wire
+from meshd.control import streams, wire
 from meshd.control.address import SocketPath, short_address, socket_path, unreachable
 from meshd.control.calls import Calls
+from meshd.errors import Error
 
 _MAX_IDLE_CONNECTIONS = 8
+_CLEARING_S = 5.0
 
 
 class AsyncClient(Calls[Coroutine[Any, Any, dict[str, Any]]]):
@@ -51,6 +55,28 @@ class AsyncClient(Calls[Coroutine[Any, Any, dict[str, Any]]]):
             stream.socket.close()
         return wire.result_of(method, frame)
 
+    async def map(
+        self, name: str, items: streams.Items, *, attempts: int = 3, priority: int = 0
+    ) -> AsyncIterator[Any]:
+        """The items' results, in order. An item that has failed raises `meshd.Error`."""
+        jobs, options = deque[str](), {"attempts": attempts, "priority": priority}
+        try:
+            async for result in _Running(self, streams.mapped(name, items, options, jobs)):
+                yield result
+        finally:
+            with trio.move_on_after(_CLEARING_S, shield=True):
+                for call in streams.clearing(jobs):
+                    with suppress(Error):
+                        await self._call(call.method, **call.params)
+
+    def follow(self, name: str, after: int = 0) -> AsyncIterator[tuple[int, bytes]]:
+        """Each record that the group pushes, with its number, until the group is done."""
+        return _Running(self, streams.followed(name, after))
+
+    def watch(self, name: str | None = None) -> AsyncIterator[dict[str, Any]]:
+        """A group's status, at first and whenever its state, its faults or its metrics change."""
+        return _Running(self, streams.watched(name))
+
     def _close_idle(self) -> None:
         while self._idle:
             self._idle.pop().socket.close()
@@ -66,3 +92,29 @@ class AsyncClient(Calls[Coroutine[Any, Any, dict[str, Any]]]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+class _Running(AsyncIterator[Any]):
+    """Unlike a generator, it needs no closing, and goes on after a wait that was cancelled."""
+
+    def __init__(self, client: AsyncClient, stream: streams.Stream) -> None:
+        self._client = client
+        self._stream = stream
+        self._call: streams.Call | None = None
+
+    async def __anext__(self) -> Any:
+        while True:
+            call = self._call
+            result = await self._client._call(call.method, **call.params) if call else None
+            self._call = None
+            try:
+                value = self._stream.send(result)
+            except StopIteration:
+                raise StopAsyncIteration from None
+            if type(value) is not streams.Call:
+                return value
+            self._call = value
+
+    async def aclose(self) -> None:
+        self._stream.close()
+        await trio.lowlevel.checkpoint()

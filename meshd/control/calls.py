@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+from meshd.control.streams import Items, items_for_the_wire
+
 Result = TypeVar("Result")
 StrPath = str | os.PathLike[str]
 
@@ -97,6 +99,46 @@ class Calls(ABC, Generic[Result]):
 
     def peek(self, name: str, offset: int, length: int, rank: int = 0) -> Result:
         return self._call("peek", name=name, offset=offset, length=length, rank=rank)
+
+    def job_submit(
+        self,
+        name: str,
+        items: Items,
+        *,
+        attempts: int = 3,
+        priority: int = 0,
+        op: int = 254,
+        deadline: float | None = None,
+        results: str = "collect",
+        members: Sequence[int] = (),
+        setup: Sequence[tuple[int, int]] = (),
+        cwd: StrPath | None = None,
+    ) -> Result:
+        return self._call(
+            "job_submit", name=name, items=items_for_the_wire(items), attempts=attempts,
+            priority=priority, op=op, deadline=deadline, results=results, members=members,
+            setup=setup, cwd=cwd or os.getcwd(),
+        )  # fmt: skip
+
+    def jobs(self) -> Result:
+        return self._call("jobs")
+
+    def job_status(self, job: str) -> Result:
+        return self._call("job_status", job=job)
+
+    def job_wait(self, job: str) -> Result:
+        return self._call("job_wait", job=job)
+
+    def job_results(
+        self, job: str, start: int = 0, count: int = 10_000, *, wait: bool = False
+    ) -> Result:
+        return self._call("job_results", job=job, start=start, count=count, wait=wait)
+
+    def job_cancel(self, job: str) -> Result:
+        return self._call("job_cancel", job=job)
+
+    def job_forget(self, job: str) -> Result:
+        return self._call("job_forget", job=job)
 
     def catalog(self) -> Result:
         return self._call("catalog")

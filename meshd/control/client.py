@@ -2,11 +2,15 @@
 
 import socket as sockets
 import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Self
 
-from meshd.control import wire
+from meshd.control import streams, wire
 from meshd.control.address import SocketPath, short_address, socket_path, unreachable
 from meshd.control.calls import Calls
+from meshd.errors import Error
 
 
 class Client(Calls[dict[str, Any]]):
@@ -51,6 +55,36 @@ class Client(Calls[dict[str, Any]]):
                 raise wire.hung_up()
             self._replies.feed(chunk)
         return frame
+
+    def map(
+        self, name: str, items: streams.Items, *, attempts: int = 3, priority: int = 0
+    ) -> Iterator[Any]:
+        """The items' results, in order. An item that has failed raises `meshd.Error`."""
+        jobs, options = deque[str](), {"attempts": attempts, "priority": priority}
+        try:
+            yield from self._run(streams.mapped(name, items, options, jobs))
+        finally:
+            for call in streams.clearing(jobs):
+                with suppress(Error, TimeoutError):
+                    self._call(call.method, **call.params)
+
+    def follow(self, name: str, after: int = 0) -> Iterator[tuple[int, bytes]]:
+        """Each record that the group pushes, with its number, until the group is done."""
+        return self._run(streams.followed(name, after))
+
+    def watch(self, name: str | None = None) -> Iterator[dict[str, Any]]:
+        """A group's status, at first and whenever its state, its faults or its metrics change."""
+        return self._run(streams.watched(name))
+
+    def _run(self, stream: streams.Stream) -> Iterator[Any]:
+        """On a connection of its own, so that its waits hold up no other thread's calls."""
+        result = None
+        with Client(self._path, timeout=self._timeout_s) as own, suppress(StopIteration):
+            while True:
+                if type(value := stream.send(result)) is streams.Call:
+                    result = own._call(value.method, **value.params)
+                else:
+                    yield value
 
     def close(self) -> None:
         if self._socket:

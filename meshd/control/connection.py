@@ -120,7 +120,7 @@ class ClientConnection:
                 if isinstance(call, methods.Shutdown):
                     self._shut_down(None if call_id is _NO_REPLY else call_id)
                     return
-                if isinstance(call, methods.Wait | methods.Logs):
+                if isinstance(call, methods.Waiting):
                     outcome = await self._wait(call)
                 else:
                     outcome = await self._dispatcher.perform(call)

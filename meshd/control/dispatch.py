@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from meshd.control import methods
+from meshd.control.job_calls import carry_out_job_call
 from meshd.core.status import GroupStatus
 from meshd.daemon.entry import GroupEntry
 from meshd.daemon.log import Log
@@ -72,7 +73,7 @@ class Dispatcher:
     def log_outcome(self, call: methods.Params, result: dict[str, Any]) -> dict[str, Any]:
         if isinstance(call, _LOGGED):
             outcome = f"{result['state']} at step {result['step']}" if "state" in result else "gone"
-            self.log.log(result["name"], f"{type(call).__name__.lower()}: {outcome}")
+            self.log.log(result["name"], f"{methods.name_of(type(call))}: {outcome}")
         return result
 
     async def carry_out(self, call: methods.Params, running: bool) -> dict[str, Any]:
@@ -87,6 +88,8 @@ class Dispatcher:
             case methods.Input(name, text):
                 done = await daemon.task(name, OP_INPUT, len(text), _bounded(text))
                 return {"bytes": done.result, "step": done.step}
+            case _ if isinstance(call, methods.JobCall):
+                return await carry_out_job_call(daemon, call)
             case methods.Status(None):
                 return {"groups": _plain(daemon.statuses())}
             case methods.Get(name, array, rank):
@@ -133,7 +136,7 @@ class Dispatcher:
                 return await daemon.reset(name)
             case methods.Resize(name, size):
                 return await daemon.resize(name, size)
-        raise InputError(f"{type(call).__name__.lower()} works only on the control socket")
+        raise InputError(f"{methods.name_of(type(call))} works only on the control socket")
 
 
 def load_request_of(load: methods.Load) -> LoadRequest:

@@ -1,6 +1,7 @@
 """The table of methods. The socket, both clients and the reference page all follow it."""
 
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -144,6 +145,73 @@ class Peek(Params, frozen=True):
     rank: int = 0
 
 
+class JobSubmit(Params, frozen=True):
+    """Give a job program some items. Returns the job's status, whose `job` is its id."""
+
+    name: str
+    items: int | str | list[Any] | dict[Literal["lines"], bytes]
+    attempts: Annotated[int, Meta(ge=1, le=100)] = 3
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
+    op: U32 = 254
+    deadline: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    results: Literal["collect", "nonzero", "none"] = "collect"
+    members: tuple[Annotated[int, Meta(ge=0)], ...] = ()
+    setup: Annotated[tuple[tuple[U32, U32], ...], Meta(max_length=16)] = ()
+    cwd: str | None = None
+
+
+class Jobs(Params, frozen=True):
+    """`jobs`: the status of each."""
+
+
+class JobStatus(Params, frozen=True):
+    """A job's status."""
+
+    job: str
+
+
+class JobWait(Params, frozen=True):
+    """The job's status, once it has ended."""
+
+    job: str
+
+
+class JobResults(Params, frozen=True):
+    """A page of `results`, the `next` page's start, and the job's `state`."""
+
+    job: str
+    start: Annotated[int, Meta(ge=0)] = 0
+    count: Annotated[int, Meta(ge=1, le=10_000)] = 10_000
+    wait: bool = False
+
+
+class JobCancel(Params, frozen=True):
+    """End a job, keeping the results that it has. Returns its status."""
+
+    job: str
+
+
+class JobForget(Params, frozen=True):
+    """Delete a job that has ended, with its results. Returns its id as `job`."""
+
+    job: str
+
+
+class Records(Params, frozen=True):
+    """The pushed `records` after a number, once there are any, and their `source`."""
+
+    name: str
+    after: Annotated[int, Meta(ge=0)] = 0
+    source: str | None = None
+
+
+class Changes(Params, frozen=True):
+    """The statuses of the `groups` that have changed, once any has, and the next `seen`."""
+
+    name: str | None = None
+    seen: dict[str, str] = {}
+
+
 class Catalog(Params, frozen=True):
     """`programs`: each one's `name`, `description`, `settings`, `folder` and any `error`."""
 
@@ -170,6 +238,13 @@ class Shutdown(Params, frozen=True):
     """End the daemon. Returns `{}` once its workers are gone and its socket is free."""
 
 
+def name_of(params: type[Params]) -> str:
+    return re.sub(r"\B(?=[A-Z])", "_", params.__name__).lower()
+
+
+AboutAJob = JobStatus | JobWait | JobResults | JobCancel | JobForget
+JobCall = JobSubmit | Jobs | AboutAJob
+Waiting = Wait | Logs | JobWait | JobResults | Records | Changes  # they end with their connection
 METHODS: dict[str, type[Params]] = {
-    params.__name__.lower(): params for params in Params.__subclasses__()
+    name_of(params): params for params in Params.__subclasses__()
 }

@@ -9,6 +9,7 @@ from typing import Any
 import msgpack
 
 from meshd.errors import Code, Error, InputError, error_for
+from meshd.values import restore_rows
 
 REQUEST, REPLY, NOTIFICATION = 0, 1, 2
 MAX_REQUEST_BYTES = 2 << 20
@@ -102,11 +103,11 @@ def _plain(value: Any) -> object:
 
 
 def reply_reader() -> Any:
-    return msgpack.Unpacker(read_size=_PACKING_BYTES, max_buffer_size=MAX_REPLY_BYTES)
+    return msgpack.Unpacker(read_size=_PACKING_BYTES, max_buffer_size=MAX_REPLY_BYTES, strict_map_key=False)
 
 
 def result_of(method: str, frame: list[Any]) -> dict[str, Any]:
-    """A reply as the clients return it: an error is raised, and `get` gives a numpy array."""
+    """A reply as the clients return it: an error is raised, and arrays are numpy's."""
     _, _, error, result = frame
     if error is not None:
         known = error["code"] in tuple(Code)
@@ -116,6 +117,8 @@ def result_of(method: str, frame: list[Any]) -> dict[str, Any]:
 
         values = np.frombuffer(bytearray(result["values"]), result["dtype"])
         result["values"] = values.reshape(result["shape"])
+    elif method == "job_results":
+        restore_rows(result["results"])
     return dict(result)
 
 

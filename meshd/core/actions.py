@@ -193,6 +193,11 @@ class Replicate:
     """Bring the deputy's copy of the group's files up to date. `Replicated` follows."""
 
 
+@dataclass(frozen=True)
+class WriteJobs:
+    """The group's `JobQueue` has something for the disk."""
+
+
 # Clients.
 
 
@@ -219,4 +224,4 @@ WorkerAction = (
     Launch | Respawn | Kill | Release | Publish | RequestHold | EndHold | ReserveCommits | Keep
     | ScriptAction
 )  # fmt: skip
-Action = WorkerAction | Save | Append | Replicate | Reply | WriteLog
+Action = WorkerAction | Save | Append | Replicate | WriteJobs | Reply | WriteLog

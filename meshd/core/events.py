@@ -203,6 +203,7 @@ class Sample:
     counters: dict[str, int]
     metrics: dict[str, float]
     round_wait_s: float = 0.0  # asleep, waiting for other members, in this epoch
+    marks: tuple[int, ...] = ()  # by node: which item or record it is at
 
 
 @dataclass(frozen=True)

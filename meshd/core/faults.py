@@ -97,7 +97,11 @@ class BackOff:
         self.due_s: dict[Place, float] = {}
         self._last: dict[Place, tuple[float, float]] = {}  # when it started, after what delay
 
-    def schedule(self, place: Place, now_s: float) -> float:
+    def schedule(self, place: Place, now_s: float, *, at_once: bool = False) -> float:
+        if at_once:
+            self.due_s[place] = now_s
+            self._last.pop(place, None)
+            return 0.0
         respawned_s, delay_s = self._last.get(place, (now_s, 0.0))
         if now_s - respawned_s >= _HEALTHY_S:
             delay_s = 0.0

@@ -134,7 +134,7 @@ class Group:
         commit, samples = self.commit, self._tally.samples
         published, missed = self.kind.beats
         step, committed_step = self.kind.progress(samples)
-        late = [] if self.error else self._watchdog.late
+        late = self._watchdog.late if self.kind.members_wait and not self.error else []
         return GroupStatus(
             name=self.spec.name,
             program=self.spec.manifest.name,
@@ -274,6 +274,7 @@ class Group:
                 self._end_epoch()  # its ranks were spread before anybody knew
                 return
         self._joining.remove(event.place)
+        self.kind.joined(event.place)
         self._view_bytes = max(self._view_bytes, event.view_bytes)
         if not self._joining and not self.kind.live:
             self.kind.begin(self._view_bytes)
@@ -325,6 +326,8 @@ class Group:
             return
         self._tally.sampled(members)
         self.kind.retries.progressed(members)
+        for place, reason in self.kind.sampled(members, now_s).items():
+            self._condemn(place, reason)
         self._check_for_deadlock(members)
 
     def _check_for_deadlock(self, samples: tuple[Sample, ...] = ()) -> None:
@@ -341,7 +344,7 @@ class Group:
 
     @property
     def _keeps_mailboxes(self) -> bool:
-        return self._loaded and self.kind.outlives_workers
+        return self._loaded and self.kind.outlives_workers and self.kind.initialised
 
     def _step_of(self, rank: int) -> int | None:
         if not self._loaded or not self.commit:
@@ -362,11 +365,12 @@ class Group:
         if self.kind.takes_exit(event, now_s):
             return
         self._tally.restarts[fault.rank] += 1
-        if self._keeps_mailboxes:
+        if self._keeps_mailboxes and not event.lost_host:
             self._joining.add(place)
             self._tally.last_fault = str(fault)
-            delay_s = self._back_off.schedule(place, now_s)
-            self._actions.append(WriteLog(f"restarting in {delay_s:g} s, because {fault}"))
+            delay_s = self._back_off.schedule(place, now_s, at_once=self.kind.lost(place, fault))
+            when = f" in {delay_s:g} s" if delay_s else ""
+            self._actions.append(WriteLog(f"restarting{when}, because {fault}"))
         else:
             self._recover(fault)
 
@@ -388,6 +392,7 @@ class Group:
             self._tally.recoveries += 1
         self._launch_due, self._joining = True, set(self._places)
         self._tally.end_epoch()
+        self._back_off = BackOff()
         self.kind.suspend()
 
     def _fail(self, error: Error) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from meshd.core.commits import Commit
+from meshd.core.jobs.queue import JobQueue
 from meshd.core.journal import Progress
 from meshd.core.pacing import CHECKPOINT_GAP_S
 from meshd.program.script import Outcome
@@ -27,4 +28,5 @@ class Origin:
     from_journal: bool = False  # so `running` and `progress` are on disk already
     inherited_from: ProgramKind | None = None  # the commit is a predecessor's, of this kind
     counters: tuple[dict[str, int], ...] = ()
+    jobs: JobQueue = field(default_factory=JobQueue)  # it shares them with any predecessor
     outcome: Outcome | None = None  # of a script that ended under an earlier daemon

@@ -15,6 +15,7 @@ Purpose = TypeVar("Purpose")
 class OpenTicket(Generic[Purpose]):
     purpose: Purpose
     ranks: tuple[int, ...]
+    published: list[int]  # by rank: how many tickets came before it
     completions: dict[int, Completed] = field(default_factory=dict)
 
     def by_rank(self) -> list[Completed]:
@@ -33,14 +34,22 @@ class Tickets(Generic[Purpose]):
         self._next = 0
         self._actions = actions
 
-    def has_room(self, count: int = 1) -> bool:
-        return self._next + count - next(iter(self.open), self._next) <= RING_ENTRIES
+    def has_room(self, count: int = 1, ranks: tuple[int, ...] = ()) -> bool:
+        """On the rings of these ranks, or else of all. A ring wraps at its oldest open ticket."""
+        if self._next + count - next(iter(self.open), self._next) <= RING_ENTRIES:
+            return True
+        return all(
+            self.published[rank] + count - ticket.published[rank] <= RING_ENTRIES
+            for ticket in self.open.values()
+            for rank in ticket.ranks
+            if not ranks or rank in ranks
+        )
 
     def publish(self, purpose: Purpose, ticket: Ticket, ranks: tuple[int, ...] = ()) -> None:
         """To these ranks, or else to all."""
-        invariant(self.has_room(), "no ring is given more tickets than it holds")
+        invariant(self.has_room(1, ranks), "no ring is given more tickets than it holds")
         ranks = ranks or self._everyone
-        self.open[self._next] = OpenTicket(purpose, ranks)
+        self.open[self._next] = OpenTicket(purpose, ranks, self.published.copy())
         self._actions.append(Publish(self._next, ticket, ranks))
         self._next += 1
         for rank in ranks:

@@ -53,7 +53,7 @@ class Watchdog:
                 if (rank, node) in joining:
                     busy[rank, node] = "joining"
                 elif edges % 2 or unclaimed:
-                    busy[rank, node] = member.step, edges
+                    busy[rank, node] = member.step, edges, member.marks[node : node + 1]
         self._busy = _tick(self._busy, busy, lambda place: awake_s[place[0]])
 
     def forget(self, place: Place) -> None:
@@ -61,7 +61,7 @@ class Watchdog:
         self._busy.pop(place, None)
 
     def busy_s(self) -> dict[Place, float]:
-        """How long each node has spent on its current launch, step or task, not counting waits."""
+        """How long each node has spent on its current launch, step, task or item, but for waits."""
         return {place: seconds for place, (_, seconds) in self._busy.items()}
 
 

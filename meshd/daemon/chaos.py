@@ -61,15 +61,21 @@ class Chaos:
     def _kill(self, *, everyone: bool = False) -> None:
         """Kill one member or, now and then, all of them. The group knows when this returns."""
         kills_all, choice = self._random.random() < 0.1 or everyone, self._random.random()
-        step, pids = self._driver.status().step, sorted(self._driver.pids().items())
+        place, pids = self._place(), sorted(self._driver.pids().items())
         victims = dict(pids if kills_all or not pids else [pids[int(choice * len(pids))]])
         for rank, pid in victims.items():
             os.kill(pid, signal.SIGKILL)
             self._kills += 1
-            self._say(f"killed rank {rank} at {self._unit} {step}")
+            self._say(f"killed rank {rank}{place}")
         for pid in victims.values():
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         self._driver.poll()
+
+    def _place(self) -> str:
+        step = self._driver.status().step
+        if jobs := self._driver.jobs.queue.jobs.values():
+            return f" after {sum(job.done + job.failed for job in jobs)} items"
+        return f" at {self._unit} {step}"
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -87,7 +93,8 @@ class Chaos:
             if self._random.random() < 0.6:
                 if not self._is_script:
                     await self._run_trial(self._random.uniform(*_TRIAL_S))
-                self._kill()
+                if not self._driver.jobs.queue.is_near_giving_up:
+                    self._kill()
             else:
                 await self._pause()
 
@@ -103,12 +110,12 @@ class Chaos:
 
     async def _pause(self) -> None:
         rank = self._random.randrange(self._driver.spec.size)
-        pause_s, step = self._random.uniform(*_PAUSE_S), self._driver.status().step
+        pause_s, place = self._random.uniform(*_PAUSE_S), self._place()
         if not (pid := self._driver.pids().get(rank)):
             return
         os.kill(pid, signal.SIGSTOP)
         self._pauses += 1
-        self._say(f"paused rank {rank} for {pause_s * 1000:.0f} ms at {self._unit} {step}")
+        self._say(f"paused rank {rank} for {pause_s * 1000:.0f} ms{place}")
         try:
             await trio.sleep(pause_s)
         finally:

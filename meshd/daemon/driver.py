@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from meshd.core.origin import Origin, Persistence
 from meshd.core.pacing import CHECKPOINT_GAP_S, REPLICATED_CHECKPOINT_GAP_S
 from meshd.core.status import GroupStatus
 from meshd.daemon.commit_store import CommitStore, Pin, pieces_of
+from meshd.daemon.jobs import Jobs
 from meshd.daemon.machine import Machine
 from meshd.daemon.scripts.console import LogScreen
 from meshd.daemon.scripts.ranks import ScriptDependencies, ScriptRanks, Streams
@@ -26,7 +27,7 @@ from meshd.daemon.workers.interface import Spawner, Subreaper, WorkerSet
 from meshd.daemon.workers.local import LocalWorkers, WorkerDependencies
 from meshd.errors import Code, Error, InputError, InternalError, Reshaped
 from meshd.mailbox.region import Budget
-from meshd.mailbox.tickets import TicketKind
+from meshd.mailbox.tickets import OP_LEASE, TicketKind
 from meshd.mailbox.view import ViewCopy
 from meshd.program.spec import Spec
 
@@ -56,6 +57,10 @@ class OtherHosts(Protocol):
         """Return once the deputy has the daemon's files as they are now, or raise Error."""
 
     def look_up(self, name: str) -> ViewCopy | None: ...
+
+    @property
+    def job_term(self) -> int:
+        """What the ids of its jobs begin with, which is another for each group."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,7 @@ class Driver:
         files: GroupFiles,
         find_origin: Callable[[Pin], Awaitable[Origin]],
         shared: DriverDependencies,
+        jobs: Jobs,
         store: CommitStore | None = None,
     ) -> None:
         """`find_origin` pins the pieces of its commit. Until it returns, the group is starting."""
@@ -105,6 +111,7 @@ class Driver:
         self.opened_s = time.monotonic()
         self.group = Group(spec, Origin(), Persistence())
         self.files = files
+        self.jobs = jobs
         self.stranded = False  # it has files that could not be opened
         self._shared = shared
         self._kept = Pin(store or CommitStore(shared.budget))
@@ -239,7 +246,8 @@ class Driver:
         persistence = Persistence(files.has_checkpoints, files.has_journal, replicated, gap_s)
         try:
             await files.open()
-            self.group = Group(self.spec, await find_origin(self._kept), persistence)
+            origin = replace(await find_origin(self._kept), jobs=self.jobs.queue)
+            self.group = Group(self.spec, origin, persistence)
         except Exception as error:
             self.stranded = True
             self.group = Group(self.spec, Origin(files.was_running), Persistence())
@@ -294,6 +302,8 @@ class Driver:
             self._answer_all(failure)
         self._shared.machine.witness(self.group, batch, decided)
         trouble = self._carry_out_all(decided)
+        if not self.group.kind.tickets.open:
+            self.jobs.changed.ring()  # it may have stopped, finished or failed
         if (error_now := self.group.error) and was_sound:
             if not self.closed and not isinstance(error_now, Reshaped):
                 self._shared.reporter.failed(self.spec.name, error_now)
@@ -334,6 +344,8 @@ class Driver:
                 self.views.before_publishing()
                 if ticket.attachment and ticket.kind is TicketKind.EXPORT:
                     self.files.image.restore()  # an export often imports more of the program
+                elif ticket.attachment and ticket.op == OP_LEASE:
+                    ticket.attachment = self.jobs.with_items(ticket.attachment)
                 self._workers.carry_out(action)
             case actions.Reply(call, outcome):
                 if caller := self._callers.get(call):
@@ -344,6 +356,8 @@ class Driver:
                 self._start(self._replicate)
             case actions.Save(commit):
                 self._start(self._save, action, Pin(self._kept.store, pieces_of(commit.snapshots)))
+            case actions.WriteJobs():
+                self.jobs.write()
             case actions.WriteLog(text):
                 self._shared.reporter.log(self.spec.name, text)
             case actions.Launch() | actions.Respawn() | actions.LaunchScript():

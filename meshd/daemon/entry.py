@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import trio
 
 from meshd.daemon.driver import Driver
+from meshd.daemon.jobs import Jobs
 from meshd.daemon.latency import Latencies
 from meshd.daemon.storage.images import KeptImage
 from meshd.daemon.storage.state_file import Listed
@@ -21,3 +22,10 @@ class GroupEntry:
     resets_waiting: int = 0  # they overtake an upgrade that waits for a hold
     unlisting: trio.Lock = field(default_factory=trio.Lock)
     latencies: Latencies = field(default_factory=Latencies)
+
+    def __post_init__(self) -> None:
+        self.jobs.on_change = lambda: self.driver.feed([])
+
+    @property
+    def jobs(self) -> Jobs:
+        return self.driver.jobs  # which each driver passes on to the next

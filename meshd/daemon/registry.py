@@ -16,10 +16,12 @@ from meshd.core.replacement import ViewFate
 from meshd.daemon.commit_store import Pin
 from meshd.daemon.driver import Driver, DriverDependencies, unloaded
 from meshd.daemon.entry import GroupEntry
+from meshd.daemon.jobs import JobDependencies, Jobs
 from meshd.daemon.readings import ReadingsSupply
 from meshd.daemon.replacer import Replacer
 from meshd.daemon.storage.home import Home
 from meshd.daemon.storage.images import KeptImage
+from meshd.daemon.storage.job_files import JobFolder
 from meshd.daemon.storage.state_file import Listed
 from meshd.errors import Code, Error, InputError, NoSuchGroup
 from meshd.program.script import read_outcome
@@ -70,14 +72,22 @@ class GroupRegistry:
     def _note_readers(self) -> None:
         self.readings.follow([entry.driver for entry in self.entries.values()])
 
+    def _jobs_in(self, folder: JobFolder, name: str) -> Jobs:
+        shared = self._shared
+        log, others = partial(shared.reporter.log, name), shared.other_hosts
+        replicate = others.replicate if others else None
+        return Jobs(folder, JobDependencies(self.home.disk, shared.nursery, log, replicate))
+
     # Loading and unloading.
 
     async def load(
         self, image: KeptImage, *, running: bool, checkpoints: Path | None = None,
-        unattended: bool = False, paused: bool = False,
+        unattended: bool = False, paused: bool = False, job_folder: JobFolder | None = None,
     ) -> GroupEntry:  # fmt: skip
-        """Returns once init has run. A load that fails leaves nothing behind."""
+        """Returns once init has run. A load that fails leaves nothing behind. A `job_folder` is
+        the caller's, and the jobs in it go on."""
         spec, entry = image.spec, None
+        jobs = self._jobs_in(job_folder or self.home.jobs_of(spec.name), spec.name)
         files = self.home.files_for(image, checkpoints)
         supply_first = running and bool(spec.manifest.reads) and not unattended
         paused |= supply_first
@@ -85,6 +95,8 @@ class GroupRegistry:
         async def find_origin(kept: Pin) -> Origin:
             log = partial(self._shared.reporter.log, spec.name)
             found = await files.resume(kept, log, None)
+            if job_folder:
+                await jobs.open()
             return replace(found, running=running, paused=paused, unattended=unattended)
 
         try:
@@ -93,7 +105,7 @@ class GroupRegistry:
                 raise name_taken(spec.name)
             if len(self.entries) >= MAX_GROUPS:
                 raise Error(f"the daemon holds {MAX_GROUPS} groups; unload one", Code.BUSY)
-            entry = self._add(Driver(files, find_origin, self._shared))
+            entry = self._add(Driver(files, find_origin, self._shared, jobs))
             await entry.driver.reach(events.Milestone.LOADED)
             if supply_first:
                 await self.readings.supply(entry.driver)
@@ -106,7 +118,7 @@ class GroupRegistry:
             if entry:
                 with suppress(Error):
                     await self._unlist(entry)
-                await self._remove(entry)
+                await self._remove(entry, keeps_jobs=job_folder is not None)
             await self.home.discard(image)
             raise
         return entry
@@ -115,19 +127,22 @@ class GroupRegistry:
         """A group that cannot come back is kept as failed, so the state file does not lose it."""
         image = KeptImage(listed.spec, self.home.images)
         previous = KeptImage(listed.previous, self.home.images) if listed.previous else None
-        files = self.home.files_for(image)
+        files, name = self.home.files_for(image), listed.spec.name
+        jobs = self._jobs_in(self.home.jobs_of(name), name)
 
         async def find_origin(kept: Pin) -> Origin:
             for it in filter(None, (image, previous)):
                 await self.home.disk.offload(it.read)
-            log = partial(self._shared.reporter.log, listed.spec.name)
+            log = partial(self._shared.reporter.log, name)
+            if jobs.folder.path.exists():
+                await jobs.open()
             if not listed.spec.script:
                 return await files.resume(kept, log, listed)
             if not (outcome := await self.home.disk.offload(partial(read_outcome, listed.spec))):
                 log("its snapshots ended with the last daemon, so the script starts from the top")
             return Origin(outcome=outcome)
 
-        entry = self._add(Driver(files, find_origin, self._shared))
+        entry = self._add(Driver(files, find_origin, self._shared, jobs))
         entry.listed, entry.previous = listed, previous
 
     async def unload(self, name: str) -> None:
@@ -149,8 +164,11 @@ class GroupRegistry:
                 entry.listed = listed
                 raise
 
-    async def _remove(self, entry: GroupEntry) -> None:
-        if self.entries.get(name := entry.driver.spec.name) is entry:
+    async def _remove(self, entry: GroupEntry, *, keeps_jobs: bool = False) -> None:
+        name = entry.driver.spec.name
+        if self.entries.get(name) is entry and not keeps_jobs:
+            await entry.jobs.remove(unloaded(name))  # while no other group can have their folder
+        if self.entries.get(name) is entry:
             del self.entries[name]
         self._note_readers()
         await entry.driver.close()
@@ -259,6 +277,7 @@ class GroupRegistry:
                     await self._store_again(entry.previous)
                 await driver.files.mend()
                 await driver.ask(events.Pause)
+                await entry.jobs.until(lambda: not entry.jobs.queue.has_unwritten)
             except Error as error:
                 if not driver.group.error and not isinstance(error, InputError):
                     self._shared.reporter.log(driver.spec.name, str(error))

@@ -85,9 +85,9 @@ class Replacer:
                 inherited_from=old.group.kind.name or ProgramKind.STEP,
             )
 
-        files = self._home.files_for(self._image)
+        files, store = self._home.files_for(self._image), old.local.kept.store
         try:
-            await self._start(Driver(files, find_origin, self._shared, old.local.kept.store))
+            await self._start(Driver(files, find_origin, self._shared, old.jobs, store))
         except Reshaped as error:
             self._why_unusable = InputError(f"the view cannot be kept: {error}")
             await self._end_successor()
@@ -102,7 +102,8 @@ class Replacer:
         async def find_origin(kept: Pin) -> Origin:
             return origin
 
-        await self._start(Driver(self._home.files_for(self._image), find_origin, self._shared))
+        files = self._home.files_for(self._image)
+        await self._start(Driver(files, find_origin, self._shared, self._old.jobs))
 
     def _old_counters(self) -> tuple[dict[str, int], ...]:
         return tuple(member.counters for member in self._old.status().members)
@@ -117,7 +118,7 @@ class Replacer:
         """Returns with its first commit on disk."""
         self._new = successor
         await successor.reach(events.Milestone.SETTLED)
-        if error := successor.group.kind.checkpoint_error:
+        if successor.group.commit and (error := successor.group.kind.checkpoint_error):
             raise Error(error)
 
     async def _list(self) -> None:

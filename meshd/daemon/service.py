@@ -14,12 +14,16 @@ from meshd.core.actions import TaskResult
 from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
 from meshd.daemon.driver import Driver, DriverDependencies, OtherHosts, Reporter
+from meshd.daemon.job_reports import JobStatus
+from meshd.daemon.job_service import JobService
+from meshd.daemon.jobs import JobRequest
 from meshd.daemon.machine import Machine
 from meshd.daemon.registry import GroupRegistry, cannot_be_changed
 from meshd.daemon.scripts.ranks import Streams
 from meshd.daemon.storage.checkpoints import resumed_settings
 from meshd.daemon.storage.disk import Folder, make_output_folder
 from meshd.daemon.storage.home import Home
+from meshd.daemon.storage.job_files import JobFolder
 from meshd.daemon.storage.state_file import StateFile
 from meshd.daemon.views import ArrayCopy, Chunks
 from meshd.daemon.workers.interface import Spawner
@@ -83,6 +87,7 @@ class Daemon:
             machine, self.budget, spawner, reporter, nursery, look_up, other_hosts, options.streams
         )
         self.registry = GroupRegistry(shared, home)
+        self.jobs = JobService(self.registry, other_hosts.job_term if other_hosts else 1)
         self._home = home
         self._reporter = reporter
 
@@ -112,7 +117,7 @@ class Daemon:
 
     async def load(
         self, request: LoadRequest, *, running: bool = True, checkpoints: Path | None = None,
-        unattended: bool = False, paused: bool = False,
+        unattended: bool = False, paused: bool = False, job_folder: JobFolder | None = None,
     ) -> GroupStatus:  # fmt: skip
         resumed = None
         if checkpoints:
@@ -122,8 +127,9 @@ class Daemon:
         for warning in resumed.warnings if resumed else ():
             self._reporter.log(image.spec.name, warning)
         entry = await self.registry.load(
-            image, running=running, checkpoints=checkpoints, unattended=unattended, paused=paused
-        )
+            image, running=running, checkpoints=checkpoints, unattended=unattended, paused=paused,
+            job_folder=job_folder,
+        )  # fmt: skip
         return entry.driver.status()
 
     async def execute(self, request: ScriptRequest) -> GroupStatus:
@@ -212,6 +218,10 @@ class Daemon:
         result = await driver.ask(lambda call: events.RunTask(call, op, arg, data), brief=brief)
         entry.latencies.add(trio.current_time() - began_s)
         return result or TaskResult(0, 0)
+
+    async def submit(self, name: str, request: JobRequest) -> JobStatus:
+        await self._readable(name)
+        return await self.jobs.submit(self.registry.entry(name), request)
 
     async def export(self, name: str, folder: Path) -> None:
         driver = await self._steady(name)

@@ -17,7 +17,7 @@ from meshd.core.status import State
 from meshd.daemon.commit_store import Draft, Pin, pieces_of
 from meshd.daemon.storage.disk import Disk
 from meshd.daemon.workers.local import LocalWorkers
-from meshd.errors import Code, Error, InputError
+from meshd.errors import Code, Error, InputError, Reshaped
 from meshd.mailbox.region import CHUNK_BYTES, close_memory, read_chunks
 from meshd.mailbox.view import MAX_COPY_BYTES, Array, ViewCopy, arrays_at_size, end_of
 from meshd.text import name_bytes, suggest
@@ -196,6 +196,8 @@ class Views:
         if commit := self._group().commit:
             kept.add(pieces_of(commit.snapshots))
             return commit
+        if len(self._workers.members) < len(counters):
+            raise Reshaped("it has no commits, and some of its members are on other hosts")
         with ExitStack() as stack:
             draft = Draft(kept.store)
             stack.callback(draft.discard)

@@ -1,6 +1,6 @@
 """Live figures that one node writes and anyone may read. They follow the ring in the control block.
 
-No decision that affects a result rests on them, so they need no ordering.
+No result rests on a figure that is read while it changes, so they need no ordering.
 """
 
 from mmap import mmap
@@ -14,6 +14,8 @@ METRIC_NAME_BYTES = 64
 # Indices into `Gauges.words`.
 STEP = 0
 _METRIC_COUNT = 1
+MARK = 2  # changes as each item or record is begun
+PUSH_MESSAGES = 3  # how many the node has sent
 
 _WORDS_BYTES = 128
 _COUNTERS_END = _WORDS_BYTES + 8 * MAX_COUNTERS

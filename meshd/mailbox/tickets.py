@@ -10,12 +10,15 @@ OP_TASK = 0
 OP_INIT = 1
 OP_REQUEST = 2
 PROGRAM_OPS = range(3, 254)
+OP_ITEM = 254  # what `task` is given for a job's item, in a program without `item`
 
 # These mean something only on a ticket with a limit.
 OP_COMMIT = 254
 OP_EXPORT = 255
 OP_INPUT = 256
 OP_READINGS = 257
+OP_LEASE = 258
+OP_RECORDS = 259
 
 R_NONE = 0
 R_BAD_OP = U32_MAX
@@ -32,6 +35,8 @@ class TicketKind(Enum):
     REQUEST = auto()
     INPUT = auto()
     READINGS = auto()
+    LEASE = auto()  # of a job's items
+    RECORDS = auto()  # from the inbox
     COMMIT = auto()
     EXPORT = auto()
 
@@ -41,6 +46,8 @@ _KINDS_WITH_A_LIMIT = {
     OP_REQUEST: TicketKind.REQUEST,
     OP_INPUT: TicketKind.INPUT,
     OP_READINGS: TicketKind.READINGS,
+    OP_LEASE: TicketKind.LEASE,
+    OP_RECORDS: TicketKind.RECORDS,
     OP_COMMIT: TicketKind.COMMIT,
     OP_EXPORT: TicketKind.EXPORT,
 }

@@ -16,6 +16,8 @@ class Program:
     - `async step(self)`: for each step. Makes this a step program, which runs in lockstep.
     - `task(self, op, arg) -> int`: for ops 3 to 253, and for op 0 if there is no `step`.
     - `request(self, body: bytes) -> bytes`: for `meshd req`.
+    - `item(self, item)`: with `policy = "job"`, for each of a job's items. Returns its result.
+    - `consume(self, record: bytes)`: with an `inbox`, for each record, between steps.
     - `async export(self, folder)`: on all members, for `--out`. Changes no state.
     """
 

@@ -7,6 +7,8 @@ from meshd.program.manifest import read_manifest
 from meshd.text import suggest
 
 SHIPPED = Path(__file__).absolute().parent.parent / "programs"
+# A program that was shipped later must not hide a user's folder of the same name.
+_FIRST_SHIPPED = {"fit", "hello", "infer", "ppo", "rans", "spike", "train", "train-c"}
 
 
 def catalog(extra: Path | None = None) -> dict[str, Path]:
@@ -23,7 +25,9 @@ def find(program: str, cwd: Path, extra: Path | None = None) -> Path:
     """A bare word is a catalog name first. Write `./train` for a folder that shares one."""
     known = catalog(extra)
     if program in known:
-        return known[program]
+        gives_way = known[program].parent == SHIPPED and program not in _FIRST_SHIPPED
+        if not (gives_way and (cwd / program / "program.toml").exists()):
+            return known[program]
     try:
         folder = (cwd / program).resolve(strict=True)
     except (OSError, ValueError):

@@ -1,12 +1,13 @@
 """`ctx`: everything that a program can ask of the runtime."""
 
+import json
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from mmap import mmap
 from pathlib import Path
-from typing import Any, SupportsFloat, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
 
 import numpy as np
 import xxhash
@@ -18,12 +19,16 @@ from meshd.mailbox.view import Array, Layout, ViewCopy, block_of
 from meshd.program.curves import Curves
 from meshd.program.inputs import InputQueue, Reading
 from meshd.program.keeper import Keeper, SavedState
+from meshd.program.pushes import Pushes
 from meshd.program.settings import read_only
 from meshd.program.spec import MAX_STEPS, Spec
 from meshd.relay.exchange import Exchange
 from meshd.relay.rounds import Rounds
 from meshd.relay.stall import WaitingCall
 from meshd.text import suggest
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
 Stream = int | str | tuple["Stream", ...]
 
@@ -45,6 +50,7 @@ class MemberState:
     saved: SavedState | None = None  # the commit that this launch starts from
     keeper: Keeper | None = None  # of the state outside the view
     input: InputQueue | None = None
+    pushes: Pushes | None = None
     compiled_call: WaitingCall | None = None  # what a C program waits in; it has no Python frames
     constructing: bool = True
     finished: bool = False
@@ -72,6 +78,8 @@ class Context(Rounds):
         self._reads = spec.manifest.reads
         self._steps = spec.steps
         self._state = state
+        self._item: int | bytes | None = None  # that it is at: an integer, or JSON
+        self._slot = 0
         self._counters = {name: at for at, name in enumerate(spec.manifest.counter_names)}
 
     @property
@@ -84,6 +92,11 @@ class Context(Rounds):
         """`--steps`. Once read it is a setting, so a checkpoint resumes only with the same."""
         self._state.reads_steps = True
         return self._steps
+
+    @property
+    def slot(self) -> int:
+        """Which of the 64 slots of `job_out` and `job_payload` belongs to this item."""
+        return self._slot
 
     def default_steps(self, steps: int) -> None:
         """In `__init__`: how many steps to run if `--steps` is not given."""
@@ -139,12 +152,13 @@ class Context(Rounds):
     def rng(
         self, stream: Stream | None = None, *, step: int | None = None
     ) -> "np.random.Generator":
-        """A new generator that depends only on the seed, the step and the stream (the rank)."""
-        key = (
-            self.config["seed"],
-            self._step if step is None else step,
-            self.rank if stream is None else stream,
-        )
+        """A new generator that depends only on the seed, the step and the stream (the rank).
+        In a job, the item stands for both the step and the rank."""
+        when: Stream = self._step if step is None else step
+        if (item := self._item) is not None:
+            spelled = json.dumps(item if isinstance(item, int) else json.loads(item), sort_keys=True)
+            when, stream = (spelled, when), 0 if stream is None else stream
+        key = self.config["seed"], when, self.rank if stream is None else stream
         return np.random.Generator(np.random.PCG64(xxhash.xxh3_128_intdigest(_spell(key).encode())))
 
     def metric(self, name: str, value: SupportsFloat) -> None:
@@ -175,8 +189,17 @@ class Context(Rounds):
             raise ValueError("take_input needs `input` in program.toml, and is not for __init__")
         return self._state.input.take(max_bytes)
 
+    def push(self, record: "Buffer | NDArray[Any] | np.generic", to: str | None = None) -> None:
+        """Send a record to one of the manifest's `feeds`, or to all, and to followers. Only rank
+        0's pushes count. Where there is no room, meshd holds the next step back."""
+        if self._state.pushes is None or self._item is not None:
+            raise RuntimeError("push belongs in init, step, task, request or consume")
+        self._state.pushes.add(record, to)
+
     def finish(self) -> None:
         """End the group after this step. All members call it in the same step."""
+        if self._item is not None:
+            raise RuntimeError("an item cannot finish its group")
         self._state.finished = True
 
 

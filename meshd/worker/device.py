@@ -13,17 +13,19 @@ from msgspec import msgpack
 
 from meshd import native
 from meshd.errors import InputError
-from meshd.mailbox.gauges import STEP, Gauges
+from meshd.mailbox.gauges import MARK, STEP, Gauges
 from meshd.mailbox.tickets import OP_TASK, PROGRAM_OPS, R_BAD_OP, R_NONE, U32_MAX
 from meshd.mailbox.view import ALIGNMENT_BYTES, MAX_KEPT_ARRAYS, MAX_VIEW_BYTES, Array, ViewCopy
 from meshd.program.base import Program
 from meshd.program.context import Context, MemberState
 from meshd.program.inputs import InputQueue
-from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS
+from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS, Manifest, Policy
+from meshd.program.pushes import Pushes
 from meshd.program.spec import Spec
 from meshd.relay.exchange import Activity, Exchange, park
 from meshd.text import name_bytes
 from meshd.worker.commit import Contents
+from meshd.worker.items import check_job_program
 from meshd.worker.messages import ProgramKind
 from meshd.worker.snapshot import MAX_BLOB_BYTES, READINGS_BLOB, Piece, Snapshot, gaps_between
 from meshd.worker.stepper import CompiledStepper, Ring, Stepper
@@ -34,6 +36,19 @@ INITS = RUNTIME_COUNTERS.index("inits")
 
 def _decode_readings(data: bytes | None) -> dict[str, ViewCopy]:
     return msgpack.decode(data, type=dict[str, ViewCopy]) if data else {}
+
+
+def _kind_of(cls: type[Program], manifest: Manifest) -> ProgramKind:
+    if manifest.policy is Policy.JOB:
+        check_job_program(cls, manifest)
+        return ProgramKind.JOB
+    if manifest.inbox and not hasattr(cls, "consume"):
+        raise InputError("a program with an `inbox` needs a method `consume(self, record)`")
+    if manifest.inbox and inspect.iscoroutinefunction(getattr(cls, "consume", None)):
+        raise InputError("`consume` cannot be async; collectives belong in `step`")
+    if hasattr(cls, "step"):
+        return ProgramKind.STEP
+    return ProgramKind.CONSUMER if manifest.inbox else ProgramKind.TASK
 
 
 class Device:
@@ -48,10 +63,10 @@ class Device:
         self._exchange = exchange
         self.ctx = Context(spec, exchange, state)
         self.ctx._step = state.gauges.words[STEP]
-        self.kind = ProgramKind.STEP if hasattr(cls, "step") else ProgramKind.TASK
-        if self.kind is ProgramKind.STEP:
+        self.kind = _kind_of(cls, manifest)
+        if self.kind in (ProgramKind.STEP, ProgramKind.CONSUMER):
             state.readings = _decode_readings(state.blobs.get(READINGS_BLOB))
-        else:
+        if self.kind is not ProgramKind.STEP:
             self.ctx._forbid_messages()
         self.program = cls(self.ctx)
         self.taken_by_keeper = state.keeper.start(state.saved) if state.keeper else set()
@@ -131,6 +146,23 @@ class Device:
         self.state.input.put(data)
         return len(data)
 
+    def consume(self, data: bytes, count: int, pushes: Pushes) -> int:
+        """The first `count` records. Returns how many it took before the program finished."""
+        state, words, program = self.state, self.state.gauges.words, self.program
+        consume: Any = getattr(program, "consume", None)
+        if not (inbox := self._spec.manifest.inbox_shape) or not consume:
+            raise InputError(f"{self._spec.manifest.name} has no `inbox` in its program.toml")
+        size, pushes.is_urgent = inbox.record_bytes, False
+        try:
+            for index in range(count):
+                if state.finished:
+                    return index
+                words[MARK] += 1
+                consume(data[index * size : (index + 1) * size])
+        finally:
+            pushes.is_urgent = True
+        return count
+
     def put_readings(self, data: bytes) -> int:
         if not self.state.finished:
             self.state.readings, self.state.blobs[READINGS_BLOB] = _decode_readings(data), data
@@ -154,6 +186,8 @@ class Device:
         first = self.ctx.step
         while stepper.parked or (self.ctx.step < limit and not self.state.finished):
             stepper.run_batch(limit, ring)
+            if self.state.pushes and (stepper.parked or stepper.permit != native.MAY_STEP):
+                self.state.pushes.flush()
             if stepper.parked or ring.closed():
                 await park()
             elif stepper.permit == native.HELD:
@@ -165,9 +199,13 @@ class Device:
     async def export(self, folder: Path) -> int:
         from meshd.worker.export import write_results
 
-        with self._doing(Activity.EXPORT):
-            await self._call_optional("export", folder)
-            await write_results(self.ctx, self.arrays(), self.state.curves, folder)
+        pushes, self.state.pushes = self.state.pushes, None  # no recovery would repeat them
+        try:
+            with self._doing(Activity.EXPORT):
+                await self._call_optional("export", folder)
+                await write_results(self.ctx, self.arrays(), self.state.curves, folder)
+        finally:
+            self.state.pushes = pushes
         return R_NONE
 
     @contextmanager

@@ -9,6 +9,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from meshd.mailbox.view import Array, ViewCopy
+from meshd.program.pushes import PushedRun
 from meshd.program.spec import Spec
 from meshd.relay.links import Geometry
 from meshd.relay.stall import Stall
@@ -22,6 +23,8 @@ class ProgramKind(StrEnum):
     TASK = "task"
     STEP = "step"
     SCRIPT = "script"
+    JOB = "job"
+    CONSUMER = "consumer"  # it has an inbox, and no `step`
 
 
 class LibraryImport(Struct, frozen=True):
@@ -77,7 +80,13 @@ class OtherView(Struct, frozen=True, tag=True):
     refusal: str | None = None
 
 
-ToWorker = Assignment | Reserved | Room | Attachment | OtherView
+class Allowance(Struct, frozen=True, tag=True):
+    """Answers a `Pushed` that asks for it."""
+
+    records: int  # after so many more, it asks again
+
+
+ToWorker = Assignment | Reserved | Room | Attachment | OtherView | Allowance
 
 
 # From the worker. Whatever explains a ticket is sent before that ticket completes.
@@ -122,6 +131,15 @@ class Response(Struct, frozen=True, tag=True):
     data: bytes
 
 
+class Pushed(Struct, frozen=True, tag=True):
+    """From rank 0."""
+
+    ticket: int
+    step: int  # that the member has begun, or is about to
+    runs: list[PushedRun]
+    asks: bool  # it begins no other step without an `Allowance`
+
+
 class Offer(Struct, frozen=True, tag=True):
     """Asks where to write the pieces that have changed since the member's last commit."""
 
@@ -153,7 +171,7 @@ class Trouble(Struct, frozen=True, tag=True):
 
 FromWorker = (
     Started | Reserve | Constructed | Imported | Fetch | ReadView | Response | Offer | Committed
-    | Stalled | Trouble
+    | Pushed | Stalled | Trouble
 )  # fmt: skip
 
 

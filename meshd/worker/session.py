@@ -8,15 +8,16 @@ import mmap
 import os
 import resource
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec import msgpack
+
 from meshd import limits, native
-from meshd.errors import InputError, Reshaped
-from meshd.mailbox.gauges import STEP, Gauges
+from meshd.errors import InputError
+from meshd.mailbox.gauges import PUSH_MESSAGES, STEP, Gauges
 from meshd.mailbox.region import allocate, map_whole
 from meshd.mailbox.tickets import (
     NO_LIMIT,
@@ -34,19 +35,21 @@ from meshd.program.base import Program
 from meshd.program.context import MemberState
 from meshd.program.curves import Curves
 from meshd.program.loader import load_class
-from meshd.relay.exchange import Exchange, Mismatch, join
+from meshd.program.pushes import PushedRun, Pushes
+from meshd.relay.exchange import Exchange, join
 from meshd.text import name_bytes
 from meshd.worker import commit, messages
-from meshd.worker.awaiting import DroppedCalls, Work, check_parked, in_our_words
+from meshd.worker.awaiting import DroppedCalls, Work, check_parked
 from meshd.worker.channel import Channel, close_all
 from meshd.worker.device import Device
 from meshd.worker.imports import ImportLog
+from meshd.worker.items import ItemRunner
+from meshd.worker.leases import Lease
 from meshd.worker.stalls import StallReporter
 from meshd.worker.stepper import Ring
+from meshd.worker.troubles import describe_trouble
 
-MAX_TROUBLE_CHARS = 16_000
 _RESERVE_STEP_BYTES = 64 << 10
-_RUNTIME = str(Path(__file__).parent.parent)
 _OK, _FINISHED = int(TicketStatus.OK), int(TicketStatus.FINISHED)
 
 Expected = TypeVar("Expected")
@@ -109,6 +112,7 @@ class WorkerSession:
         self._assignment = assignment
         self._reserved_bytes = assignment.reserved_bytes
         self._allocated_bytes = 0
+        self._ticket = 0  # the last that it has taken
         self._stalls: StallReporter | None = None  # only a step program has channels
         self._dropped = DroppedCalls(assignment.spec.image)
         self._writer = commit.CommitWriter(
@@ -152,7 +156,7 @@ class WorkerSession:
             if device.stepper:
                 device.stepper.close()
 
-    # Where it meets the machine. The simulator puts its own in place of these six.
+    # Where it meets the machine. The simulator puts its own in place of these seven.
 
     def _attach(self, node: native.Node) -> Ring:
         return node
@@ -180,6 +184,9 @@ class WorkerSession:
 
     def _cpu_s(self) -> float:
         return time.thread_time()  # not the clock: a pause must not look like a cost
+
+    def _clock(self) -> Callable[[], float]:
+        return time.monotonic
 
     # Launching.
 
@@ -257,15 +264,17 @@ class WorkerSession:
         flushes = self._assignment.spec.manifest.flushes_subnormals
         state, task, dropped = device.state, device.task, self._dropped
         runtime_ops = {OP_INIT, OP_TASK} if device.stepper else {OP_INIT}
+        state.pushes = pushes = self._make_pushes(device)
         while ticket := take():
             number, op, arg, limit = ticket
+            self._ticket = number
             if flushes:
                 native.flush_subnormals(True)
             try:
                 if limit == NO_LIMIT and op not in runtime_ops:
                     result = task(op, arg)
                 else:
-                    result = self._perform(device, number, kind_of(op, limit), limit)
+                    result = self._perform(device, pushes, kind_of(op, limit), arg, limit)
                 if dropped.first:
                     dropped.check()
                 status = _FINISHED if state.finished else _OK
@@ -273,6 +282,7 @@ class WorkerSession:
                 raise
             except BaseException as error:
                 native.flush_subnormals(False)
+                pushes.flush()
                 status = self._report(number, error)
                 complete(number, self._balance() if op == OP_EXPORT else R_NONE, status)
                 # Half a step cannot be stepped on from. Only a recovery mends that.
@@ -282,6 +292,8 @@ class WorkerSession:
             else:
                 if flushes:
                     native.flush_subnormals(False)
+                if pushes.needs_tending:
+                    pushes.flush()
                 complete(number, result, status)
                 if imports.pending:
                     self._report_imports()
@@ -290,8 +302,10 @@ class WorkerSession:
         while ticket := take():
             complete(ticket[0], R_NONE, TicketStatus.LOST)
 
-    def _perform(self, device: Device, number: int, kind: TicketKind, limit: int) -> int:
-        is_first = self._assignment.rank == 0
+    def _perform(
+        self, device: Device, pushes: Pushes, kind: TicketKind, arg: int, limit: int
+    ) -> int:
+        number, is_first = self._ticket, self._assignment.rank == 0
         match kind:
             case TicketKind.GRANT if device.stepper:
                 return self._checked(self._drive(device.run_to(device.stepper, limit, self._ring)))
@@ -313,12 +327,37 @@ class WorkerSession:
                 if is_first:
                     self._owner.send(messages.Response(number, response))
                 return len(response)
+            case TicketKind.RECORDS:
+                return device.consume(self._fetch(number), arg, pushes)
+            case TicketKind.LEASE:
+                report = self._items(device).run(msgpack.decode(self._fetch(number), type=Lease))
+                self._owner.send(messages.Response(number, msgpack.encode(report)))
+                return report.count
             case TicketKind.EXPORT:
                 folder = Path(os.fsdecode(self._fetch(number)))
                 self._drive(device.export(folder))
                 self._owner.imports.take()  # no recovery waits for what only an export imports
                 return self._balance()
         raise ValueError(f"a program without `step` cannot take a {kind.name.lower()}")
+
+    def _items(self, device: Device) -> ItemRunner:
+        spec = self._assignment.spec
+        return ItemRunner(
+            device.program, device.ctx, spec.manifest, self._assignment.node, self._clock(),
+            lambda error: describe_trouble(error, spec, None)[1],
+        )  # fmt: skip
+
+    def _make_pushes(self, device: Device) -> Pushes:
+        def send(runs: list[PushedRun], asks: bool) -> int:
+            message = messages.Pushed(self._ticket, device.ctx.step, runs, asks)
+            self._gauges.words[PUSH_MESSAGES] += 1
+            if asks:
+                return self._owner.ask(message, messages.Allowance)[0].records
+            self._owner.send(message)
+            return 0
+
+        feeds = [feed.consumer for feed in self._assignment.spec.manifest.feed_shapes]
+        return Pushes(feeds, self._clock(), None if self._assignment.rank else send)
 
     def _balance(self) -> int:
         """An export's result, even if it fails. Over all ranks it adds up to what is left over."""
@@ -364,38 +403,6 @@ class WorkerSession:
         return R_NONE
 
     def _report(self, ticket: int | None, error: BaseException) -> TicketStatus:
-        spec = self._assignment.spec
-        if isinstance(error, Reshaped):
-            status, text = TicketStatus.RESHAPED, str(error)
-        elif isinstance(error, InputError):
-            status, text = TicketStatus.REFUSED, str(error)
-        elif isinstance(error, Mismatch):
-            status, text = TicketStatus.MISMATCH, self._dropped.first or str(error)
-        else:
-            status, text = TicketStatus.RAISED, _format_traceback(in_our_words(error))
-            if cause := _limit_behind(error, spec.manifest.mem_mb) or self._dropped.first:
-                text += f"\n{cause}."
-        text = text.replace(spec.image, spec.source).encode(errors="replace").decode()
-        if len(text) > MAX_TROUBLE_CHARS:
-            text = f"{text[: MAX_TROUBLE_CHARS // 2]}\n...\n{text[-MAX_TROUBLE_CHARS // 2 :]}"
+        status, text = describe_trouble(error, self._assignment.spec, self._dropped.first)
         self._owner.send(messages.Trouble(ticket, status, text))
         return status
-
-
-def _limit_behind(error: BaseException, mem_mb: int | None) -> str | None:
-    if isinstance(error, MemoryError) and mem_mb is not None:
-        return f"That is past its memory cap: `mem_mb` is {mem_mb}"
-    if isinstance(error, MemoryError) and (limit := limits.name_address_limit()):
-        return f"That is past {limit}"
-    if isinstance(error, OSError) and not isinstance(error, BlockingIOError):
-        explained = limits.explain(error)
-        return explained if error.strerror not in (None, explained) else None
-    return None
-
-
-def _format_traceback(error: BaseException) -> str:
-    """Leave out the runtime's frames above the program's."""
-    frame = error.__traceback__
-    while frame and frame.tb_frame.f_code.co_filename.startswith((_RUNTIME, "<frozen ")):
-        frame = frame.tb_next
-    return "".join(traceback.format_exception(type(error), error, frame)).rstrip()

@@ -49,7 +49,7 @@ class Stepper:
         words, counters = state.gauges.words, state.gauges.counters
         first, per_task = ctx._step, self._manifest.steps_per_task
         end = min(limit, first - first % per_task + per_task)
-        begin_step, self.permit = ring.begin_step, MAY_STEP
+        begin_step, pushes, self.permit = ring.begin_step, state.pushes, MAY_STEP
         while ctx._step < end and (self.parked or not state.finished):
             if not self.parked and (permit := begin_step(ctx._step)) != MAY_STEP:
                 self.permit = permit
@@ -60,6 +60,8 @@ class Stepper:
             except StopIteration:
                 ctx._step = words[STEP] = ctx._step + 1
                 counters[_STEPS] += 1
+                if pushes and pushes.needs_tending:
+                    pushes.after_step()
             else:
                 self.parked = step
                 counters[_TIMEOUTS] += 1
@@ -82,7 +84,7 @@ class Stepper:
 
 
 class CompiledStepper(Stepper):
-    """One call into a compiled program runs a whole batch, or a whole grant."""
+    """One call into a compiled program runs a whole batch or grant, or up to a step that pushes."""
 
     def __init__(
         self, program: "Compiled", ctx: Context, state: MemberState, manifest: Manifest
@@ -93,16 +95,19 @@ class CompiledStepper(Stepper):
     def run_batch(self, limit: int, ring: Ring) -> int:
         ctx, first, per_task = self._ctx, self._ctx._step, self._manifest.steps_per_task
         end = first - first % per_task + per_task if limit == NO_LIMIT else limit
-        self._program.stop_at, self._program.ring, self.permit = end, ring, MAY_STEP
+        pushes, self._program.ring, self.permit = self._state.pushes, ring, MAY_STEP
         while self.parked or (ctx._step < end and not self._state.finished):
             if not self.parked and (permit := ring.begin_step(ctx._step)) != MAY_STEP:
                 self.permit = permit
                 break
+            self._program.stop_at = ctx._step + 1 if pushes and pushes.needs_tending else end
             steps, self.parked = self.parked or self.new_step(), None
             with suppress(StopIteration):
                 steps.send(None)
                 self.parked = steps
                 self._state.gauges.counters[_TIMEOUTS] += 1
                 break
+            if pushes and pushes.needs_tending:
+                pushes.after_step()
         self.write_progress()
         return ctx._step - first

@@ -15,7 +15,7 @@ import psutil
 import meshd
 
 MESHD = [sys.executable, "-m", "meshd"]
-SHIPPED = ["fit", "heat", "hello", "infer", "ppo", "rans", "spike", "train", "train-c"]
+SHIPPED = ["collatz", "fit", "heat", "hello", "infer", "ppo", "rans", "spike", "train", "train-c"]
 CHAIN, GOSSIP = Path(__file__).parent / "chain", Path(__file__).parent / "gossip"
 
 

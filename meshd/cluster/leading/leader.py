@@ -144,6 +144,10 @@ class Leader:
         for spread in self._spreads:
             spread.follow_placement()
 
+    @property
+    def job_term(self) -> int:
+        return self.record.job_term
+
     # Other groups' views.
 
     def look_up(self, name: str) -> ViewCopy | None:

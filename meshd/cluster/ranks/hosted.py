@@ -131,6 +131,7 @@ class HostedWorkers:
             case messages.StartEpoch() as start, _:
                 await self._start_epoch(start, nursery)
             case messages.PublishTicket(publish), LocalWorkers() as workers:
+                self._joining = False
                 workers.carry_out(self._localised(publish, workers))
             case messages.KeepReported(), LocalWorkers() as workers:
                 workers.keep(pieces_of(self._snapshots.values()))
@@ -144,6 +145,8 @@ class HostedWorkers:
                 workers.carry_out(actions.EndHold(limit))
             case messages.KillWorker(place), LocalWorkers() as workers:
                 workers.carry_out(actions.Kill(place))
+            case messages.RespawnWorker(place), LocalWorkers() as workers:
+                workers.carry_out(actions.Respawn(place))
         self._nap.deadline = min(self._nap.deadline, trio.current_time() + _SAMPLE_S)
 
     async def _start_epoch(self, start: messages.StartEpoch, nursery: trio.Nursery) -> None:

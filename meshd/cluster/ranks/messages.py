@@ -67,6 +67,10 @@ class KillWorker(PeerMessage, frozen=True):
     place: events.Place
 
 
+class RespawnWorker(PeerMessage, frozen=True):
+    place: events.Place
+
+
 class ReserveRoom(PeerMessage, frozen=True):
     commits: int
 
@@ -81,7 +85,7 @@ class EndWorkers(PeerMessage, frozen=True):
 
 ToHost = (
     PiecePart | StartEpoch | PublishTicket | HoldMembers | ReleaseMembers | KillWorker | ReserveRoom
-    | KeepReported | EndWorkers
+    | RespawnWorker | KeepReported | EndWorkers
 )  # fmt: skip
 
 

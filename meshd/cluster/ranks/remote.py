@@ -104,6 +104,8 @@ class RemoteWorkers:
                 send(messages.ReserveRoom(count))
             case actions.Kill(place) if place[0] in self._ranks:
                 send(messages.KillWorker(place))
+            case actions.Respawn(place) if place[0] in self._ranks:
+                send(messages.RespawnWorker(place))
             case actions.Release():
                 self.end()
 

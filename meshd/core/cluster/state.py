@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import xxhash
 from msgspec import Struct
 
 VERSION = 1  # of the records
@@ -57,6 +58,11 @@ class GroupRecord(Struct, frozen=True):
     placement: tuple[str, ...]  # each rank's host
     build: Build
     version: int
+
+    @property
+    def job_term(self) -> int:
+        """What the ids of its jobs begin with, so that any host knows whose a job is."""
+        return xxhash.xxh3_64_intdigest(self.id.encode()) % 10**10
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ To add a kind, implement `base.Kind` and list it here.
 
 from meshd.core.events import Ready
 from meshd.core.kinds.base import Kind, KindDependencies, UnknownKind
+from meshd.core.kinds.job import JobKind
 from meshd.core.kinds.script.kind import ScriptKind
 from meshd.core.kinds.step import StepKind
 from meshd.core.kinds.task import TaskKind
@@ -13,6 +14,7 @@ from meshd.worker.messages import ProgramKind
 _KINDS: dict[ProgramKind, type[StepKind | TaskKind]] = {
     ProgramKind.STEP: StepKind,
     ProgramKind.TASK: TaskKind,
+    ProgramKind.JOB: JobKind,
 }
 
 

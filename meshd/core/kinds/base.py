@@ -18,6 +18,7 @@ from meshd.core.events import (
     Completed,
     Exited,
     Held,
+    Place,
     RunExport,
     RunTask,
     RunTrial,
@@ -69,6 +70,7 @@ class Kind(ABC):
     name: ClassVar[ProgramKind | None] = None
     spans_hosts: ClassVar[bool] = True
     takes_readings: ClassVar[bool] = False  # other groups' views reach it as tasks
+    members_wait: ClassVar[bool] = True  # for each other, so that a slow one is late
     outlives_workers: ClassVar[bool] = False  # a new worker takes over a dead one's mailbox
 
     def __init__(self, dependencies: KindDependencies) -> None:
@@ -182,6 +184,17 @@ class Kind(ABC):
 
     def stuck(self, event: Stuck) -> None:  # noqa: B027
         """Only a kind whose members report their stalls does."""
+
+    def sampled(self, members: Sequence[Sample], now_s: float) -> dict[Place, str]:
+        """Returns the workers that should be killed, each with the reason."""
+        return {}
+
+    def lost(self, place: Place, fault: Fault) -> bool:
+        """A worker has left its mailbox to the next. Returns whether that may start at once."""
+        return False
+
+    def joined(self, place: Place) -> None:  # noqa: B027
+        """A worker has constructed the program."""
 
     def heard(self, event: ScriptEvent, now_s: float) -> bool:
         """Returns whether the launch that is under way has to be made again."""

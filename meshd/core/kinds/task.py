@@ -49,7 +49,7 @@ class TaskKind(Kind):
 
     @property
     def needs_clients(self) -> bool:
-        return self.policy is Policy.ON_DEMAND
+        return self.policy in (Policy.ON_DEMAND, Policy.JOB)
 
     @property
     def initialised(self) -> bool:
@@ -79,8 +79,10 @@ class TaskKind(Kind):
         super().suspend()
 
     def abandon_calls(self) -> list[Call]:
-        calls = [p.call for p in self.tickets.purposes() if isinstance(p, RunTask | RunExport)]
-        return calls + super().abandon_calls()
+        return self._open_calls() + super().abandon_calls()
+
+    def _open_calls(self) -> list[Call]:
+        return [it.call for it in self.tickets.purposes() if isinstance(it, RunTask | RunExport)]
 
     def submit(self, request: ClientRequest) -> None:
         if isinstance(request, RunSteps):
@@ -149,14 +151,14 @@ class TaskKind(Kind):
         """An export or an init has the view to itself."""
         if not self.tickets.open:
             return True
-        return self.tickets.has_room() and not any(map(_is_exclusive, (request, self._oldest())))
+        return self.tickets.has_room() and not any(map(is_exclusive, (request, self._oldest())))
 
     def _oldest(self) -> _Purpose | None:
         return next((ticket.purpose for ticket in self.tickets.open.values()), None)
 
     def _can_beat(self) -> bool:
         manifest = self.spec.manifest
-        if self.queue or _is_exclusive(self._oldest()):
+        if self.queue or is_exclusive(self._oldest()):
             return False
         if manifest.in_flight == "batch" and _Beat() in self.tickets.purposes():
             return False
@@ -168,7 +170,7 @@ class TaskKind(Kind):
             self.tickets.publish(_Beat(), Ticket(OP_TASK, index, add_view_u32=manifest.arg_offset))
 
 
-def _is_exclusive(purpose: _Purpose | None) -> bool:
+def is_exclusive(purpose: _Purpose | None) -> bool:
     return isinstance(purpose, RunExport) or (
         isinstance(purpose, RunTask) and purpose.op == OP_INIT
     )

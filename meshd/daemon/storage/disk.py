@@ -38,11 +38,13 @@ class Disk:
             raise
         self.sync(path.parent)
 
-    def append(self, path: Path, data: bytes, at: int) -> None:
+    def append(self, path: Path, data: bytes | bytearray, at: int, *, syncs: bool = True) -> None:
         """Write at the end of a file that has `at` bytes. If that is 0, make the file."""
         with path.open("r+b" if at else "wb") as file:
             file.seek(at)
             file.write(data)
+        if not syncs:
+            return
         self.sync(path)
         if not at:
             self.sync(path.parent)

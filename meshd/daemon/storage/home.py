@@ -10,6 +10,7 @@ from meshd import limits
 from meshd.daemon.storage.disk import Disk, Folder
 from meshd.daemon.storage.group_files import GroupFiles
 from meshd.daemon.storage.images import KeptImage
+from meshd.daemon.storage.job_files import JobFolder
 from meshd.daemon.storage.state_file import StateFile
 from meshd.errors import Error
 from meshd.program.spec import Spec
@@ -58,6 +59,10 @@ class Home:
 
     def files_for(self, image: KeptImage, checkpoints: Path | None = None) -> GroupFiles:
         return GroupFiles(image, self.disk, self.state, checkpoints)
+
+    def jobs_of(self, name: str) -> JobFolder:
+        path = self.state.jobs_of(name) if self.state else self.images.path / f"{name}.jobs"
+        return JobFolder(path, self.disk, is_durable=self.state is not None)
 
     async def write_list(self) -> None:
         if self.state:

@@ -74,6 +74,9 @@ class StateFile:
     def journal_of(self, spec: Spec) -> Path:
         return self._journals / Path(spec.image).name
 
+    def jobs_of(self, name: str) -> Path:
+        return self._journals / f"{name}.jobs"
+
     def _mark_of(self, spec: Spec) -> Path:
         return self._journals / f"{Path(spec.image).name}{_UNLOADED}"
 
@@ -103,6 +106,7 @@ class StateFile:
         groups = [group for group in listed if not self._mark_of(group.spec).exists()]
         wanted = {spec.image for group in groups for spec in (group.spec, group.previous) if spec}
         wanted |= {self._mark_of(group.spec).name for group in listed}
+        wanted |= {self.jobs_of(group.spec.name).name for group in groups}
         for inner in (self.path, self._checkpoints, self._journals):
             for folder in inner.iterdir():
                 if folder.name not in wanted:

@@ -23,7 +23,7 @@ from meshd.daemon.workers.member import LocalMember, ViewLayout
 from meshd.daemon.workers.poller import Poller
 from meshd.daemon.workers.processes import Processes
 from meshd.errors import InputError
-from meshd.mailbox.gauges import STEP
+from meshd.mailbox.gauges import MARK, STEP
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import Budget, reopen_read_only
 from meshd.mailbox.tickets import OP_COMMIT, TicketKind, TicketStatus
@@ -102,7 +102,7 @@ class LocalWorkers:
                 self.keep(pieces_of(commit.snapshots if commit else ()))
             case actions.Launch():
                 self.launch(action)
-            case actions.Respawn(place):
+            case actions.Respawn(place) if place[0] in self.members:
                 self._spawn(place, is_fresh=False)
             case actions.Kill(place):
                 self._processes.kill(place)
@@ -242,6 +242,7 @@ class LocalWorkers:
                 counters=member.mailbox.counters(names),
                 metrics=member.mailbox.metrics(),
                 round_wait_s=links.slept_s(rank),
+                marks=tuple(node.words[MARK] for node in member.mailbox.gauges),
             )
             for rank, member in self.members.items()
         }

@@ -48,11 +48,11 @@ class SimulatedDisk(Disk):
                 self._world.strike(fault, None)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def append(self, path: Path, data: bytes, at: int) -> None:
-        fault = self._world.spring(Point.JOURNAL) if self._life.alive else None
+    def append(self, path: Path, data: bytes | bytearray, at: int, *, syncs: bool = True) -> None:
+        fault = self._world.spring(Point.JOURNAL) if self._life.alive and syncs else None
         self._unsynced.setdefault(path, at)
         if not fault:
-            super().append(path, data, at)
+            super().append(path, data, at, syncs=syncs)
             return
         kept = len(data) * 3 // 4  # the file has its new size, and only some of the new bytes
         super().append(path, data[:kept].ljust(len(data), b"\0"), at)

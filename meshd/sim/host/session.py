@@ -77,6 +77,9 @@ class SimulatedSession(WorkerSession):
     def _cpu_s(self) -> float:
         return 0.0
 
+    def _clock(self) -> Callable[[], float]:
+        return lambda: self._world.timeline.now_s
+
     def _report(self, ticket: int | None, error: BaseException) -> TicketStatus:
         if isinstance(error, BdbQuit):
             raise KeyboardInterrupt
