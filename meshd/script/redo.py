@@ -15,8 +15,9 @@ from meshd.script.requests import Bytes, Result, Work
 TABLE_BYTES = 64 << 10  # newer checksums take the place of older ones
 WATCHED_CALLS = 256
 _WATCHED_BYTES = 1 << 20  # at the start of each message
+_ENOUGH_COMPARED = 64
 
-_HAS_COMPARED = 0  # the table's first word. Each of the others has a key's hash and a checksum
+_COMPARED = 0  # the table's first word counts. Each of the others has a key's hash and a checksum
 
 
 class _Call:
@@ -46,8 +47,9 @@ class RedoCheck:
 
     @property
     def wants_redo(self) -> bool:
-        """Whether a recovery would now give this rank its first chance to compare."""
-        return self._has_recorded and self._table is not None and not self._table[_HAS_COMPARED]
+        """Whether this rank has compared little, and a recovery would now let it compare more."""
+        table = self._table
+        return self._has_recorded and table is not None and table[_COMPARED] < _ENOUGH_COMPARED
 
     def watched(self, work: Work[Result], number: int) -> Work[Result]:
         call = _Call(number, scripts_place())
@@ -70,8 +72,10 @@ class RedoCheck:
         key = hash((call.number, to, tag, call.sent[to, tag])) % 2**64
         slot, word = 1 + key % (len(table) - 1), key >> 32 << 32 | crc32(data[:_WATCHED_BYTES])
         if table[slot] >> 32 == key >> 32:
-            table[_HAS_COMPARED] = 1
+            table[_COMPARED] += 1
             if table[slot] != word and call.place not in self._reported:
                 self._reported.add(call.place)
                 self._report(name_place(call.place))
-        table[slot], self._has_recorded = word, True
+        else:
+            self._has_recorded = True
+        table[slot] = word

@@ -127,7 +127,7 @@ def test_it_is_found_and_named(mistake, write_program):
 
 def test_a_replay_shows_the_same_finding_and_stops_at_a_breakpoint(write_program):
     body = MISTAKES["on self"][0] + "    if ctx.step == 3 and ctx.rank == 1: breakpoint()"
-    folder = write_program(body, "[config]\nx = 1")
+    folder = write_program(body, "[config]\nx = ''")
     found = cli("sim", folder, "-n", 2, "--steps", 40, "--seeds", 12, "--set", "x=a b", "--json")
     (finding,) = json.loads(found.stdout)["findings"]
 

@@ -299,7 +299,7 @@ class ScriptKind(Kind):
         raise is_a_script(self.spec.name, "it takes no tasks, and has nothing to export")
 
     def run_trial(self, request: events.RunTrial) -> None:
-        """A script's trial is all of it. It is over when a rank would end with nothing compared."""
+        """A script's trial is all of it. It is over when a rank would end with little compared."""
         self._trial = request.call
 
     def abandon_calls(self) -> list[events.Call]:
