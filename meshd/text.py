@@ -14,6 +14,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def as_cell(text: str) -> str:
+    """For a CSV file. A spreadsheet would run text that starts like a formula."""
+    is_number = re.fullmatch(r"[-+][\d.]+(e[-+]?\d+)?", text, re.IGNORECASE)
+    return f"'{text}" if text.startswith(tuple("=+-@\t\r")) and not is_number else text
+
+
 def log_line(time: float, group: str, rank: int | None, text: str) -> str:
     who = group if rank is None else f"{group}[{rank}]"
     return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S} {who}: {printable(text)}"

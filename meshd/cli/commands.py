@@ -18,7 +18,15 @@ from meshd.cli.options import (
     subcommand,
 )
 from meshd.cli.plot import plot_metrics
-from meshd.cli.show import array_text, catalog_text, complain, group_text, hex_text
+from meshd.cli.show import (
+    array_text,
+    catalog_text,
+    complain,
+    group_text,
+    hex_text,
+    reader_has_gone,
+    record_speller,
+)
 from meshd.errors import Code, Error
 from meshd.text import log_line
 
@@ -219,9 +227,35 @@ def logs(name: str | None, lines: int, follow: bool) -> None:
     while True:
         if result["lines"] or chosen("json"):
             report(result, "\n".join(log_line(**line) for line in result["lines"]))
-        if not follow or os.path.samestat(os.fstat(1), os.stat(os.devnull)):  # its reader has gone
+        if not follow or reader_has_gone:
             return
         result = client.logs(name, after=result["next"])
+
+
+@subcommand("meshd follow sensor", "meshd follow controller --after 1000 --as f8")
+@group_name
+@click.option(
+    "--after", type=click.IntRange(0), default=0, metavar="N",
+    help="Start after this record. [default: 0]",
+)  # fmt: skip
+@click.option("--as", "form", metavar="TYPE", help="`text`, or a numpy type. [default: hex]")
+def follow(name: str, after: int, form: str | None) -> None:
+    """Print each record that a group pushes, with its number, until the group is done."""
+    spell = record_speller(form)
+    for number, record in connect().follow(name, after):
+        report({"number": number, "record": record}, f"{number} {spell(record)}")
+        if reader_has_gone:
+            return
+
+
+@subcommand("meshd watch train --json")
+@any_group_name
+def watch(name: str | None) -> None:
+    """Print a group's status whenever its state, its faults or its metrics change."""
+    for status in connect().watch(name):
+        report(status, f"{status['name']}: unloaded" if status["state"] == "unloaded" else None)
+        if reader_has_gone:
+            return
 
 
 @subcommand("meshd unload train")

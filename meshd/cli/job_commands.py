@@ -27,7 +27,9 @@ def job() -> None:
 @click.option(
     "--attempts", type=click.IntRange(1, 100), default=3, help="Tries for each item. [default: 3]"
 )
-@click.option("--priority", type=int, default=0, metavar="P", help="Higher goes first. [default: 0]")
+@click.option(
+    "--priority", type=int, default=0, metavar="P", help="Higher goes first. [default: 0]"
+)
 @click.option("--deadline", type=float, metavar="SECONDS", help="End the job after this time.")
 @click.option(
     "--results", type=click.Choice(["collect", "nonzero", "none"]), default="collect",

@@ -29,10 +29,8 @@ from meshd.daemon.service import Daemon
 from meshd.daemon.storage.disk import PARTIAL, ClaimedFolder, Disk
 from meshd.daemon.storage.job_files import JobFolder
 from meshd.errors import Code, Error, InputError
-from meshd.program.catalog import SHIPPED
 from meshd.program.items import is_endless, names_a_file, parse_set, read_item_file
 from meshd.program.manifest import Policy
-from meshd.program.settings import flatten
 from meshd.program.spec import Spec
 from meshd.values import restore_rows
 
@@ -86,12 +84,7 @@ class RunItems(Run):
             yield line
 
     def _digests(self, spec: Spec) -> dict[str, str]:
-        """Of all that the results depend on. A path setting counts by what it names."""
-        settings = {key: repr(value) for key, value in flatten(spec.settings).items()}
-        named = {f"the setting {key!r}": it for key, it in (settings | spec.inputs).items()}
-        is_shipped = Path(spec.source).parent == SHIPPED  # so its files change with meshd
-        files = {"the program": spec.manifest.name} if is_shipped else spec.files
-        return {"--items": self._items_digest.hexdigest(), **files, **named}
+        return {"--items": self._items_digest.hexdigest(), **spec.fingerprint()}
 
     async def _resume(self, entry: GroupEntry, request: JobRequest) -> Job | None:
         if not (job := next(iter(entry.jobs.queue.jobs.values()), None)):

@@ -6,8 +6,10 @@ import math
 import os
 import sys
 from array import array
+from collections.abc import Callable
 from typing import Any, TextIO
 
+from meshd.errors import InputError
 from meshd.text import name_ranks, printable
 
 Result = dict[str, Any]
@@ -16,6 +18,7 @@ _FEW = 8
 _DIGEST_OF_NOTHING = "99aa06d3014798d86001c324468d497f"
 
 lost_output: list[OSError] = []  # why stdout could not be written, though somebody wanted it
+reader_has_gone: list[OSError] = []  # why it could not, whatever the cause
 
 
 def say(text: str, stream: TextIO, end: str = "\n") -> None:
@@ -24,8 +27,10 @@ def say(text: str, stream: TextIO, end: str = "\n") -> None:
         print(printable(text), file=stream, end=end, flush=True)
     except OSError as error:
         silence(stream)
-        if stream is sys.stdout and error.errno not in (errno.EPIPE, errno.EIO):
-            lost_output.append(error)
+        if stream is sys.stdout:
+            reader_has_gone.append(error)
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                lost_output.append(error)
 
 
 def silence(stream: TextIO) -> None:
@@ -62,10 +67,10 @@ def jsonable(value: Any) -> Any:
 
 
 def metrics_text(metrics: dict[str, float]) -> str:
-    return ", ".join(f"{name} {_number_text(value)}" for name, value in metrics.items())
+    return ", ".join(f"{name} {number_text(value)}" for name, value in metrics.items())
 
 
-def _number_text(value: float) -> str:
+def number_text(value: float) -> str:
     """A count is shown whole."""
     if not isinstance(value, float):
         return str(value)
@@ -81,6 +86,27 @@ def catalog_text(programs: list[Result]) -> str:
         if settings:
             lines.append(f"{'':{width}}    {settings}")
     return "\n".join(lines)
+
+
+def record_speller(form: str | None) -> Callable[[bytes], str]:
+    if form is None:
+        return bytes.hex
+    if form == "text":
+        return lambda record: record.decode(errors="backslashreplace").replace("\n", "\\n")
+    import numpy as np
+
+    try:
+        dtype = np.dtype(form)
+        np.frombuffer(b"", dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise InputError(f"--as takes `text` or a numpy type such as f8, not {form!r}") from None
+
+    def spell(record: bytes) -> str:
+        if len(record) % dtype.itemsize:
+            raise InputError(f"a record of {len(record)} bytes is no whole number of {dtype}")
+        return " ".join(map(str, np.frombuffer(record, dtype)))
+
+    return spell
 
 
 def hex_text(offset: int, data: bytes) -> str:
@@ -110,6 +136,8 @@ def group_text(status: Result, *, with_complaints: bool = True) -> str:
         lines.append(missed_beats_text(status))
     if late := status["waiting_for"]:
         lines.append(f"waiting for {name_ranks(late)} for {status['waited_s']} s")
+    if pipes := status.get("pipes"):
+        lines += filter(None, [records_text(pipes), *waits_text(pipes)])
     if status["checkpoint_error"]:
         lines.append(status["checkpoint_error"])
     if status.get("warning") and with_complaints:
@@ -138,6 +166,21 @@ def _state_lines(status: Result) -> list[str]:
         counted = "1 step was" if steps == 1 else f"{steps:,} steps were"
         lines.append(f"{counted} run again after a restart, and led to the same bits")
     return lines
+
+
+def records_text(pipes: Result) -> str:
+    parts = []
+    if pipes["consumed"] is not None:
+        senders = f" from {', '.join(pipes['fed_by'])}" if pipes["fed_by"] else ""
+        parts.append(f"consumed {pipes['consumed']:,}{senders}, with {pipes['in_inbox']:,} waiting")
+    if pipes["pushed"] or pipes["feeds"]:
+        takers = f" to {', '.join(pipes['feeds'])}" if pipes["feeds"] else ""
+        parts.append(f"pushed {pipes['pushed']:,}{takers}")
+    return f"records: {'; '.join(parts)}" if parts else ""
+
+
+def waits_text(pipes: Result) -> list[str]:
+    return [f"waiting for {name}: {why}" for name, why in pipes["waits_for"].items()]
 
 
 def missed_beats_text(status: Result) -> str:

@@ -61,6 +61,46 @@ def run(
 
 
 @subcommand(
+    "meshd sweep train --steps 2000 --grid lr=0.001,0.01,0.1 --grid seed=0,1 --out swept",
+    socket=False,
+)
+@program_options
+@click.argument("more", nargs=-1, metavar="")
+@click.option(
+    "--grid", multiple=True, required=True, metavar="KEY=A,B", help="Values to try. Repeatable."
+)
+@click.option("--out", type=Path, required=True, metavar="DIR", help="Write the results here.")
+@click.option("--checkpoints", type=Path, metavar="DIR", help="Save here. [default: in --out]")
+@click.option("--chaos", type=int, metavar="SEED", help="Kill and pause workers along the way.")
+@click.option(
+    "--at-once", type=click.IntRange(1, 1024), metavar="K",
+    help="How many runs. [default: the cores, divided by -n]",
+)  # fmt: skip
+@click.option("--lowest", metavar="METRIC", help="What is best. [default: from the names]")
+@click.option("--highest", metavar="METRIC", help="Likewise.")
+def sweep(
+    program: str, n: int, steps: int | None, link: str, config: str | None, set: tuple[str, ...],
+    more: tuple[str, ...], grid: tuple[str, ...], out: Path, checkpoints: Path | None,
+    chaos: int | None, at_once: int | None, lowest: str | None, highest: str | None,
+) -> int:  # fmt: skip
+    """Run a step program once for each combination of settings, and say which was best.
+
+    Given again, it does only what is missing.
+    """
+    if lowest and highest:
+        raise InputError("give --lowest or --highest, but not both")
+    from meshd.cli.sweep.command import Sweep
+    from meshd.cli.sweep.grid import combinations_of
+    from meshd.cli.sweep.summary import Goal
+    from meshd.program.spec import LoadRequest
+
+    request = LoadRequest(program, Path.cwd(), n, steps, None, link, config, list(set))
+    goal = Goal(metric, is_highest=bool(highest)) if (metric := lowest or highest) else None
+    combinations, as_json = combinations_of([*grid, *more], set), bool(chosen("json"))
+    return Sweep(request, combinations, out, checkpoints, chaos, at_once, goal, as_json).main()
+
+
+@subcommand(
     "meshd sim train -n 3",
     "meshd sim ./mine -n 3 --seed 17 --trace timeline.json",
     "meshd sim train -n 256 --steps 20 --seed 0 --faults none --step-ms 2 --latency-us 50",

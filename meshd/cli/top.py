@@ -4,16 +4,19 @@ import asyncio
 import math
 import time
 from collections import deque
+from datetime import timedelta
 from operator import itemgetter
 from typing import Any, ClassVar
 
+from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import BindingType
 from textual.widgets import DataTable, Footer, Static
 
-from meshd.cli.show import Result, metrics_text, missed_beats_text, snapshot_text
+from meshd.cli.job_text import rate_text
+from meshd.cli.show import Result, metrics_text, missed_beats_text, snapshot_text, waits_text
 from meshd.control.address import SocketPath
 from meshd.control.client import Client
 from meshd.errors import Error
@@ -24,7 +27,11 @@ _TIMEOUT_S = 5.0
 _CONFIRM_S = 3.0
 _POINTS = 200
 _BARS = "▁▂▃▄▅▆▇█"
-_COLOURS = {"running": "green", "recovering": "yellow", "failed": "red", "done": "cyan"}
+_JOBS_SHOWN = 5
+_COLOURS = {
+    "running": "green", "recovering": "yellow", "failed": "red", "done": "cyan",
+    "done-with-failures": "red",
+}  # fmt: skip
 
 
 def _text(value: object, style: str = "") -> Text:
@@ -39,6 +46,15 @@ def sparkline(values: list[float]) -> str:
         _BARS[round((value / 2 - low) / (span or 1) * 7)] if math.isfinite(value) else " "
         for value in values
     )
+
+
+def _records(status: Result) -> int:
+    pipes = status["pipes"] or {}
+    return int(pipes.get("consumed") or pipes.get("pushed") or 0)
+
+
+def _time_text(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e9))))
 
 
 class History:
@@ -68,6 +84,7 @@ class Top(App[None]):
     DataTable, Static { border: round $primary-darken-1; padding: 0 1; background: $background; }
     DataTable, #members { height: auto; max-height: 35%; }
     #curves { height: auto; max-height: 8; }
+    #jobs { height: auto; display: none; }
     #log { height: 1fr; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -88,10 +105,12 @@ class Top(App[None]):
             id="groups", cursor_type="row", cursor_foreground_priority="renderable"
         )
         self._member_pane = Static(id="members")
+        self._job_pane = Static(id="jobs")
         self._curve_pane, self._log_pane = Static(id="curves"), Static(id="log")
 
     def compose(self) -> ComposeResult:
-        for widget in (self._group_table, self._member_pane, self._curve_pane, self._log_pane):
+        panes = self._job_pane, self._member_pane, self._curve_pane, self._log_pane
+        for widget in (self._group_table, *panes):
             widget.border_title = widget.id
             yield widget
         yield Footer()
@@ -108,6 +127,7 @@ class Top(App[None]):
             pane = self._log_pane
             try:
                 groups = (await asyncio.to_thread(self._client.status))["groups"]
+                jobs = (await asyncio.to_thread(self._client.jobs))["jobs"]
                 lines = max(1, pane.content_size.height)
                 log = (await asyncio.to_thread(self._client.logs, None, lines))["lines"]
             except (Error, TimeoutError) as error:
@@ -115,6 +135,7 @@ class Top(App[None]):
                 pane.update(_text(error, "red"))
             else:
                 self._show_groups(groups)
+                self._show_jobs(jobs)
                 width = pane.content_size.width
                 pane.update(_text("\n".join(log_line(**line)[11:][:width] for line in log)))
             await asyncio.sleep(_REFRESH_S)
@@ -137,6 +158,10 @@ class Top(App[None]):
             news = f"waiting for {name_ranks(late)}" if late else metrics_text(group["metrics"])
             if group["missed"]:
                 news = ", ".join(filter(None, [missed_beats_text(group), news]))
+            if pipes := group.get("pipes"):
+                news = ", ".join(filter(None, [*waits_text(pipes), news]))
+                if not group["step"]:
+                    field, unit = "records", "records"
             if script := group.get("script"):
                 field, unit, news = "step", "calls", snapshot_text(script)
             table.add_row(
@@ -144,13 +169,38 @@ class Top(App[None]):
                 _text(group["state"], _COLOURS.get(group["state"], "")),
                 _text(len(group["members"])),
                 _text(f"{group['step']:,}" if field == "step" else ""),
-                _text(f"{history.rate(itemgetter(field)):,.0f} {unit}/s"),
+                _text(
+                    f"{history.rate(_records if field == 'records' else itemgetter(field)):,.0f} {unit}/s"
+                ),
                 _text(group["recoveries"]),
                 _text((group["error"] or news).partition("\n")[0], "yellow" if late else ""),
             )
         if chosen and chosen["name"] in names:
             table.move_cursor(row=names.index(chosen["name"]))
         self._show_chosen()
+
+    def _show_jobs(self, jobs: list[Result]) -> None:
+        table = Table("job", "group", "state", "", "items", "failed", "rate", "left", box=None)
+        newest_first = sorted(reversed(jobs), key=lambda job: job["state"] != "running")
+        for job in newest_first[:_JOBS_SHOWN]:
+            ended, total, is_running = (
+                job["done"] + job["failed"],
+                job["items"],
+                job["state"] == "running",
+            )
+            has_end = is_running and total and job["rate"]
+            table.add_row(
+                _text(job["job"]),
+                _text(job["name"], "bold"),
+                _text(job["state"], _COLOURS.get(job["state"], "")),
+                ProgressBar(total, ended, width=12) if total else "",
+                _text(f"{ended:,}" + (f"/{total:,}" if total else "")),
+                _text(f"{job['failed']:,}", "red" if job["failed"] else ""),
+                _text(f"{rate_text(job['rate'])}/s"),
+                _text(_time_text((total - ended) / job["rate"]) if has_end else ""),
+            )
+        self._job_pane.display = bool(jobs)
+        self._job_pane.update(table)
 
     def on_data_table_row_highlighted(self) -> None:
         self._show_chosen()

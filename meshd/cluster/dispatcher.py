@@ -40,6 +40,7 @@ FAILOVER_S = 30.0  # how long a call waits for its group to have a leader
 _LISTING_S = 2.0 * LEASE_S
 _JOINING_S = 3.0
 _RETRY_S = 0.1
+_WATCH_S = 0.4
 _REPEATABLE = (
     methods.Status, methods.Wait, methods.Get, methods.Peek, methods.Logs, methods.Export,
     methods.Start, methods.Stop, methods.Resize, methods.Jobs, methods.JobStatus, methods.JobWait,
@@ -72,6 +73,8 @@ class ClusterDispatcher(Dispatcher):
                 return {"hosts": self._hosts(await self._state())}
             case methods.Status(None):
                 return {"groups": await self._statuses(await self._state())}
+            case methods.Changes():
+                return await super().carry_out(call, running)
             case methods.Jobs():
                 return {"jobs": await self._jobs(await self._state())}
             case _ if isinstance(call, methods.AboutAJob):
@@ -85,6 +88,9 @@ class ClusterDispatcher(Dispatcher):
         if group is None or (isinstance(call, methods.Logs) and group == "meshd"):
             return await super().carry_out(call, running)
         return await self._route(group, call)
+
+    async def _await_change(self, name: str | None) -> None:
+        await trio.sleep(_WATCH_S)  # other hosts do not say when their groups change
 
     async def _state(self) -> ClusterState:
         with suppress(EtcdAway):
@@ -160,6 +166,8 @@ class ClusterDispatcher(Dispatcher):
     async def _load(self, call: methods.Load, running: bool) -> Result:
         spec.check(request := load_request_of(call))
         manifest = read_manifest(catalog.find(request.program, request.cwd, self.daemon.programs))
+        if manifest.inbox or manifest.feeds:
+            raise InputError("pipes connect the groups of one daemon, and not those of a cluster")
         state = await self._state_for_a_change()
         if len(state.groups) >= MAX_GROUPS:
             raise Error(f"the cluster holds {MAX_GROUPS} groups; unload one", Code.BUSY)

@@ -130,9 +130,18 @@ class Calls(ABC, Generic[Result]):
         return self._call("job_wait", job=job)
 
     def job_results(
-        self, job: str, start: int = 0, count: int = 10_000, *, wait: bool = False
+        self,
+        job: str,
+        start: int = 0,
+        count: int = 10_000,
+        *,
+        wait: bool = False,
+        skip: int = 0,
+        origins: bool = False,
     ) -> Result:
-        return self._call("job_results", job=job, start=start, count=count, wait=wait)
+        return self._call(
+            "job_results", job=job, start=start, count=count, wait=wait, skip=skip, origins=origins
+        )
 
     def job_cancel(self, job: str) -> Result:
         return self._call("job_cancel", job=job)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from meshd.control import methods
+from meshd.control.changes import await_changes
 from meshd.control.job_calls import carry_out_job_call
 from meshd.core.status import GroupStatus
 from meshd.daemon.entry import GroupEntry
@@ -92,6 +93,11 @@ class Dispatcher:
                 return await carry_out_job_call(daemon, call)
             case methods.Status(None):
                 return {"groups": _plain(daemon.statuses())}
+            case methods.Records(name, after, source):
+                source, records = await daemon.records(name, after, source)
+                return {"source": source, "records": records}
+            case methods.Changes():
+                return await await_changes(call, self._statuses_of, self._await_change)
             case methods.Get(name, array, rank):
                 return vars(await daemon.get(name, array, rank))
             case methods.Peek(name, offset, length, rank):
@@ -116,6 +122,13 @@ class Dispatcher:
                     daemon.driver(name)  # a misspelt name is an error, not an empty log
                 return {"lines": _plain(lines), "next": position}
         return dict(_plain(await self._status_after(call, running)))
+
+    async def _statuses_of(self, name: str | None) -> list[dict[str, Any]]:
+        result = await self.carry_out(methods.Status(name), True)
+        return list(result["groups"]) if name is None else [result]
+
+    async def _await_change(self, name: str | None) -> None:
+        await (self.daemon if name is None else self.daemon.driver(name)).changed.wait()
 
     async def _status_after(self, call: methods.Params, running: bool) -> GroupStatus:
         daemon = self.daemon

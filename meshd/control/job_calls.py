@@ -33,8 +33,8 @@ async def carry_out_job_call(daemon: Daemon, call: methods.JobCall) -> dict[str,
         case methods.JobForget(job):
             await jobs.forget(job)
             outcome = {"job": job}
-        case methods.JobResults(job, start, count, wait):
-            page = await jobs.results(job, start, count, wait=wait)
+        case methods.JobResults(job, start, count, wait, skip, origins):
+            page = await jobs.results(job, start, count, wait=wait, skip=skip, origins=origins)
             return {"results": page.results, "next": page.next, "state": page.state.value}
     return dict(msgspec.to_builtins(outcome))
 
@@ -48,11 +48,15 @@ def job_request_of(call: methods.JobSubmit) -> JobRequest:
     )  # fmt: skip
     if isinstance(call.items, list):
         try:
-            return JobRequest(None, read_item_lines(list(map(json.dumps, call.items)), "items"), options)
+            return JobRequest(
+                None, read_item_lines(list(map(json.dumps, call.items)), "items"), options
+            )
         except (TypeError, RecursionError) as error:
             raise InputError(f"an item must be a JSON value: {error}") from None
     if isinstance(call.items, dict):
-        text = io.TextIOWrapper(io.BytesIO(call.items.get("lines", b"")), "utf-8", "surrogateescape")
+        text = io.TextIOWrapper(
+            io.BytesIO(call.items.get("lines", b"")), "utf-8", "surrogateescape"
+        )
         return JobRequest(None, read_item_lines(text, "items"), options)
     if path := item_file_of(call):
         return JobRequest(None, read_item_file(path), options)

@@ -183,6 +183,8 @@ class JobResults(Params, frozen=True):
     start: Annotated[int, Meta(ge=0)] = 0
     count: Annotated[int, Meta(ge=1, le=10_000)] = 10_000
     wait: bool = False
+    skip: Annotated[int, Meta(ge=0)] = 0
+    origins: bool = False
 
 
 class JobCancel(Params, frozen=True):
@@ -245,6 +247,4 @@ def name_of(params: type[Params]) -> str:
 AboutAJob = JobStatus | JobWait | JobResults | JobCancel | JobForget
 JobCall = JobSubmit | Jobs | AboutAJob
 Waiting = Wait | Logs | JobWait | JobResults | Records | Changes  # they end with their connection
-METHODS: dict[str, type[Params]] = {
-    name_of(params): params for params in Params.__subclasses__()
-}
+METHODS: dict[str, type[Params]] = {name_of(params): params for params in Params.__subclasses__()}

@@ -119,4 +119,5 @@ def watched(name: str | None) -> Stream:
         news = yield Call("changes", {"name": name, "seen": seen})
         for status in news["groups"]:  # noqa: UP028 (what is sent to it is not for the list)
             yield status
-        seen = news["seen"]
+        if not (seen := news["seen"]) and name is not None:
+            return  # it has been unloaded

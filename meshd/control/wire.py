@@ -103,7 +103,9 @@ def _plain(value: Any) -> object:
 
 
 def reply_reader() -> Any:
-    return msgpack.Unpacker(read_size=_PACKING_BYTES, max_buffer_size=MAX_REPLY_BYTES, strict_map_key=False)
+    return msgpack.Unpacker(
+        read_size=_PACKING_BYTES, max_buffer_size=MAX_REPLY_BYTES, strict_map_key=False
+    )
 
 
 def result_of(method: str, frame: list[Any]) -> dict[str, Any]:

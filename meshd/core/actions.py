@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from meshd.core.commits import Commit
 from meshd.core.events import Call, Place
 from meshd.core.journal import Batch
+from meshd.core.pipes.records import Delivery, Receipt
 from meshd.errors import Error
 from meshd.mailbox.tickets import (
     NO_LIMIT,
@@ -102,6 +103,33 @@ class EndHold:
     """No open grant goes past this limit. The members may go on."""
 
     limit: int
+
+
+@dataclass(slots=True)
+class Allow:
+    """Answers rank 0, which has asked how many more records it may push."""
+
+    records: int
+
+
+# Other groups.
+
+
+@dataclass(slots=True)
+class Deliver:
+    consumer: str
+    delivery: Delivery
+
+
+@dataclass(slots=True)
+class SendReceipt:
+    producer: str
+    receipt: Receipt
+
+
+@dataclass(frozen=True)
+class StuckBehindInboxes:
+    """It cannot consume until other groups do, so it may be part of a deadlock."""
 
 
 # Scripts.
@@ -222,6 +250,7 @@ class WriteLog:
 ScriptAction = LaunchScript | Nudge | Tell | KeepSnapshot | DropSnapshot | Signal | Conclude
 WorkerAction = (
     Launch | Respawn | Kill | Release | Publish | RequestHold | EndHold | ReserveCommits | Keep
-    | ScriptAction
+    | Allow | ScriptAction
 )  # fmt: skip
-Action = WorkerAction | Save | Append | Replicate | WriteJobs | Reply | WriteLog
+PipeAction = Deliver | SendReceipt | StuckBehindInboxes
+Action = WorkerAction | PipeAction | Save | Append | Replicate | WriteJobs | Reply | WriteLog

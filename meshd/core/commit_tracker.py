@@ -1,14 +1,16 @@
 """When a commit is due, which one counts, and which one is on disk."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshd.core import pacing
 from meshd.core.actions import Action, Keep, Save, WriteLog
 from meshd.core.commits import Commit, Position, check_agreement
+from meshd.core.durability import Durability
 from meshd.core.events import Completed, Saved
 from meshd.core.invariant import invariant
 from meshd.core.origin import Origin, Persistence
+from meshd.core.pipes.records import PipePosition
 from meshd.core.redo import RedoChecks
 from meshd.core.trial import Trial
 from meshd.errors import Error
@@ -29,7 +31,14 @@ class _Saving:
 
 
 class CommitTracker:
-    def __init__(self, origin: Origin, persistence: Persistence, actions: list[Action]) -> None:
+    def __init__(
+        self,
+        origin: Origin,
+        persistence: Persistence,
+        durability: Durability,
+        actions: list[Action],
+    ) -> None:
+        self._durability = durability
         self.last = origin.commit
         self.saves = persistence.checkpoints
         self.copies = 3 if self.saves else 2  # the last commit, the next, and one being saved
@@ -67,14 +76,14 @@ class CommitTracker:
             self.redo.record(self.last, tasks, completions)
 
     def accept(
-        self, tasks: int, completions: list[Completed], end: int, now_s: float
+        self, tasks: int, completions: list[Completed], pipes: PipePosition, end: int, now_s: float
     ) -> Commit | None:
         """Returns the commit, unless it ends a trial. `end` is the group's last step."""
         snapshots = tuple(one.snapshot for one in completions if one.snapshot)
         if len(snapshots) < len(completions):
             raise Error("a member completed a commit without sending its snapshot")
         check_agreement(snapshots, self.last)
-        commit, last = Commit(tasks, snapshots), self.last
+        commit, last = Commit(tasks, snapshots, pipes), self.last
         invariant(not last or last.tasks <= tasks, "a commit holds the tasks of the one before")
         self.redo.compare(commit)
         if last and self.trial.is_running:
@@ -112,7 +121,12 @@ class CommitTracker:
         """Even if the last commit has been saved before. It does nothing during another save."""
         if self.last and self.saves and not self._saving:
             self._saving, self._tried = _Saving(self.last, now_s), self.last
-            self._actions.append(Save(self.last, alone))
+            commit, pipes = self.last, self.last.pipes
+            if (unwritten := self._durability.unwritten_records(pipes.pushed)) or pipes.unwritten:
+                commit = replace(
+                    commit, pipes=PipePosition(pipes.pushed, pipes.consumed, unwritten)
+                )
+            self._actions.append(Save(commit, alone))
 
     def saved(self, event: Saved, now_s: float) -> Commit | None:
         """Returns the commit if it is on disk now."""

@@ -1,13 +1,14 @@
 """When members' snapshots count as a commit."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
 import xxhash
 
 from meshd.core.events import Completed
+from meshd.core.pipes.records import PipePosition
 from meshd.errors import Error, OutOfStep
 from meshd.mailbox.tickets import TicketStatus
 from meshd.mailbox.view import Array
@@ -22,6 +23,7 @@ Position = tuple[int, int]  # a step, and the serial number of the last client t
 class Commit:
     tasks: int  # it holds the client tasks up to this serial number
     snapshots: tuple[Snapshot, ...]
+    pipes: PipePosition = field(default_factory=PipePosition)
 
     @property
     def step(self) -> int:

@@ -10,6 +10,7 @@ A version is safe once it is appended and, in a cluster, replicated. One `Append
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from meshd.core.actions import Action, Append, Replicate, Reply
@@ -18,6 +19,7 @@ from meshd.core.events import Appended, Replicated
 from meshd.core.invariant import invariant
 from meshd.core.journal import Batch, Entry, RecordedDigest
 from meshd.core.origin import Origin, Persistence
+from meshd.core.pipes.records import PipeRecords, Run
 from meshd.errors import Error
 
 MAX_BATCH_BYTES = 8 << 20
@@ -26,7 +28,7 @@ MAX_BATCH_BYTES = 8 << 20
 @dataclass(frozen=True)
 class _Held:
     version: int
-    reply: Reply
+    reply: Reply | Callable[[str | None], None]  # the latter is told of any error
     deed: str  # what has happened, for the error if it cannot be made safe
 
 
@@ -48,9 +50,12 @@ class Durability:
         progress = origin.progress
         self._position = progress.step, origin.running  # as of `_version`
         self._unwritten: deque[tuple[int, Entry]] = deque()  # each with its version
+        self._records: deque[tuple[int, PipeRecords]] = deque()  # likewise
+        self._written_records = progress.pipes and PipeRecords(progress.pipes.state)
         self._last_written = progress.last_task(origin.commit)
         self._changed_at = 0  # the last version that differs on disk from the one before it
         if not origin.from_journal:
+            self._written_records = None
             self._last_written = origin.commit.tasks if origin.commit else 0
             self._change()
             for entry in progress.entries:
@@ -81,6 +86,23 @@ class Durability:
             self._change()
             self._unwritten.append((self._version, entry))
 
+    def add_records(self, records: PipeRecords, step: int) -> None:
+        """They were pushed by that step, after the tasks so far."""
+        self._position = max(step, self._position[0]), self._position[1]
+        self._change()
+        self._records.append((self._version, records))
+
+    def unwritten_records(self, through: int) -> tuple[Run, ...]:
+        runs = (run for _, records in self._records for run in records.pushed)
+        return tuple(run.part(0, through) for run in runs if run.first <= through)
+
+    def when_safe(self, then: Callable[[str | None], None]) -> None:
+        """Once the journal has all that has been added so far, or has refused it."""
+        if self._persistence.journal:
+            self._held.append(_Held(self._version, then, ""))
+        else:
+            then(None)
+
     def acknowledge(self, reply: Reply, step: int, deed: str) -> None:
         """Send the reply once the journal has every task so far, this step, and `running`."""
         if not self._persistence.journal:
@@ -110,6 +132,8 @@ class Durability:
                 self._refuse(self._version, event.error)
                 return
             self._appended = max(self._appended, version)
+            while self._records and self._records[0][0] <= version:
+                self._written_records = PipeRecords(self._records.popleft()[1].state)
             if batch.tasks:
                 self._forget_up_to(batch.tasks[-1].serial)
 
@@ -151,8 +175,11 @@ class Durability:
         """The tasks stay, and the next reply tries again."""
         while self._held and self._held[0].version <= version:
             held = self._held.popleft()
-            error = Error(f"{held.deed}, but a crash would undo that: {reason}")
-            self._actions.append(Reply(held.reply.call, error))
+            if isinstance(held.reply, Reply):
+                error = Error(f"{held.deed}, but a crash would undo that: {reason}")
+                self._actions.append(Reply(held.reply.call, error))
+            else:
+                held.reply(reason)
 
     # Deciding.
 
@@ -170,7 +197,10 @@ class Durability:
             self._actions.append(Replicate())
         invariant(self._version >= self._appended >= self._safe, "versions become safe in order")
         while self._held and self._held[0].version <= self._safe and self._lost_up_to is None:
-            self._actions.append(self._held.popleft().reply)
+            if isinstance(reply := self._held.popleft().reply, Reply):
+                self._actions.append(reply)
+            else:
+                reply(None)
 
     @property
     def _deputy_is_behind(self) -> bool:
@@ -186,9 +216,17 @@ class Durability:
             tasks.append(entry)
             size_bytes += entry.data_bytes
         last_task = tasks[-1].serial if tasks else self._last_written
-        batch = Batch(self._last_written, tuple(tasks), *self._position, self._digest(last_task))
+        digest, records = self._digest(last_task), self._records_up_to(version)
+        batch = Batch(self._last_written, tuple(tasks), *self._position, digest, records)
         self._appending = version, batch
         self._actions.append(Append(batch))
+
+    def _records_up_to(self, version: int) -> PipeRecords | None:
+        if not (parts := [records for at, records in self._records if at <= version]):
+            return self._written_records
+        pushed = tuple(run for part in parts for run in part.pushed)
+        received = tuple(run for part in parts for run in part.received)
+        return PipeRecords(parts[-1].state, pushed, received)
 
     def _digest(self, last_task: int) -> RecordedDigest | None:
         """Only of a commit that the next daemon is bound to come to."""

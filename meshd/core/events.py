@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from meshd.core.pipes.records import Delivery, Receipt
 from meshd.errors import Error
 from meshd.mailbox.tickets import OP_READINGS, TicketStatus
+from meshd.program.pushes import PushedRun
 from meshd.relay.stall import Stall
 from meshd.script.messages import FromRank
 from meshd.worker.messages import ProgramKind, Traffic
@@ -133,6 +135,16 @@ class Completed:
     traffic: Traffic = ((), ())  # with a snapshot
 
 
+@dataclass(slots=True)
+class Pushed:
+    """By rank 0, in a ticket that it has not completed yet."""
+
+    ticket: int
+    step: int  # that of the last record
+    runs: list[PushedRun]
+    asks: bool  # it waits for `Allow`
+
+
 @dataclass(frozen=True)
 class Held:
     """None of these ranks has begun this step, or will before the hold ends."""
@@ -190,6 +202,32 @@ class ProtocolViolation:
     text: str
 
 
+# From other groups.
+
+
+@dataclass(slots=True)
+class Delivered:
+    delivery: Delivery
+
+
+@dataclass(slots=True)
+class Receipted:
+    receipt: Receipt
+
+
+@dataclass(frozen=True)
+class Wired:
+    """Groups have come or gone, and whatever was on its way between them is lost."""
+
+    producers: tuple[str, ...] | None  # that feed its inbox now, if that is news
+    receipts: dict[str, Receipt | None]  # by consumer; None if that is not loaded
+
+
+@dataclass(frozen=True)
+class Freeze:
+    """A successor is given its records. Until `Resume`, none comes in and none leaves."""
+
+
 # From the daemon itself.
 
 
@@ -243,10 +281,13 @@ class Abort:
 
 ClientRequest = RunTask | RunSteps | RunExport
 Command = Await | SetRunning | Pause | Confirm | RunTrial | ClientRequest
-WorkerEvent = Ready | LaunchFailed | Completed | Held | Stuck | Exited | ProtocolViolation
+WorkerEvent = Ready | LaunchFailed | Completed | Pushed | Held | Stuck | Exited | ProtocolViolation
 DiskEvent = Saved | Appended | Replicated | FilesLost
 ScriptEvent = Said | SnapshotLost | Interrupt
-Event = Command | Forget | Resume | WorkerEvent | ScriptEvent | Sampled | DiskEvent | Abort
+PipeEvent = Delivered | Receipted | Wired | Freeze
+Event = (
+    Command | Forget | Resume | WorkerEvent | ScriptEvent | PipeEvent | Sampled | DiskEvent | Abort
+)
 
 
 def is_passive(request: ClientRequest) -> bool:

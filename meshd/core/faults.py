@@ -80,9 +80,8 @@ class RetryBudget:
         if fault.own and ends_epoch:
             self._failures[fault.step] += 1
         if self._failures[fault.step] >= MAX_FAILURES_AT_A_STEP:
-            raise Error(
-                f"{fault}\nThat step failed {MAX_FAILURES_AT_A_STEP} times, so meshd gave up."
-            )
+            what = "That" if fault.step is None else "That step"
+            raise Error(f"{fault}\n{what} failed {MAX_FAILURES_AT_A_STEP} times, so meshd gave up.")
         if self._losses[fault.rank] >= MAX_LOSSES_WITHOUT_PROGRESS:
             raise Error(
                 f"{fault}\nIt was lost {MAX_LOSSES_WITHOUT_PROGRESS} times with no progress in "

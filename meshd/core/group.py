@@ -25,6 +25,7 @@ from meshd.core.kinds.base import Kind, KindDependencies, Verdict, still_startin
 from meshd.core.milestones import answer_waiters
 from meshd.core.origin import Origin, Persistence
 from meshd.core.pacing import SAMPLE_S
+from meshd.core.pipes.ends import PipeEnds
 from meshd.core.status import GroupStatus, State
 from meshd.core.tally import Tally
 from meshd.core.watchdog import Watchdog
@@ -47,8 +48,9 @@ class Group:
         self._in_cluster = persistence.replicated
         self._actions: list[Action] = []
         self._durability = Durability(origin, persistence, self._actions)
+        self.pipes = PipeEnds(spec, origin, persistence, self._durability, self._actions)
         self._dependencies = KindDependencies(
-            spec, origin, persistence, self._durability, self._actions
+            spec, origin, persistence, self._durability, self.pipes, self._actions
         )
         self.kind: Kind = first_kind(self._dependencies)
         self._waiters: dict[Call, Milestone] = {}
@@ -73,7 +75,7 @@ class Group:
             except Error as error:
                 if isinstance(event, events.Command):
                     self._actions.append(Reply(event.call, error))
-                else:
+                elif not self.error:
                     self._fail(error)
         self._decide(now_s)
         actions = self._actions.copy()
@@ -111,6 +113,10 @@ class Group:
         return self.kind.commit
 
     @property
+    def stuck_behind(self) -> list[str]:
+        return [] if self.error else self.kind.stuck_behind
+
+    @property
     def is_rewriting_files(self) -> bool:
         return self._durability.is_rewriting
 
@@ -122,8 +128,8 @@ class Group:
     def wake_at_s(self) -> float:
         """Infinite for a group at rest: nothing polls."""
         if self.error:
-            return math.inf
-        times = [self.kind.wake_at_s, *self._back_off.due_s.values()]
+            return self.pipes.wake_at_s
+        times = [self.kind.wake_at_s, self.pipes.wake_at_s, *self._back_off.due_s.values()]
         if self._joining or self.kind.tickets.open:
             times.append((self._watchdog.sampled_s or 0.0) + SAMPLE_S)
         return min(times, default=math.inf)
@@ -149,7 +155,7 @@ class Group:
             warning=self.kind.warning,
             error=str(self.error) if self.error else None,
             last_fault=self._tally.last_fault,
-            checkpoint_error=self.kind.checkpoint_error,
+            checkpoint_error=self.kind.checkpoint_error or self.pipes.write_error,
             waiting_for=late,
             waited_s=round(self._watchdog.waited_s, 1) if late else 0.0,
             published=published,
@@ -158,6 +164,7 @@ class Group:
             fields=fields,
             members=self._tally.members(commit, pids, hosts),
             script=self.kind.script_status(self.error is not None),
+            pipes=self.pipes.status(is_running=self.state is State.RUNNING),
         )
 
     # Events.
@@ -166,6 +173,8 @@ class Group:
         if isinstance(event, events.WorkerEvent | events.Sampled):
             if not self.error:
                 self._hear_workers(event, now_s)
+        elif isinstance(event, events.PipeEvent):
+            self.pipes.heard(event)
         elif isinstance(event, events.ScriptEvent):
             if not self.error and self.kind.heard(event, now_s):
                 self._go_back("a snapshot was lost")
@@ -200,7 +209,7 @@ class Group:
                 self._stop(call)
                 self._paused = True
             case events.Resume():
-                self._paused = False
+                self._paused = self.pipes.is_frozen = False
             case events.RunTrial(call):
                 self._check_usable(needs_running=False)
                 self._paused = False
@@ -220,7 +229,10 @@ class Group:
             case events.Saved():
                 self.kind.saved(event, now_s)
             case events.FilesLost():
+                self.pipes.files_lost()
                 self._durability.files_lost(checkpoint_follows=self.kind.files_lost())
+        if self.pipes.is_used:
+            self._durability.decide()  # it may release records, which the kind then sees
 
     def _hear_workers(self, event: events.WorkerEvent | events.Sampled, now_s: float) -> None:
         match event:
@@ -230,6 +242,8 @@ class Group:
                 pass  # news of an epoch that is over
             case events.Completed():
                 self._completed(event, now_s)
+            case events.Pushed():
+                self.kind.pushed(event)
             case events.Sampled(members):
                 self._sampled(members, now_s)
             case events.Held():
@@ -280,8 +294,6 @@ class Group:
             self.kind.begin(self._view_bytes)
 
     def _learn_kind(self, ready: events.Ready) -> None:
-        if self._origin.inherited_from not in (None, ready.kind):
-            raise Reshaped(f"the view is a {self._origin.inherited_from} program's")
         self.kind = kind_for(ready, self._dependencies)
         if self._origin.unattended and self.kind.needs_clients:
             self.running = False
@@ -347,7 +359,7 @@ class Group:
         return self._loaded and self.kind.outlives_workers and self.kind.initialised
 
     def _step_of(self, rank: int) -> int | None:
-        if not self._loaded or not self.commit:
+        if not self._loaded or not self.commit or not self.kind.has_steps:
             return None
         if self._joining:
             return self.commit.step
@@ -403,6 +415,8 @@ class Group:
     # Deciding.
 
     def _decide(self, now_s: float) -> None:
+        if self.pipes.is_used:
+            self.pipes.catch_up(now_s)
         if not self.error:
             self._launch_if_due(now_s)
             self._loaded |= self.kind.initialised and self.kind.live
@@ -420,6 +434,8 @@ class Group:
             else:
                 self.kind.decide(now_s, self.going)  # a reply that was just held waits for it
         self._durability.decide()
+        if self.pipes.is_used:
+            self.pipes.send()
 
     def _launch_if_due(self, now_s: float) -> None:
         if self._launch_due and not self._condemned:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshd.core.commits import Commit
+from meshd.core.pipes.records import PipeRecords, Run, add_runs
 
 MAX_ENTRIES = 65_536
 MAX_DATA_BYTES = 256 << 20
@@ -41,6 +42,7 @@ class Batch:
     step: int
     running: bool
     recorded: RecordedDigest | None = None
+    pipes: PipeRecords | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Progress:
     trimmed: int = 0
     entries: tuple[Entry, ...] = ()
     recorded: RecordedDigest | None = None
+    pipes: PipeRecords | None = None
 
     def last_task(self, commit: Commit | None) -> int:
         serials = (entry.serial for entry in self.entries)
@@ -60,7 +63,8 @@ class Progress:
 def progress_of(batches: Iterable[Batch]) -> Progress:
     """What a journal says, even with batches missing from it."""
     entries: dict[int, Entry] = {}
-    step, trimmed, recorded = 0, 0, None
+    step, trimmed, recorded, state = 0, 0, None, None
+    pushed, received = list[Run](), list[Run]()
     for batch in batches:
         while entries and next(reversed(entries)) > batch.after_task:
             entries.popitem()  # from a write that was reported as failed
@@ -68,7 +72,12 @@ def progress_of(batches: Iterable[Batch]) -> Progress:
             trimmed, entries = batch.after_task, {}
         entries |= {entry.serial: entry for entry in batch.tasks}
         step, recorded = batch.step, batch.recorded
-    return Progress(step, trimmed, tuple(entries.values()), recorded)
+        if batch.pipes:
+            state = batch.pipes.state
+            add_runs(pushed, batch.pipes.pushed, state.pushed)
+            add_runs(received, batch.pipes.received, state.received)
+    pipes = PipeRecords(state, tuple(pushed), tuple(received)) if state else None
+    return Progress(step, trimmed, tuple(entries.values()), recorded, pipes)
 
 
 class TaskLog:

@@ -71,7 +71,8 @@ class Replacement:
         self.kept_view = False
         self._must_keep = fate is ViewFate.KEPT
         self._may_keep = fate is not ViewFate.ZEROED and (
-            (old.view_abi, old.view_bytes) == (new.view_abi, new.view_bytes)
+            (old.view_abi, old.view_bytes, old.inbox_shape)
+            == (new.view_abi, new.view_bytes, new.inbox_shape)
         )
 
     @property

@@ -34,6 +34,16 @@ class ScriptStatus:
 
 
 @dataclass(frozen=True)
+class PipeStatus:
+    pushed: int
+    consumed: int | None
+    in_inbox: int | None
+    fed_by: list[str]
+    feeds: list[str]
+    waits_for: dict[str, str]  # by consumer: why
+
+
+@dataclass(frozen=True)
 class GroupStatus:
     name: str
     program: str
@@ -57,3 +67,4 @@ class GroupStatus:
     script: ScriptStatus | None = None
     compared_steps: int = 0
     warning: str | None = None
+    pipes: PipeStatus | None = None

@@ -16,6 +16,7 @@ from meshd.core.group import Group
 from meshd.core.origin import Origin, Persistence
 from meshd.core.pacing import CHECKPOINT_GAP_S, REPLICATED_CHECKPOINT_GAP_S
 from meshd.core.status import GroupStatus
+from meshd.daemon.bell import Bell
 from meshd.daemon.commit_store import CommitStore, Pin, pieces_of
 from meshd.daemon.jobs import Jobs
 from meshd.daemon.machine import Machine
@@ -63,6 +64,11 @@ class OtherHosts(Protocol):
         """What the ids of its jobs begin with, which is another for each group."""
 
 
+class PipeCarrier(Protocol):
+    def post(self, sender: "Driver", action: actions.PipeAction) -> None: ...
+    def carry(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class DriverDependencies:
     """What all of a daemon's groups share."""
@@ -74,6 +80,8 @@ class DriverDependencies:
     nursery: trio.Nursery
     look_up: Callable[[str], ViewCopy | None]  # a group's view, for those that read it
     other_hosts: OtherHosts | None
+    plumbing: PipeCarrier
+    changed: Bell  # it rings when any group may have
     streams: Streams | None = None  # for scripts; without them, they write to the log
 
 
@@ -112,6 +120,7 @@ class Driver:
         self.group = Group(spec, Origin(), Persistence())
         self.files = files
         self.jobs = jobs
+        self.changed = Bell()  # it rings when the group may have
         self.stranded = False  # it has files that could not be opened
         self._shared = shared
         self._kept = Pin(store or CommitStore(shared.budget))
@@ -202,6 +211,8 @@ class Driver:
             self._farewell = reason or self._farewell
             self._life.cancel()
             self._answer_all(self._farewell)
+            self.changed.ring()
+            self._shared.changed.ring()
             self.feed([events.Abort(self._farewell)])
         with trio.CancelScope(shield=True):
             await self._ended.wait()
@@ -302,8 +313,7 @@ class Driver:
             self._answer_all(failure)
         self._shared.machine.witness(self.group, batch, decided)
         trouble = self._carry_out_all(decided)
-        if not self.group.kind.tickets.open:
-            self.jobs.changed.ring()  # it may have stopped, finished or failed
+        self._ring_bells(batch, decided)
         if (error_now := self.group.error) and was_sound:
             if not self.closed and not isinstance(error_now, Reshaped):
                 self._shared.reporter.failed(self.spec.name, error_now)
@@ -314,6 +324,16 @@ class Driver:
         # Most feeds move nothing earlier, and moving a trio deadline is not free.
         if (wake_at_s := self.group.wake_at_s) < self._nap.deadline:
             self._nap.deadline = wake_at_s
+        self._shared.plumbing.carry()
+
+    def _ring_bells(self, heard: list[events.Event], decided: list[actions.Action]) -> None:
+        """Not for a mere look at a group that rests, or whoever looks would wake themselves."""
+        is_busy = bool(self.group.kind.tickets.open)
+        if is_busy or decided or any(type(event) is not events.Sampled for event in heard):
+            self.changed.ring()
+            self._shared.changed.ring()
+            if not is_busy:
+                self.jobs.changed.ring()  # the group may have stopped, finished or failed
 
     def _explain(self, error: Exception) -> Error:
         """Call this while the exception is being handled."""
@@ -350,6 +370,8 @@ class Driver:
             case actions.Reply(call, outcome):
                 if caller := self._callers.get(call):
                     caller.answer(outcome)
+            case actions.Deliver() | actions.SendReceipt() | actions.StuckBehindInboxes():
+                self._shared.plumbing.post(self, action)
             case actions.Append(batch):
                 self._start(self.files.append, batch)
             case actions.Replicate():

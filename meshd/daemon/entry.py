@@ -17,6 +17,7 @@ class GroupEntry:
     driver: Driver
     previous: KeptImage | None = None  # for `rollback`
     listed: Listed | None = None  # what the state file should say, once its load is acknowledged
+    is_wired: bool = False  # records may come and go, since no crash can undo its load
     changing: trio.Lock = field(default_factory=trio.Lock)  # held while its driver is replaced
     pausing: trio.CancelScope = field(default_factory=trio.CancelScope)
     resets_waiting: int = 0  # they overtake an upgrade that waits for a hold

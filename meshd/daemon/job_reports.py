@@ -1,8 +1,9 @@
 """A job as its clients see it: its status, and pages of its results."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,7 @@ from meshd import limits
 from meshd.core.jobs.job import Job
 from meshd.core.jobs.queue import JobQueue
 from meshd.core.jobs.records import JobState, Outcomes
-from meshd.daemon.storage.disk import Disk
+from meshd.daemon.storage.disk import Disk, Result
 from meshd.daemon.storage.job_files import JobFile
 from meshd.errors import Error
 from meshd.values import to_wire
@@ -36,19 +37,22 @@ class JobStatus:
     failed: int
     leased: int
     queued: int | None
+    kept: int  # of the results
     retried: int
     dupes: int
     mode: str
     elapsed_ms: int
     rate: float
     done_by_rank: list[int]
+    leases: list[dict[str, int]]
+    options: dict[str, Any]
     failures: list[dict[str, Any]]
     error: str | None
 
 
 def status_of(job: Job, job_id: str, group: str, queue: JobQueue, now_s: float) -> JobStatus:
     is_running, ended = job.state is JobState.RUNNING, job.done + job.failed
-    elapsed_s = job.elapsed_s(now_s)
+    elapsed_s, options = job.elapsed_s(now_s), job.options
     queued = job.queued if is_running else 0
     return JobStatus(
         job=job_id,
@@ -60,17 +64,30 @@ def status_of(job: Job, job_id: str, group: str, queue: JobQueue, now_s: float) 
         failed=job.failed,
         leased=job.total - ended - queued if is_running else 0,
         queued=None if job.is_endless and is_running else queued,
+        kept=job.kept,
         retried=job.retried,
         dupes=job.dupes,
         mode=job.options.keeping,
         elapsed_ms=round(elapsed_s * 1000),
         rate=round(ended / elapsed_s, 1) if elapsed_s else 0.0,
         done_by_rank=[job.done_by_rank[k] for k in range(max(job.done_by_rank, default=-1) + 1)],
+        leases=[
+            {"lease": serial, "rank": it.rank, "first": it.lease.first, "count": it.count}
+            for serial, it in queue.leases.items()
+            if it.job is job
+        ],
+        options={
+            "op": options.op,
+            "attempts": options.attempts,
+            "deadline": options.deadline_s,
+            "members": options.ranks,
+            "setup": options.setup,
+        },
         failures=[
             {"index": at, "item": job.value_of(at), "tries": it.tries, "error": it.text[-1000:]}
             for at, it in job.failures.items()
         ],
-        error=queue.write_error if is_running else job.ending and job.ending.reason,
+        error=job.ending.reason if job.ending else queue.write_error if is_running else None,
     )
 
 
@@ -96,6 +113,10 @@ async def read_page(
                 size_bytes += row_bytes
         return rows, end
 
+    return await _read(disk, read)
+
+
+async def _read(disk: Disk, read: Callable[[], Result]) -> Result:
     try:
         return await disk.offload(read)
     except OSError as error:
@@ -105,7 +126,9 @@ async def read_page(
     raise Error(f"the job's results cannot be read: {reason}")
 
 
-def _rows_of(job: Job, file: JobFile, record: Outcomes, start: int) -> Iterator[tuple[int, Row, int]]:
+def _rows_of(
+    job: Job, file: JobFile, record: Outcomes, start: int
+) -> Iterator[tuple[int, Row, int]]:
     first_value, results = job.value_of(record.first), record.results
     for index in sorted([*results, *record.failures]):
         if index < start:
@@ -122,11 +145,11 @@ def _rows_of(job: Job, file: JobFile, record: Outcomes, start: int) -> Iterator[
             yield index, {"item": item, "result": msgpack.decode(packed)}, size_bytes + len(packed)
 
 
-def index_of_result(file: JobFile, number: int) -> tuple[int, int]:
-    """An index at or before the result with that number, and how many results lie between."""
-    index = passed = before = 0
+async def index_of_result(job: Job, file: JobFile, disk: Disk, skip: int) -> int:
+    """That of the first result after so many."""
     for first, count in zip(file.outcomes.firsts, file.outcomes.counts, strict=True):
-        if passed > number:
-            break
-        index, before, passed = first, passed, passed + count
-    return index, number - before
+        if skip < count:
+            location = next(file.outcomes.onwards(first))
+            return sorted((await _read(disk, partial(file.outcomes_at, location))).results)[skip]
+        skip -= count
+    return job.total

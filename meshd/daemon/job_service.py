@@ -9,7 +9,7 @@ from meshd.core.jobs.job import Job
 from meshd.core.jobs.records import JobState
 from meshd.core.status import State
 from meshd.daemon.entry import GroupEntry
-from meshd.daemon.job_reports import JobStatus, Row, read_page, status_of
+from meshd.daemon.job_reports import JobStatus, Row, index_of_result, read_page, status_of
 from meshd.daemon.jobs import JobRequest, no_such_job
 from meshd.daemon.registry import GroupRegistry
 from meshd.errors import Code, Error, InputError
@@ -53,7 +53,9 @@ class JobService:
         return status_of(job, self._id_of(job), name, entry.jobs.queue, now_s)
 
     async def statuses(self) -> list[JobStatus]:
-        found = [(it, job) for it in await self._all_opened() for job in it.jobs.queue.jobs.values()]
+        found = [
+            (it, job) for it in await self._all_opened() for job in it.jobs.queue.jobs.values()
+        ]
         return [self.status(*pair) for pair in sorted(found, key=lambda pair: pair[1].number)]
 
     async def submit(self, entry: GroupEntry, request: JobRequest) -> JobStatus:
@@ -76,14 +78,27 @@ class JobService:
         await _await_progress(entry, job, job.total)
         return self.status(entry, job)
 
-    async def results(self, job_id: str, start: int, count: int, *, wait: bool) -> ResultsPage:
-        """With `wait`, the page has no gaps, and is empty only if the job keeps no such result."""
+    async def results(
+        self,
+        job_id: str,
+        start: int,
+        count: int,
+        *,
+        wait: bool,
+        skip: int = 0,
+        origins: bool = False,
+    ) -> ResultsPage:
+        """With `wait`, the page has no gaps, and is empty only if the job keeps no such result.
+        With `skip`, it starts at the first result after so many, and not at `start`."""
         entry, job = await self.find(job_id)
+        disk = self._registry.home.disk
+        if skip:
+            start = await index_of_result(job, entry.jobs.file_of(job, job_id), disk, skip)
         if wait:
             await _await_progress(entry, job, start)
-        state, disk = job.state, self._registry.home.disk
+        state, file = job.state, entry.jobs.file_of(job, job_id)
         end = job.ended_up_to(start) if wait and state is JobState.RUNNING else job.total
-        rows, end = await read_page(job, entry.jobs.file_of(job, job_id), disk, start, end, count)
+        rows, end = await read_page(job, file, disk, start, end, count, origins=origins)
         if not entry.driver.group.error:
             await entry.driver.ask(events.Confirm)  # what a client has seen, no takeover may undo
         return ResultsPage(rows, end if end < job.total else None, state)

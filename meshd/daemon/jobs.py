@@ -114,7 +114,9 @@ class Jobs:
         self.write()
         await self.until(lambda: job.state is not JobState.RUNNING or bool(self.queue.write_error))
         if job.state is JobState.RUNNING:
-            raise Error(f"the job has stopped, but a crash would undo that: {self.queue.write_error}")
+            raise Error(
+                f"the job has stopped, but a crash would undo that: {self.queue.write_error}"
+            )
 
     async def forget(self, job: Job, name: str) -> None:
         self.queue.forget(job, name)

@@ -17,6 +17,7 @@ from meshd.daemon.commit_store import Pin
 from meshd.daemon.driver import Driver, DriverDependencies, unloaded
 from meshd.daemon.entry import GroupEntry
 from meshd.daemon.jobs import JobDependencies, Jobs
+from meshd.daemon.plumbing import Plumbing
 from meshd.daemon.readings import ReadingsSupply
 from meshd.daemon.replacer import Replacer
 from meshd.daemon.storage.home import Home
@@ -25,6 +26,7 @@ from meshd.daemon.storage.job_files import JobFolder
 from meshd.daemon.storage.state_file import Listed
 from meshd.errors import Code, Error, InputError, NoSuchGroup
 from meshd.program.script import read_outcome
+from meshd.program.spec import Spec
 from meshd.text import suggest
 
 MAX_GROUPS = 1024
@@ -45,7 +47,8 @@ def cannot_be_changed(name: str) -> Error:
 
 
 class GroupRegistry:
-    def __init__(self, shared: DriverDependencies, home: Home) -> None:
+    def __init__(self, shared: DriverDependencies, home: Home, plumbing: Plumbing) -> None:
+        self._plumbing = plumbing
         self.entries: dict[str, GroupEntry] = {}
         self.home = home
         self.readings = ReadingsSupply(shared)
@@ -71,6 +74,16 @@ class GroupRegistry:
 
     def _note_readers(self) -> None:
         self.readings.follow([entry.driver for entry in self.entries.values()])
+
+    def _check_pipes(self, spec: Spec) -> None:
+        self._plumbing.check(spec, {name: entry.driver for name, entry in self.entries.items()})
+
+    def _rewire(self) -> None:
+        self._plumbing.rewire({name: it.driver for name, it in self.entries.items() if it.is_wired})
+
+    async def _wire_when_open(self, entry: GroupEntry) -> None:
+        await entry.driver.opened.wait()
+        self._rewire()
 
     def _jobs_in(self, folder: JobFolder, name: str) -> Jobs:
         shared = self._shared
@@ -105,6 +118,7 @@ class GroupRegistry:
                 raise name_taken(spec.name)
             if len(self.entries) >= MAX_GROUPS:
                 raise Error(f"the daemon holds {MAX_GROUPS} groups; unload one", Code.BUSY)
+            self._check_pipes(spec)
             entry = self._add(Driver(files, find_origin, self._shared, jobs))
             await entry.driver.reach(events.Milestone.LOADED)
             if supply_first:
@@ -121,6 +135,8 @@ class GroupRegistry:
                 await self._remove(entry, keeps_jobs=job_folder is not None)
             await self.home.discard(image)
             raise
+        entry.is_wired = True
+        self._rewire()
         return entry
 
     def bring_back(self, listed: Listed) -> None:
@@ -143,7 +159,9 @@ class GroupRegistry:
             return Origin(outcome=outcome)
 
         entry = self._add(Driver(files, find_origin, self._shared, jobs))
-        entry.listed, entry.previous = listed, previous
+        entry.listed, entry.previous, entry.is_wired = listed, previous, True
+        if listed.spec.manifest.inbox or listed.spec.manifest.feeds:
+            self._shared.nursery.start_soon(self._wire_when_open, entry)
 
     async def unload(self, name: str) -> None:
         await self._unlist(entry := self.entry(name))
@@ -171,6 +189,7 @@ class GroupRegistry:
         if self.entries.get(name) is entry:
             del self.entries[name]
         self._note_readers()
+        self._rewire()
         await entry.driver.close()
 
     # Replacing.
@@ -195,6 +214,8 @@ class GroupRegistry:
         async with entry.changing:
             try:
                 old = _changeable(entry)
+                if new := image or entry.previous:
+                    self._check_pipes(new.spec)
                 if entry.driver.stranded:
                     raise Error(
                         f"{name} could not be brought back, and its checkpoints would be lost; "
@@ -233,7 +254,10 @@ class GroupRegistry:
     ) -> bool:
         superseded = entry.driver.files.image, entry.previous
         replacer = Replacer(entry, image, previous, self.home, self._shared)
-        kept_view = await replacer.run(fate)
+        try:
+            kept_view = await replacer.run(fate)
+        finally:
+            self._rewire()
         self._note_readers()
         try:
             await self.readings.supply(entry.driver)

@@ -6,7 +6,9 @@ from dataclasses import replace
 import trio
 
 from meshd.core import events
+from meshd.core.journal import Progress
 from meshd.core.origin import Origin
+from meshd.core.pipes.records import PipeRecords
 from meshd.core.replacement import Outcome, Phase, Replacement, ViewFate
 from meshd.daemon.commit_store import Pin
 from meshd.daemon.driver import Driver, DriverDependencies, unloaded
@@ -80,7 +82,7 @@ class Replacer:
             return replace(
                 fresh,
                 commit=await at_size(commit, self._image.spec.size, kept, self._home.disk.offload),
-                progress=old.group.kind.uncommitted(),
+                progress=replace(old.group.kind.uncommitted(), pipes=fresh.progress.pipes),
                 # A group that failed before it knew its kind has a checkpoint's commit.
                 inherited_from=old.group.kind.name or ProgramKind.STEP,
             )
@@ -112,7 +114,18 @@ class Replacer:
         counters, size = self._old_counters(), self._image.spec.size
         if len(counters) != size:
             counters = counters[:1] * size
-        return Origin(self._old.group.running, paused=True, counters=counters)
+        progress = Progress(pipes=self._hand_over_records())
+        return Origin(self._old.group.running, paused=True, progress=progress, counters=counters)
+
+    def _hand_over_records(self) -> PipeRecords:
+        self._old.feed([events.Freeze()])
+        pipes, new = self._old.group.pipes, self._image.spec.manifest.inbox_shape
+        if (inbox := pipes.inbox) and inbox.runs and not (new and new.takes_the_same(inbox.shape)):
+            raise InputError(
+                f"{inbox.received - inbox.consumed:,} records wait in the inbox of {inbox.name}, "
+                "and the new code has none of that type and size; let them be consumed first"
+            )
+        return pipes.for_successor()
 
     async def _start(self, successor: Driver) -> None:
         """Returns with its first commit on disk."""

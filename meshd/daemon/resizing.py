@@ -22,7 +22,7 @@ async def at_size(commit: Commit, size: int, kept: Pin, offload: Offload) -> Com
     if size == len(commit.snapshots):
         return commit
     if not first.row_sums:
-        return Commit(commit.tasks, (first,) * size)
+        return Commit(commit.tasks, (first,) * size, commit.pipes)
 
     draft, snapshots = Draft(kept.store), []
     try:
@@ -34,7 +34,7 @@ async def at_size(commit: Commit, size: int, kept: Pin, offload: Offload) -> Com
         draft.publish(kept, pieces_of(snapshots))
     finally:
         draft.discard()
-    return Commit(commit.tasks, tuple(snapshots))
+    return Commit(commit.tasks, tuple(snapshots), commit.pipes)
 
 
 async def _snapshot_for(

@@ -13,11 +13,13 @@ from meshd.core import events
 from meshd.core.actions import TaskResult
 from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
-from meshd.daemon.driver import Driver, DriverDependencies, OtherHosts, Reporter
+from meshd.daemon.bell import Bell
+from meshd.daemon.driver import Driver, DriverDependencies, OtherHosts, Reporter, unloaded
 from meshd.daemon.job_reports import JobStatus
 from meshd.daemon.job_service import JobService
 from meshd.daemon.jobs import JobRequest
 from meshd.daemon.machine import Machine
+from meshd.daemon.plumbing import Plumbing
 from meshd.daemon.registry import GroupRegistry, cannot_be_changed
 from meshd.daemon.scripts.ranks import Streams
 from meshd.daemon.storage.checkpoints import resumed_settings
@@ -36,6 +38,9 @@ from meshd.program.script import ScriptRequest
 from meshd.program.settings import UnfitSetting
 from meshd.program.spec import LoadRequest, Spec, check_size, prepare
 
+_PAGE_RECORDS = 16_384
+_PAGE_BYTES = 1 << 20
+
 
 @dataclass(frozen=True)
 class Options:
@@ -45,6 +50,7 @@ class Options:
     machine: Machine = field(default_factory=Machine)
     home: Folder | None = None  # it holds `state`, or else the images; by default a temporary one
     streams: Streams | None = None  # for scripts; by default they write to the log
+    plumbing: Plumbing | None = None
     # In a cluster each group has a daemon of its own, and those on one host share the first two.
     budget: Budget | None = None
     spawner: Spawner | None = None
@@ -83,10 +89,12 @@ class Daemon:
         self.budget = options.budget or machine.budget(options.memory_bytes)
         self.spawner = spawner
         look_up = other_hosts.look_up if other_hosts else self.view_of
+        self.changed, plumbing = Bell(), options.plumbing or Plumbing()
         shared = DriverDependencies(
-            machine, self.budget, spawner, reporter, nursery, look_up, other_hosts, options.streams
-        )
-        self.registry = GroupRegistry(shared, home)
+            machine, self.budget, spawner, reporter, nursery, look_up, other_hosts, plumbing,
+            self.changed, options.streams,
+        )  # fmt: skip
+        self.registry = GroupRegistry(shared, home, plumbing)
         self.jobs = JobService(self.registry, other_hosts.job_term if other_hosts else 1)
         self._home = home
         self._reporter = reporter
@@ -222,6 +230,28 @@ class Daemon:
     async def submit(self, name: str, request: JobRequest) -> JobStatus:
         await self._readable(name)
         return await self.jobs.submit(self.registry.entry(name), request)
+
+    async def records(self, name: str, after: int, source: str | None) -> tuple[str, list[bytes]]:
+        """Those that follow that number, with the id of the group that has pushed them. It waits
+        for one, unless the group is done."""
+        entry = self.registry.entry(name)
+        while True:
+            await (driver := entry.driver).opened.wait()
+            if driver.closed and driver is entry.driver:
+                raise unloaded(name)
+            group, outbox = driver.group, driver.group.pipes.outbox
+            if source not in (None, outbox.id):
+                raise unloaded(name)
+            if records := outbox.page(after, _PAGE_RECORDS, _PAGE_BYTES):
+                return outbox.id, records
+            if outbox.released < outbox.last or group.state not in (State.DONE, State.FAILED):
+                await driver.changed.wait()
+            elif entry.changing.locked():
+                await self._readable(name)
+            elif group.error:
+                raise Error(f"{name} has failed: {group.error}")
+            else:
+                return outbox.id, []
 
     async def export(self, name: str, folder: Path) -> None:
         driver = await self._steady(name)

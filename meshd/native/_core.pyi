@@ -366,7 +366,14 @@ class Compiled:
         /,
     ) -> Compiled: ...
     def call(
-        self, host: object, function: str, first: int = 0, second: int = 0, node: object = None, /
+        self,
+        host: object,
+        function: str,
+        first: int = 0,
+        second: int = 0,
+        node: object = None,
+        slot: int = 0,
+        /,
     ) -> int:
         """`step` runs one step, and more up to the one given while `node` allows it. It keeps the
         step word and the first counter."""

@@ -36,7 +36,8 @@ typedef struct {
     Exchange *exchange; /* a native one, or NULL if the host takes the collectives and messages */
     Py_buffer step_word, counters;
     jmp_buf *escape;
-    bool has_steps, finished, may_wait;
+    bool has_steps, may_wait;
+    bool is_last_step; /* of this call: the program has finished, or the host has records to send */
     struct names metric_names, counter_names;
     size_t point_count;
     struct point points[MAX_POINTS];
@@ -200,14 +201,24 @@ static void count(meshd_ctx *ctx, const char *name, uint64_t n) {
 }
 
 static void finish(meshd_ctx *ctx) {
-    self_of(ctx)->finished = true;
+    self_of(ctx)->is_last_step = true;
     TELL(self_of(ctx), "finish", NULL);
 }
 
 static void refuse(meshd_ctx *ctx, const char *message) { TELL(self_of(ctx), "refuse", "y", message); }
 
-static const struct meshd_calls CALLS = {array,  setting, collective, metric, count,
-                                         finish, refuse,  transfer,   uneven};
+static void push(meshd_ctx *ctx, const char *to, const void *record, size_t bytes) {
+    self_of(ctx)->is_last_step = true;
+    TELL(self_of(ctx), "push", "y#zK", record ? record : "", record ? (Py_ssize_t)bytes : 0, to,
+         (unsigned long long)ctx->step);
+}
+
+static void result(meshd_ctx *ctx, int type, const void *values, int64_t count) {
+    TELL(self_of(ctx), "result", "iKL", type, ADDRESS(values), (long long)count);
+}
+
+static const struct meshd_calls CALLS = {array,  setting,  collective, metric, count, finish,
+                                         refuse, transfer, uneven,     push,   result};
 
 static PyObject *compiled_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Compiled *self = (Compiled *)PyType_GenericAlloc(type, 0);
@@ -247,6 +258,14 @@ static uint32_t run(Compiled *self, const char *name, uint64_t first, uint64_t s
     if (strcmp(name, "task") == 0)
         return ((uint32_t (*)(meshd_ctx *, uint32_t, uint32_t))function)(ctx, (uint32_t)first,
                                                                          (uint32_t)second);
+    if (strcmp(name, "item") == 0) {
+        ((void (*)(meshd_ctx *, int64_t))function)(ctx, (int64_t)first);
+        return 0;
+    }
+    if (strcmp(name, "consume") == 0) {
+        ((void (*)(meshd_ctx *, const void *, size_t))function)(ctx, (void *)(uintptr_t)first, second);
+        return 0;
+    }
     void (*plain)(meshd_ctx *) = (void (*)(meshd_ctx *))function;
     if (strcmp(name, "step") != 0) {
         plain(ctx);
@@ -258,7 +277,7 @@ static uint32_t run(Compiled *self, const char *name, uint64_t first, uint64_t s
         plain(ctx);
         *step_word = ++ctx->step;
         ++*steps_counter;
-    } while (node && ctx->step < first && !self->finished &&
+    } while (node && ctx->step < first && !self->is_last_step &&
              ring_begin_step(node, ctx->step) == MAY_STEP);
     return 0;
 }
@@ -267,7 +286,8 @@ static PyObject *compiled_call(Compiled *self, PyObject *args) {
     PyObject *host, *node = Py_None;
     const char *name;
     unsigned long long first = 0, second = 0;
-    if (!PyArg_ParseTuple(args, "Os|KKO", &host, &name, &first, &second, &node)) return NULL;
+    if (!PyArg_ParseTuple(args, "Os|KKOI", &host, &name, &first, &second, &node, &self->ctx.slot))
+        return NULL;
     self->node = node == Py_None ? NULL : node_of(node);
     if (PyErr_Occurred()) return NULL;
 
@@ -278,7 +298,7 @@ static PyObject *compiled_call(Compiled *self, PyObject *args) {
     self->escape = &escape;
     self->may_wait = strcmp(name, "step") == 0 || strcmp(name, "init") == 0;
     self->ctx.step = *(uint64_t *)self->step_word.buf;
-    self->finished = false;
+    self->is_last_step = false;
     PyObject *volatile result = NULL;
     if (setjmp(escape) == 0) {
         uint32_t number = run(self, name, first, second);

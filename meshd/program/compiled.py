@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Coroutine
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from meshd.mailbox.region import write_from
 from meshd.program.base import Program
 from meshd.program.compiler import build
 from meshd.program.context import Context
+from meshd.program.manifest import Policy, read_manifest
 from meshd.program.settings import flatten
 from meshd.relay.exchange import OPERATIONS, Mismatch, dtype_of, park
 from meshd.relay.rounds import describe_round
@@ -46,6 +48,7 @@ class _Callbacks:
         self._settings = settings
         self._metrics: list[str] = []
         self._where = ""
+        self.item_result: object = None
 
     def array(self, name: str, code: int, count: int, place: int) -> int:
         if not self._ctx._state.constructing:
@@ -80,6 +83,16 @@ class _Callbacks:
 
     def finish(self) -> None:
         self._ctx.finish()
+
+    def push(self, record: bytes, to: str | None, step: int) -> None:
+        self._ctx._step = step
+        self._ctx.push(record, to)
+
+    def result(self, code: int, values: int, count: int) -> None:
+        if self._ctx._item is None:
+            raise InputError("meshd_result belongs in item")
+        array = _memory(values, dtype_of(code), 1 if count < 0 else count)
+        self.item_result = array.item() if count < 0 else array.copy()
 
     def refuse(self, message: bytes) -> None:
         raise InputError(message.decode(errors="replace"))
@@ -238,13 +251,34 @@ async def _step(self: Compiled) -> None:
 
 
 def _task(self: Compiled, op: int, arg: int) -> int:
-    return self._native.call(self._callbacks, "task", op, arg)
+    return self._native.call(self._callbacks, "task", op, arg, None, self.ctx.slot)
+
+
+def _item(self: Compiled, item: object) -> object:
+    if type(item) is not int or not -(2**63) <= item < 2**63:
+        raise InputError("a C program takes only items that are whole numbers of 64 bits")
+    self._callbacks.item_result = None
+    self._native.call(self._callbacks, "item", item % 2**64)
+    return self._callbacks.item_result
+
+
+def _consume(self: Compiled, record: bytes) -> None:
+    aligned = np.frombuffer(record, np.uint8).copy()
+    self._native.call(self._callbacks, "consume", aligned.ctypes.data, len(record))
 
 
 @cache
 def load_compiled(image: str, source: str) -> type[Program]:
-    library = build(image, source)
+    manifest = read_manifest(Path(image))
     methods: dict[str, Callable[..., Any]] = {"init": _init, "step": _step, "task": _task}
+    macros = []  # other programs may use these two names as they like
+    if manifest.policy is Policy.JOB:
+        methods["item"] = _item
+        macros.append("MESHD_HAS_JOBS")
+    if manifest.inbox:
+        methods["consume"] = _consume
+        macros.append("MESHD_HAS_INBOX")
+    library = build(image, source, macros)
     loaded = ctypes.CDLL(f"/proc/self/fd/{_copy(library)}")
     functions = frozenset(name for name in ("launch", *methods) if hasattr(loaded, name))
     if not functions:

@@ -25,14 +25,14 @@ _FLAGS = (
 )  # fmt: skip
 
 
-def build(image: str, source: str) -> bytes:
+def build(image: str, source: str, macros: list[str]) -> bytes:
     """The shared library for every .c file at the top of the image. Errors name `source`."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     if not (found := shutil.which(compiler[0])):
         raise InputError(
             f"{source}/program.c needs a C compiler: install {compiler[0]}, or set $CC"
         )
-    made = os.stat(found)
+    made, compiler = os.stat(found), [*compiler, *(f"-D{macro}" for macro in macros)]
     recipe = (digest_of(Path(image)), digest_of(INCLUDE), compiler, _FLAGS, platform.machine())
     name = xxhash.xxh3_128_hexdigest(repr((recipe, made.st_size, made.st_mtime_ns)).encode())
 

@@ -156,7 +156,9 @@ class Context(Rounds):
         In a job, the item stands for both the step and the rank."""
         when: Stream = self._step if step is None else step
         if (item := self._item) is not None:
-            spelled = json.dumps(item if isinstance(item, int) else json.loads(item), sort_keys=True)
+            spelled = json.dumps(
+                item if isinstance(item, int) else json.loads(item), sort_keys=True
+            )
             when, stream = (spelled, when), 0 if stream is None else stream
         key = self.config["seed"], when, self.rank if stream is None else stream
         return np.random.Generator(np.random.PCG64(xxhash.xxh3_128_intdigest(_spell(key).encode())))
@@ -194,7 +196,7 @@ class Context(Rounds):
         0's pushes count. Where there is no room, meshd holds the next step back."""
         if self._state.pushes is None or self._item is not None:
             raise RuntimeError("push belongs in init, step, task, request or consume")
-        self._state.pushes.add(record, to)
+        self._state.pushes.add(record, to, self._step)
 
     def finish(self) -> None:
         """End the group after this step. All members call it in the same step."""

@@ -71,6 +71,9 @@ class InboxShape(NamedTuple):
     record_bytes: int
     type: str
 
+    def takes_the_same(self, other: "InboxShape") -> bool:
+        return (self.record_bytes, self.type) == (other.record_bytes, other.type)
+
 
 class FeedShape(NamedTuple):
     consumer: str
@@ -173,8 +176,8 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
                 raise ValueError(
                     f"a record of `inbox` has 4 to 4096 bytes, in fours, not {inbox.record_bytes}"
                 )
-            if (self.nodes, self.fanout) != (1, 1):
-                raise ValueError("`inbox` needs `nodes` = 1 and `fanout` = 1, to keep its order")
+            if (self.nodes, self.fanout, self.arg) != (1, 1, "index"):
+                raise ValueError("`inbox` needs `nodes` = 1, `fanout` = 1 and no `view_u32`")
             if (self._inbox_offset or 0) % 128:
                 raise ValueError("the offset of `inbox` must be a multiple of 128")
         if len({feed.consumer for feed in self.feed_shapes}) < len(self.feeds):

@@ -30,9 +30,10 @@ class PushedRun(Struct, frozen=True, array_like=True):
 class Pushes:
     def __init__(
         self, feeds: Collection[str], clock_s: Callable[[], float],
-        send: Callable[[list[PushedRun], bool], int] | None,
+        send: Callable[[int, list[PushedRun], bool], int] | None,
     ) -> None:  # fmt: skip
-        """`send` returns a new allowance if it is asked for one. Only rank 0 has it."""
+        """Only rank 0 has `send`. It takes the last record's step, the records, and whether to ask
+        for a new allowance, which it then returns."""
         self.needs_tending = False  # there is something for `after_step` or `flush` to do
         self.is_urgent = True  # else the daemon holds them until the ticket ends anyway
         self._feeds = feeds
@@ -42,16 +43,17 @@ class Pushes:
         self._run: list[bytes] = []
         self._form: tuple[str | None, int] | None = None  # the last run's consumer and size
         self._gathered_bytes = self._sent_bytes = 0
-        self._allowed = 0
+        self._allowed = self._step = 0
         self._send_at_s = -math.inf
 
-    def add(self, record: Any, to: str | None) -> None:
+    def add(self, record: Any, to: str | None, step: int) -> None:
         data = record if type(record) is bytes else _bytes_of(record)
         if (to, len(data)) != self._form:
             self._begin_run(to, len(data))
         if not self._send:
             return
         self._run.append(data)
+        self._step = step
         self._allowed -= 1
         self._gathered_bytes += len(data) + 1
         self.needs_tending = True
@@ -90,7 +92,7 @@ class Pushes:
         runs = [PushedRun(to, len(records), b"".join(records)) for to, records in self._runs]
         self._sent_bytes += self._gathered_bytes
         self._runs, self._form, self._gathered_bytes = [], None, 0
-        allowed = self._send(runs, asks) if self._send else 0
+        allowed = self._send(self._step, runs, asks) if self._send else 0
         if asks:
             self._allowed, self._sent_bytes = allowed, 0
         self._send_at_s = self._clock_s() + _GATHER_S

@@ -61,6 +61,13 @@ class Spec(Struct, frozen=True):
     def image_digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(repr(sorted(self.files.items())).encode())
 
+    def fingerprint(self) -> dict[str, str]:
+        """Its code and its settings, by names that a user knows. A path counts by what it names."""
+        values = {key: repr(value) for key, value in settings.flatten(self.settings).items()}
+        named = {f"the setting {key!r}": it for key, it in (values | self.inputs).items()}
+        is_shipped = Path(self.source).parent == catalog.SHIPPED  # so it changes with meshd
+        return ({"the program": self.manifest.name} if is_shipped else self.files) | named
+
     def again(self, program: str, cwd: Path) -> "LoadRequest":
         """The request that led to this group, for other code."""
         leaves = settings.flatten(self.settings)

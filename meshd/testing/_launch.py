@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshd.core.deadlock import describe_deadlock, nothing_can_move
+from meshd.core.pipes.records import Run
 from meshd.errors import Error, InputError
 from meshd.limits import raise_descriptor_limit
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import Budget
-from meshd.mailbox.tickets import U32_MAX, TicketStatus
+from meshd.mailbox.tickets import OP_RECORDS, U32_MAX, TicketStatus
 from meshd.program.manifest import RUNTIME_COUNTERS
 from meshd.program.scratch import Scratch
 from meshd.program.spec import LoadRequest, Spec, prepare
@@ -98,6 +99,8 @@ class Member:
         self._links = links
         self._stalls = stalls  # all members' reports of calls that they wait in
         self._timeouts = 0
+        self._pushed: list[bytes] = []
+        self._attachment = b""
         self._troubles: dict[int | None, messages.Trouble] = {}
 
     @property
@@ -108,6 +111,19 @@ class Member:
     def metrics(self) -> dict[str, float]:
         """The latest value of each metric."""
         return self._mailbox.metrics()
+
+    @property
+    def pushed(self) -> list[bytes]:
+        """Every record that it has pushed so far. Only rank 0 has any."""
+        self._listen()
+        return list(self._pushed)
+
+    def consume(self, record: bytes, timeout: float = 60.0) -> None:
+        """Give its `consume` one record, and wait for that."""
+        if (inbox := self._spec.manifest.inbox_shape) and len(record) != inbox.record_bytes:
+            raise InputError(f"its inbox takes {inbox.record_bytes} bytes, not {len(record)}")
+        self._attachment = bytes(record)
+        self.wait(self._mailbox.publish(OP_RECORDS, 1, 0), timeout)
 
     def publish(self, op: int, arg: int = 0) -> int:
         """Publish a task and return its ticket. At most 64 can be waiting to be collected."""
@@ -168,6 +184,13 @@ class Member:
             self._troubles[message.ticket] = message
         elif isinstance(message, messages.Stalled) and message.stall.call:
             self._stalls[self.rank] = message.stall
+        elif isinstance(message, messages.Pushed):
+            for run in message.runs:
+                self._pushed += Run(1, run.count, run.to, run.data).records()
+            if message.asks:
+                worker.channel.send(messages.Allowance(U32_MAX))  # there is always room
+        elif isinstance(message, messages.Fetch):
+            worker.channel.send(messages.Attachment(self._attachment))
         elif isinstance(message, messages.ReadView):
             worker.channel.send(messages.OtherView(None))  # no other group is loaded
         return message

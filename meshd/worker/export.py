@@ -13,6 +13,7 @@ from meshd.mailbox.view import Array, block_of
 from meshd.program.context import Context
 from meshd.program.curves import Curves
 from meshd.relay.communicator import MAX_TAG
+from meshd.text import as_cell
 
 _PART_BYTES = 16 << 20  # a block travels to rank 0 in parts of this size
 _TAG = MAX_TAG
@@ -58,7 +59,6 @@ async def _write_npz(file: IO[bytes], ctx: Context, arrays: dict[Array, memoryvi
 
 def _write_metrics(file: IO[str], curves: dict[str, dict[int, float]]) -> None:
     writer = csv.writer(file)
-    # A spreadsheet would run a cell that starts with one of these as a formula.
-    writer.writerow(["step", *(f"'{name}" if name[0] in "=+-@\t\r" else name for name in curves)])
+    writer.writerow(["step", *map(as_cell, curves)])
     for step in sorted({step for points in curves.values() for step in points}):
         writer.writerow([step, *(points.get(step, "") for points in curves.values())])

@@ -135,7 +135,7 @@ class Pushed(Struct, frozen=True, tag=True):
     """From rank 0."""
 
     ticket: int
-    step: int  # that the member has begun, or is about to
+    step: int  # that of the last record
     runs: list[PushedRun]
     asks: bool  # it begins no other step without an `Allowance`
 

@@ -264,7 +264,7 @@ class WorkerSession:
         flushes = self._assignment.spec.manifest.flushes_subnormals
         state, task, dropped = device.state, device.task, self._dropped
         runtime_ops = {OP_INIT, OP_TASK} if device.stepper else {OP_INIT}
-        state.pushes = pushes = self._make_pushes(device)
+        state.pushes = pushes = self._make_pushes()
         while ticket := take():
             number, op, arg, limit = ticket
             self._ticket = number
@@ -347,9 +347,9 @@ class WorkerSession:
             lambda error: describe_trouble(error, spec, None)[1],
         )  # fmt: skip
 
-    def _make_pushes(self, device: Device) -> Pushes:
-        def send(runs: list[PushedRun], asks: bool) -> int:
-            message = messages.Pushed(self._ticket, device.ctx.step, runs, asks)
+    def _make_pushes(self) -> Pushes:
+        def send(step: int, runs: list[PushedRun], asks: bool) -> int:
+            message = messages.Pushed(self._ticket, step, runs, asks)
             self._gauges.words[PUSH_MESSAGES] += 1
             if asks:
                 return self._owner.ask(message, messages.Allowance)[0].records

@@ -3,7 +3,8 @@ import pytest
 from meshd.core.journal import Batch, Entry, Progress
 from meshd.daemon.storage import journal
 from meshd.daemon.storage.disk import Disk
-from meshd.daemon.storage.journal import Journal, encode_record
+from meshd.daemon.storage.journal import Journal
+from meshd.daemon.storage.segments import encode_record
 from meshd.errors import Error
 
 ENTRIES = tuple(Entry(serial, 10 * serial, 2, 4, b"body") for serial in (1, 2, 3))

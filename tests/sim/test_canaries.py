@@ -54,9 +54,9 @@ CANARIES = {
         "runtime",
     ),
     "an acknowledged task lost in a recovery": (
-        "core/kinds/step.py",
-        "deque(self._log.uncommitted.values())",
-        "deque(e for e in self._log.uncommitted.values() if e.serial in self._callers)",
+        "core/kinds/tasks_at_holds.py",
+        "deque(self.log.uncommitted.values())",
+        "deque(filter(self.is_new, self.log.uncommitted.values()))",
         "runtime",
     ),
     "an answer before the deputy holds it": (
@@ -82,7 +82,7 @@ CANARIES = {
         *_JOURNAL_SEARCH,
     ),
     "a torn last record that is believed": (
-        "daemon/storage/journal.py",
+        "daemon/storage/segments.py",
         "return record if checksum == _checksum(record, offset) else None",
         "return record",
         "runtime",

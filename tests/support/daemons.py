@@ -15,7 +15,10 @@ import psutil
 import meshd
 
 MESHD = [sys.executable, "-m", "meshd"]
-SHIPPED = ["collatz", "fit", "heat", "hello", "infer", "ppo", "rans", "spike", "train", "train-c"]
+SHIPPED = [
+    "collatz", "controller", "filter", "fit", "heat", "hello", "infer", "ppo", "rans", "sensor",
+    "spike", "train", "train-c",
+]  # fmt: skip
 CHAIN, GOSSIP = Path(__file__).parent / "chain", Path(__file__).parent / "gossip"
 
 

@@ -1,4 +1,4 @@
-"""The text port's `programs`, in the original meshd's columns."""
+"""The text port's `programs` and `pipes`, in the original meshd's columns."""
 
 import mmap
 import os
@@ -65,6 +65,23 @@ class Listing:
             rates = max(0, tasks - last.tasks) / span_s, max(0, cpu_s - last.cpu_s) / span_s
             self._readings[driver] = _Reading(now_s, tasks, cpu_s, *rates)
         return self._readings[driver]
+
+
+def pipe_lines(entries: Iterable[GroupEntry]) -> list[str]:
+    lines = []
+    for entry in sorted(entries, key=lambda entry: entry.number):
+        name, pipes = entry.driver.spec.name, entry.driver.group.pipes
+        if inbox := pipes.inbox:
+            capacity, record_bytes, kind = inbox.shape
+            lines.append(
+                f"inbox {name} type {kind} cap {capacity} rec {record_bytes} head {inbox.received} "
+                f"tail {inbox.consumed} len {inbox.received - inbox.consumed} "
+                f"full {inbox.times_full} empty {inbox.times_empty} "
+                f"fed_by {','.join(inbox.producers) or '-'}"
+            )
+        if pipes.outbox.feeds:
+            lines.append(f"feeds {name} -> {','.join(pipes.outbox.feeds)}")
+    return lines
 
 
 def _usage(pid: int) -> tuple[float, float]:

@@ -10,8 +10,8 @@ import trio
 
 from meshd.control.dispatch import Dispatcher, parse
 from meshd.control.tcp import peer_uid
-from meshd.control.text_port import wire
-from meshd.control.text_port.listing import Listing
+from meshd.control.text_port import jobs, wire
+from meshd.control.text_port.listing import Listing, pipe_lines
 from meshd.errors import Code, Error, InputError, NoSuchGroup
 from meshd.program.catalog import catalog
 from meshd.program.manifest import read_manifest
@@ -74,6 +74,8 @@ class TextPort:
             message = str(error)
             if isinstance(error, NoSuchGroup):
                 message = f'no program "{request.words[0]}"'
+            elif request.verb.startswith("job ") and error.code is Code.NOT_FOUND:
+                message = message.partition(";")[0]
             elif request.verb == "load" and error.code is Code.WRONG_STATE:
                 message = f"name exists: {message}"
             return wire.error(request.verb, message)
@@ -133,6 +135,19 @@ class TextPort:
                     + ",".join(member["host"] for member in group["members"])
                     for group in (await self._call("status"))["groups"]
                 ]
+            case ("job submit", *_):
+                return wire.line(await jobs.submit(self._call, request.words))
+            case ("job cancel" | "job forget" as verb, job):
+                await self._call(verb.replace(" ", "_"), job=job)
+                return wire.line(f"ok job {job} {'cancelled' if 'cancel' in verb else 'forgotten'}")
+            case ("job status", str(job)):
+                lines = await jobs.status_lines(self._call, job)
+            case ("job results", str(job), *_):
+                lines = await jobs.result_lines(self._call, job, *request.numbers)
+            case ("jobs",):
+                lines = await jobs.listing(self._call)
+            case ("pipes",):
+                lines = pipe_lines(self._dispatcher.entries())
             case ("catalog",):
                 lines = sorted(catalog(daemon.programs))
             case ("log", *count):

@@ -15,8 +15,16 @@ Response = bytes | deque[bytes]
 _HTTP = re.compile(rb"\S+ \S+ HTTP/\d|(?i:host|origin|user-agent|content-length):")
 _NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,16}|[0-9]{1,20}")
 _FLEET = ("fleet", "leader", "group", "sched")
-_FRAMED = ("req", "peek", "catalog", "log", "programs")
-# Brackets mark what is optional. These words are numbers: OP, ARG, LEN, OFF and N.
+_FRAMED = (
+    "req", "peek", "catalog", "log", "programs", "jobs", "job status", "job results", "pipes"
+)  # fmt: skip
+# Requests of the original meshd that this one lacks, and whether their replies are frames.
+_LACKING = {
+    "snap": True, "trace": True, "cluster": True, "view": True, "http": True, "infer": True,
+    "render": True, "place": False, "key": False,
+}  # fmt: skip
+_NUMBERS = ("OP", "ARG", "LEN", "OFF", "N", "FROM", "COUNT")
+# Brackets mark what is optional.
 USAGE = {
     "load": "DIR",
     "upgrade": "NAME [DIR]",
@@ -34,6 +42,13 @@ USAGE = {
     "log": "[N]",
     "programs": "",
     "groups": "",
+    "job submit": "NAME[,NAME] items SET [KEY VALUE]...",
+    "job status": "ID",
+    "job results": "ID [FROM [COUNT]]",
+    "job cancel": "ID",
+    "job forget": "ID",
+    "jobs": "",
+    "pipes": "",
 }
 
 
@@ -112,6 +127,10 @@ class Parser:
         return item
 
 
+def number(word: str) -> int | None:
+    return int(word, 16 if word[:2].lower() == "0x" else 10) if _NUMBER.fullmatch(word) else None
+
+
 def _parse(raw: bytes) -> Request | Refusal:
     # A web page can make a browser POST here, and the lines of its body must never be obeyed.
     if _HTTP.match(raw) and not raw.startswith(b"input "):
@@ -125,21 +144,32 @@ def _parse(raw: bytes) -> Request | Refusal:
     verb, *given = text.split(maxsplit=2 if text.split()[0] == "input" else -1)
     if verb in _FLEET:
         return Refusal(error("", "not in a fleet of the original's kind; see `meshd hosts`"))
+    if verb in _LACKING or (verb == "load" and not given):
+        what = "`load` alone, for the host's load," if verb == "load" else f"`{verb}`"
+        refusal = line(f"err {what} is the original meshd's, and this one lacks it")
+        return Refusal(frame(refusal) if _LACKING.get(verb, True) else refusal)
+    if verb == "job":
+        if not given or f"job {given[0]}" not in USAGE:
+            return Refusal(error("", "usage: job submit|status|results|cancel|forget ..."))
+        verb = f"job {given.pop(0)}"
     if verb not in USAGE:
         return Refusal(error("", f"unknown or malformed request; try {', '.join(USAGE)}"))
 
     wanted = USAGE[verb].split()
     usage = Refusal(error(verb, f"usage: {verb} {USAGE[verb]}"))
+    if verb == "job submit":
+        is_sound = len(given) >= 3 and len(given) % 2 and given[1] == "items"
+        return Request(verb, tuple(given)) if is_sound else usage
     if not sum("[" not in word for word in wanted) <= len(given) <= len(wanted):
         return usage
     words, numbers = [], []
     for kind, word in zip((word.strip("[]") for word in wanted), given, strict=False):
-        if kind not in ("OP", "ARG", "LEN", "OFF", "N"):
+        if kind not in _NUMBERS:
             if kind.startswith("--") and word != kind:
                 return usage
             words.append(word)
-        elif _NUMBER.fullmatch(word):
-            numbers.append(int(word, 16 if word[:2].lower() == "0x" else 10))
+        elif (value := number(word)) is not None:
+            numbers.append(value)
         else:
             return usage
     return Request(verb, tuple(words), tuple(numbers))

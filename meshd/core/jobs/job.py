@@ -49,7 +49,7 @@ class Job:
         self._range_starts = [0, *accumulate(sizes)]  # as indices
 
         # What has been written.
-        self.done = self.failed = self.retried = 0
+        self.done = self.failed = self.kept = self.retried = 0
         self.done_by_rank: Counter[int] = Counter()
         self.failures: dict[int, Failure] = {}  # the first few
         self.ending: Ended | None = None
@@ -92,6 +92,7 @@ class Job:
             self.failed += len(record.failures)
             self.done += (done := record.count - len(record.failures))
             self.done_by_rank[record.rank] += done
+            self.kept += len(record.results)
             self.retried += record.retried
             if record.failures:
                 in_order = sorted((self.failures | record.failures).items(), key=lambda it: it[0])

@@ -169,7 +169,9 @@ class JobQueue:
     ) -> None:  # fmt: skip
         if count and not (job := held.job).is_closed:
             serial, elapsed_s = held.lease.serial, job.elapsed_s(now_s)
-            record = Outcomes(first, count, results, failures, retried, serial, held.rank, elapsed_s)
+            record = Outcomes(
+                first, count, results, failures, retried, serial, held.rank, elapsed_s
+            )
             self._write(job, record)
 
     # The disk. One write is open at a time, and whatever arrives meanwhile shares the next.

@@ -5,16 +5,19 @@ To add a kind, implement `base.Kind` and list it here.
 
 from meshd.core.events import Ready
 from meshd.core.kinds.base import Kind, KindDependencies, UnknownKind
+from meshd.core.kinds.consumer import ConsumerKind
 from meshd.core.kinds.job import JobKind
 from meshd.core.kinds.script.kind import ScriptKind
 from meshd.core.kinds.step import StepKind
 from meshd.core.kinds.task import TaskKind
+from meshd.errors import Reshaped
 from meshd.worker.messages import ProgramKind
 
 _KINDS: dict[ProgramKind, type[StepKind | TaskKind]] = {
     ProgramKind.STEP: StepKind,
     ProgramKind.TASK: TaskKind,
     ProgramKind.JOB: JobKind,
+    ProgramKind.CONSUMER: ConsumerKind,
 }
 
 
@@ -25,4 +28,7 @@ def first_kind(dependencies: KindDependencies) -> Kind:
 
 def kind_for(ready: Ready, dependencies: KindDependencies) -> Kind:
     """From the first worker that has constructed the program."""
-    return _KINDS[ready.kind](dependencies, ready)
+    kind, before = _KINDS[ready.kind], dependencies.origin.inherited_from
+    if before and issubclass(kind, StepKind) != issubclass(_KINDS[before], StepKind):
+        raise Reshaped(f"the view is a {before} program's")
+    return kind(dependencies, ready)

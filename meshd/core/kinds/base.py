@@ -19,6 +19,7 @@ from meshd.core.events import (
     Exited,
     Held,
     Place,
+    Pushed,
     RunExport,
     RunTask,
     RunTrial,
@@ -31,6 +32,7 @@ from meshd.core.faults import Fault, Retries, RetryBudget
 from meshd.core.journal import Progress
 from meshd.core.kinds.beats import Beats
 from meshd.core.origin import Origin, Persistence
+from meshd.core.pipes.ends import PipeEnds
 from meshd.core.status import ScriptStatus
 from meshd.core.tickets import Tickets
 from meshd.errors import Code, Error, InputError
@@ -47,6 +49,7 @@ class KindDependencies:
     origin: Origin
     persistence: Persistence
     durability: Durability
+    pipes: PipeEnds
     actions: list[Action]
 
 
@@ -68,6 +71,7 @@ class Kind(ABC):
     the group. The defaults suit a kind without commits."""
 
     name: ClassVar[ProgramKind | None] = None
+    has_steps: ClassVar[bool] = True
     spans_hosts: ClassVar[bool] = True
     takes_readings: ClassVar[bool] = False  # other groups' views reach it as tasks
     members_wait: ClassVar[bool] = True  # for each other, so that a slow one is late
@@ -78,6 +82,7 @@ class Kind(ABC):
         self.actions = dependencies.actions
         self.origin = dependencies.origin
         self.durability = dependencies.durability
+        self.pipes = dependencies.pipes
         self.policy = spec.manifest.policy
         self.steps = spec.steps
         self.warning: str | None = None  # about its manifest
@@ -179,6 +184,15 @@ class Kind(ABC):
     def decide(self, now_s: float, running: bool) -> None:
         """Publish whatever is due."""
 
+    def pushed(self, event: Pushed) -> None:
+        """Nothing is ever run again, so they count at once."""
+        self.pipes.push(event.runs, self.pipes.outbox.last, 0)
+
+    @property
+    def stuck_behind(self) -> list[str]:
+        """If it cannot consume the records that it has: the full inboxes that it feeds."""
+        return []
+
     def held(self, event: Held) -> None:  # noqa: B027
         """Only a kind that requests holds hears of them."""
 
@@ -274,6 +288,10 @@ class UnknownKind(Kind):
 
 def still_starting(name: str) -> Error:
     return InputError(f"{name} is still starting; try again shortly", Code.WRONG_STATE)
+
+
+def no_steps_to_advance(name: str) -> Error:
+    return InputError(f"{name} has no `step` to advance; send it a task instead", Code.WRONG_STATE)
 
 
 def error_of(completion: Completed) -> Error:

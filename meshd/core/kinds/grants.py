@@ -31,6 +31,7 @@ class Grants:
         self.horizon = self.furthest = horizon  # `furthest` is the highest `reached` of any epoch
         self.end = end
         self.open = 0
+        self.lacks_room = False  # for more records, so that no step past the horizon is granted
         self._asked = horizon
         self._size = size
         self._actions = actions
@@ -72,6 +73,8 @@ class Grants:
         """Where the next grant ends at the latest."""
         if self.limit < self.horizon:
             return min(self.horizon, self.end)
+        if self.lacks_room:
+            return self.limit
         return self.end if endless and self.limit >= self._asked else min(self.goal, self.end)
 
     def grant(self, target: int, now_s: float) -> int:
@@ -96,6 +99,8 @@ class Grants:
         """Whether a client's request may follow what has been published."""
         if self.limit < self.horizon:
             return False
+        if self.lacks_room and not self.open:
+            return True
         if self.limit >= self.target(endless=endless) and self.limit <= self._earliest_hold(now_s):
             return True  # no step is waiting
         if self._tasks_here:
@@ -114,7 +119,7 @@ class Grants:
         self.pace.started(now_s)
 
     def _earliest_hold(self, now_s: float) -> int:
-        if not self._turn_s:
+        if not self._turn_s or self.lacks_room:
             return self._floor
         if now_s > self._turn_began_s + self._turn_s + self.pace.length_s:  # steps have become slow
             return self._floor + 1
@@ -125,6 +130,10 @@ class Grants:
     @property
     def holding(self) -> bool:
         return bool(self._unheard)
+
+    @property
+    def is_cut_short(self) -> bool:
+        return self._cut_short > 0
 
     def request_hold(self, now_s: float, *, for_good: bool = False) -> bool:
         """Unless it would come no sooner than the limit. With `for_good`, no grant will follow."""

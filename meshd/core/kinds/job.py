@@ -101,7 +101,7 @@ class JobKind(TaskKind):
             self._idle_crashes[place] += 1
         if self._idle_crashes[place] >= MAX_IDLE_CRASHES:
             raise Error(
-                f"{fault}\nThat happened {MAX_IDLE_CRASHES} times outside any item, so meshd gave up."
+                f"{fault}\nThat happened {MAX_IDLE_CRASHES} times outside an item, so meshd gave up"
             )
         return was_working and not fault.own
 

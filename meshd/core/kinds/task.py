@@ -6,9 +6,16 @@ from dataclasses import dataclass
 from meshd.core.actions import Keep, Reply, TaskResult, Ticket, WriteLog
 from meshd.core.commits import Commit
 from meshd.core.events import Call, ClientRequest, Completed, Ready, RunExport, RunSteps, RunTask
-from meshd.core.kinds.base import Init, Kind, KindDependencies, Verdict, error_of
+from meshd.core.kinds.base import (
+    Init,
+    Kind,
+    KindDependencies,
+    Verdict,
+    error_of,
+    no_steps_to_advance,
+)
 from meshd.core.tickets import OpenTicket
-from meshd.errors import Code, InputError
+from meshd.errors import InputError
 from meshd.mailbox.tickets import OP_INIT, OP_TASK, TicketStatus
 from meshd.program.manifest import Policy
 from meshd.worker.messages import ProgramKind
@@ -29,6 +36,7 @@ class TaskKind(Kind):
     workers, and stay on one host."""
 
     name = ProgramKind.TASK
+    has_steps = False
     spans_hosts = False
     outlives_workers = True
 
@@ -61,7 +69,7 @@ class TaskKind(Kind):
 
     @property
     def done(self) -> bool:
-        return self._finished and self.settled
+        return self._finished and self.settled and self.pipes.is_drained
 
     @property
     def wake_at_s(self) -> float:
@@ -86,8 +94,7 @@ class TaskKind(Kind):
 
     def submit(self, request: ClientRequest) -> None:
         if isinstance(request, RunSteps):
-            message = f"{self.spec.name} has no `step` to advance; send it a task instead"
-            raise InputError(message, Code.WRONG_STATE)
+            raise no_steps_to_advance(self.spec.name)
         self.enqueue(request)
 
     def completed(self, completion: Completed, now_s: float) -> Verdict:
@@ -119,7 +126,11 @@ class TaskKind(Kind):
                 self._resting_until_s = now_s + _REST_AFTER_FAILED_BEAT_S
             case RunTask(call):
                 result = TaskResult(completions[0].result, 0, completions[0].response)
-                self.actions.append(Reply(call, error or result))
+                reply, outbox = Reply(call, error or result), self.pipes.outbox
+                if outbox.released == outbox.last:
+                    self.actions.append(reply)
+                else:
+                    self.durability.acknowledge(reply, 0, "the task has pushed its records")
             case RunExport(call):
                 self.actions.append(Reply(call, error))
 
@@ -131,7 +142,7 @@ class TaskKind(Kind):
         if self._inherited:  # only now has the group loaded, so that a loss keeps the mailboxes
             self._inherited = None
             self.actions.append(Keep(None))
-        while self.queue and self._can_publish(self.queue[0]):
+        while self.queue and self._can_publish(self.queue[0]) and not self.pipes.is_overfull:
             request = self.queue.popleft()
             if isinstance(request, RunExport):
                 self.tickets.publish(request, Ticket.export(request.folder))
@@ -158,7 +169,7 @@ class TaskKind(Kind):
 
     def _can_beat(self) -> bool:
         manifest = self.spec.manifest
-        if self.queue or is_exclusive(self._oldest()):
+        if self.queue or is_exclusive(self._oldest()) or self.pipes.room <= 0:
             return False
         if manifest.in_flight == "batch" and _Beat() in self.tickets.purposes():
             return False

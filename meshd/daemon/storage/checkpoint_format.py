@@ -13,16 +13,17 @@ import xxhash
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from meshd.core.pipes.records import PipePosition
 from meshd.errors import InputError
 from meshd.mailbox.region import CHUNK_BYTES
 from meshd.mailbox.view import ViewCopy
 from meshd.worker.snapshot import READINGS_BLOB, Piece, Snapshot
 
-VERSION = 4  # it added arrays outside the view, version 3 split arrays, and version 2 blobs
+VERSION = 5  # it added pipes; 4 arrays outside the view, 3 split arrays, and 2 blobs
 _CONTENTS = "meshd:contents"  # no array's name has a colon
 
 
-class CheckpointContents(Struct, frozen=True):
+class CheckpointContents(Struct, frozen=True, omit_defaults=True):
     program: str
     files: dict[str, str]
     settings: dict[str, Any]
@@ -30,6 +31,7 @@ class CheckpointContents(Struct, frozen=True):
     steps: int | None
     tasks: int
     members: tuple[Snapshot, ...]
+    pipes: PipePosition = PipePosition()
 
 
 class StoredEntry(Struct, frozen=True):
@@ -62,8 +64,11 @@ def stored_entries(members: Iterable[Snapshot]) -> list[StoredEntry]:
     return list(found.values())
 
 
-def _version_for(members: tuple[Snapshot, ...]) -> int:
+def _version_for(contents: CheckpointContents) -> int:
     """The oldest that can hold them, so that an older meshd reads what it can."""
+    members = contents.members
+    if contents.pipes != PipePosition():
+        return 5
     if not all(array.in_view for member in members for array in member.arrays):
         return 4
     if any(member.row_sums for member in members):
@@ -77,7 +82,7 @@ def write_checkpoint(
     contents = replace(contents, members=tuple(replace(it, gaps=()) for it in contents.members))
     body = json.dumps(msgspec.to_builtins(contents))
     checksum = xxhash.xxh3_128_hexdigest(body.encode())
-    head = json.dumps({"version": _version_for(contents.members), "checksum": checksum})
+    head = json.dumps({"version": _version_for(contents), "checksum": checksum})
     text = f"{head}\n{body}".encode()
     with zipfile.ZipFile(file, "w") as archive:
         _write_entry(archive, _CONTENTS, "uint8", (len(text),), [text])

@@ -80,7 +80,7 @@ class Checkpoints:
         path = folder / f"step-{commit.step:012d}{tasks}.npz"
         contents = CheckpointContents(
             spec.manifest.name, spec.files, spec.settings, spec.inputs, spec.steps, commit.tasks,
-            commit.snapshots,
+            commit.snapshots, commit.pipes,
         )  # fmt: skip
         try:
             self._folder.mend()
@@ -132,7 +132,7 @@ class Checkpoints:
                     for piece in it.pieces:
                         draft.allot(piece, varies=it.varies)
             await offload(partial(_fill, draft, reader, stored))
-        return Commit(reader.contents.tasks, members)
+        return Commit(reader.contents.tasks, members, reader.contents.pipes)
 
     def _modernised(
         self, old: CheckpointContents, warn: Callable[[str], None]

@@ -83,7 +83,9 @@ class JobFile:
         if not 0 <= first - found.first < len(found.lines):
             location = next(self._lines.onwards(first), None)
             record = _decode(self.segments.body_at(location)) if location else None
-            if not isinstance(record, ItemLines) or not 0 <= first - record.first < len(record.lines):
+            if not isinstance(record, ItemLines) or not 0 <= first - record.first < len(
+                record.lines
+            ):
                 raise Error(f"item {first} is missing from {self.segments.folder}")
             found = self._last_lines = record
         return found.lines[first - found.first : first - found.first + count]

@@ -92,6 +92,8 @@ class LocalWorkers:
         match action:
             case actions.Publish():
                 self._publish(action)
+            case actions.Allow(records):
+                self._processes.tell((0, 0), messages.Allowance(records))
             case actions.RequestHold():
                 step = max(member.mailbox.hold() for member in self.members.values())
                 self._news.append(events.Held(tuple(self.members), step))
@@ -277,6 +279,11 @@ class LocalWorkers:
         match message:
             case messages.Fetch(ticket):
                 tell(place, messages.Attachment(member.attachment(ticket)))
+            case messages.Pushed(ticket, step, runs, asks) if member.rank == 0:
+                if not all(run.count > 0 and len(run.data) % run.count == 0 for run in runs):
+                    raise ValueError("it pushes records of no size that can be")
+                member.push_messages += 1
+                self._news.append(events.Pushed(member.number_of(ticket), step, runs, asks))
             case messages.Response(ticket) | messages.Trouble(int(ticket)):
                 member.add_note(ticket, message)
             case messages.Offer():

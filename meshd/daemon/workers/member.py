@@ -5,9 +5,10 @@ from functools import cached_property
 
 from meshd.core.actions import Publish
 from meshd.core.events import Completed
+from meshd.mailbox.gauges import PUSH_MESSAGES
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import read_bytes
-from meshd.mailbox.tickets import NO_LIMIT, OP_TASK, R_NONE, U32_MAX, TicketStatus
+from meshd.mailbox.tickets import NO_LIMIT, OP_RECORDS, OP_TASK, R_NONE, U32_MAX, TicketStatus
 from meshd.mailbox.view import MAX_VIEW_BYTES, Array, end_of
 from meshd.worker import messages
 from meshd.worker.snapshot import Snapshot
@@ -66,6 +67,7 @@ class LocalMember:
         self.mailbox = mailbox
         self.layout: ViewLayout | None = None  # once its program is constructed
         self.may_offer = False  # it has been asked to commit, and has not asked for room yet
+        self.push_messages = 0  # that have been read
         self._open: dict[int, _Open] = {}  # by the ticket's 32 bits
 
     def publish(self, order: Publish) -> None:
@@ -74,7 +76,7 @@ class LocalMember:
         if ticket.add_view_u32 is not None:
             arg += int.from_bytes(read_bytes(mailbox.view.fd, ticket.add_view_u32, 4), "little")
         on_ring = mailbox.publish(ticket.op, arg & U32_MAX, ticket.limit)
-        is_explained = ticket.limit != NO_LIMIT and ticket.op != OP_TASK
+        is_explained = ticket.limit != NO_LIMIT and ticket.op not in (OP_TASK, OP_RECORDS)
         limit = ticket.limit if ticket.limit != NO_LIMIT and ticket.op == OP_TASK else None
         self._open[on_ring & U32_MAX] = _Open(order.number, is_explained, ticket.attachment, limit)
 
@@ -86,6 +88,9 @@ class LocalMember:
 
     def attachment(self, ticket: int) -> bytes:
         return self._opened(ticket).attachment or b""
+
+    def number_of(self, ticket: int) -> int:
+        return self._opened(ticket).number
 
     def add_note(self, ticket: int, note: Note) -> None:
         self._opened(ticket).note = note
@@ -110,6 +115,10 @@ class LocalMember:
 
     def has_notes_for(self, results: list[Result]) -> bool:
         """A worker sends a note before it completes the ticket, so it can be read by now."""
+        if results and self.push_messages != sum(
+            it.words[PUSH_MESSAGES] for it in self.mailbox.gauges
+        ):
+            return True
         return any(status or self._open[ticket].is_explained for ticket, _, status in results)
 
     def close_ticket(self, ticket: int, result: int, status_code: int) -> Completed:

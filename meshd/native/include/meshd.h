@@ -13,6 +13,7 @@ typedef struct meshd_ctx {
     const struct meshd_calls *calls;
     const char *file; /* of the last call that may wait, for the report of a deadlock */
     int line;
+    uint32_t slot; /* of `job_out` and `job_payload`, for the item that `task` is given */
 } meshd_ctx;
 
 /* Define any of these. */
@@ -20,6 +21,12 @@ void launch(meshd_ctx *); /* at every launch and recovery: declares arrays, and 
 void init(meshd_ctx *);   /* once for a fresh view */
 void step(meshd_ctx *);   /* for each step, in lockstep on all members */
 uint32_t task(meshd_ctx *, uint32_t op, uint32_t arg);
+#ifdef MESHD_HAS_JOBS /* with policy = "job" */
+void item(meshd_ctx *, int64_t item);
+#endif
+#ifdef MESHD_HAS_INBOX
+void consume(meshd_ctx *, const void *record, size_t bytes);
+#endif
 
 #define MESHD_R_NONE 0u
 #define MESHD_R_BAD_OP 0xffffffffu
@@ -48,6 +55,8 @@ struct meshd_calls {
                        int64_t source, void *, size_t room);
     size_t (*uneven)(meshd_ctx *, const char *name, int64_t root_or_op, int type, const void *,
                      const size_t *counts, void *, size_t room, size_t *received);
+    void (*push)(meshd_ctx *, const char *to, const void *, size_t bytes);
+    void (*result)(meshd_ctx *, int type, const void *, int64_t count);
 };
 
 /* A named array in the view, zero when fresh. Only in `launch`. */
@@ -145,10 +154,27 @@ static inline void meshd_count(meshd_ctx *ctx, const char *name, uint64_t n) {
     ctx->calls->count(ctx, name, n);
 }
 
+/* Sends a record to one of the manifest's `feeds`, or with NULL to all, and to followers. */
+static inline void meshd_push(meshd_ctx *ctx, const char *to, const void *record, size_t bytes) {
+    ctx->calls->push(ctx, to, record, bytes);
+}
+
+/* In `item`: its result, as an array or as one number. The last call counts. */
+static inline void meshd_result(meshd_ctx *ctx, enum meshd_type type, const void *values,
+                                size_t count) {
+    ctx->calls->result(ctx, (int)type, values, (int64_t)count);
+}
+static inline void meshd_result_int(meshd_ctx *ctx, int64_t value) {
+    ctx->calls->result(ctx, MESHD_I64, &value, -1);
+}
+static inline void meshd_result_float(meshd_ctx *ctx, double value) {
+    ctx->calls->result(ctx, MESHD_F64, &value, -1);
+}
+
 /* Ends the group after this step. All members call it in the same step. */
 static inline void meshd_finish(meshd_ctx *ctx) { ctx->calls->finish(ctx); }
 
-/* Refuses a setting or a task, with a message for the user. It does not return. */
+/* Refuses a setting, a task or an item, with a message for the user. It does not return. */
 static inline void meshd_refuse(meshd_ctx *ctx, const char *message) {
     ctx->calls->refuse(ctx, message);
 }
