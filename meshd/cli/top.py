@@ -164,14 +164,13 @@ class Top(App[None]):
                     field, unit = "records", "records"
             if script := group.get("script"):
                 field, unit, news = "step", "calls", snapshot_text(script)
+            rate = history.rate(_records if field == "records" else itemgetter(field))
             table.add_row(
                 _text(group["name"], "bold"),
                 _text(group["state"], _COLOURS.get(group["state"], "")),
                 _text(len(group["members"])),
                 _text(f"{group['step']:,}" if field == "step" else ""),
-                _text(
-                    f"{history.rate(_records if field == 'records' else itemgetter(field)):,.0f} {unit}/s"
-                ),
+                _text(f"{rate:,.0f} {unit}/s"),
                 _text(group["recoveries"]),
                 _text((group["error"] or news).partition("\n")[0], "yellow" if late else ""),
             )
@@ -181,7 +180,7 @@ class Top(App[None]):
 
     def _show_jobs(self, jobs: list[Result]) -> None:
         table = Table("job", "group", "state", "", "items", "failed", "rate", "left", box=None)
-        newest_first = sorted(reversed(jobs), key=lambda job: job["state"] != "running")
+        newest_first = sorted(jobs[::-1], key=lambda job: job["state"] != "running")
         for job in newest_first[:_JOBS_SHOWN]:
             ended, total, is_running = (
                 job["done"] + job["failed"],

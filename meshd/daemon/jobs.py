@@ -196,6 +196,7 @@ class Jobs:
             return [], str(error)
         finally:
             for job in deleted:
+                job.has_lost_files = True
                 self._give_up(job, f"its files were deleted from {self.folder.path}")
         return locations, None
 

@@ -44,7 +44,7 @@ class Pushes:
         self._form: tuple[str | None, int] | None = None  # the last run's consumer and size
         self._gathered_bytes = self._sent_bytes = 0
         self._allowed = self._step = 0
-        self._send_at_s = -math.inf
+        self._pushed_s = self._send_at_s = -math.inf
 
     def add(self, record: Any, to: str | None, step: int) -> None:
         data = record if type(record) is bytes else _bytes_of(record)
@@ -57,10 +57,12 @@ class Pushes:
         self._allowed -= 1
         self._gathered_bytes += len(data) + 1
         self.needs_tending = True
-        if self._gathered_bytes >= _FULL_MESSAGE_BYTES or (
-            self.is_urgent and self._clock_s() >= self._send_at_s
-        ):
+        if self._gathered_bytes >= _FULL_MESSAGE_BYTES:
             self._hand_over(asks=False)
+        elif self.is_urgent:
+            self._pushed_s = self._clock_s()
+            if self._pushed_s >= self._send_at_s:
+                self._hand_over(asks=False)
 
     def _begin_run(self, to: str | None, size_bytes: int) -> None:
         if to is not None and to not in self._feeds:
@@ -95,7 +97,7 @@ class Pushes:
         allowed = self._send(self._step, runs, asks) if self._send else 0
         if asks:
             self._allowed, self._sent_bytes = allowed, 0
-        self._send_at_s = self._clock_s() + _GATHER_S
+        self._send_at_s = self._pushed_s + _GATHER_S
 
 
 def _bytes_of(record: Any) -> bytes:

@@ -119,8 +119,8 @@ def test_a_bad_item_fails_alone(client, write_program, tmp_path, deed, words, tr
 def test_an_item_that_fails_once_has_another_try(client, write_program):
     body = """
         def item(self, item):
-            if item == 1 and first_time("raised"): raise OSError
-            if item == 2 and first_time("died"): os._exit(1)
+            if item == 2 and first_time("raised"): raise OSError
+            if item == 1 and first_time("died"): os._exit(1)
             return item
     """
     client.load(write_program(body, JOB))

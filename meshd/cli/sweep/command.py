@@ -181,7 +181,7 @@ class Sweep:
             self._running.add(process)
             if self._signal:
                 process.send_signal(self._signal)
-            printed = b"".join([chunk async for chunk in process.stdout or ()])
+            printed = b"".join([chunk async for chunk in process.stdout]) if process.stdout else b""
             code = await process.wait()
             self._running.remove(process)
             log.seek(max(start, log.seek(0, os.SEEK_END) - _ERROR_BYTES))

@@ -38,6 +38,7 @@ class Job:
         self.options = submitted.options
         self.total = submitted.total
         self.is_closed = False  # it is to end early, which may not be written yet
+        self.has_lost_files = False  # so no further outcome counts, or it could seem whole
         self.losses: dict[int, Losses] = {}  # by index, of items that have not ended
         self.setup_failures = 0
         self.dupes = 0

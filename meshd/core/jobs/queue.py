@@ -207,7 +207,7 @@ class JobQueue:
             self._unwritten_bytes -= _size_bytes(record)
             if isinstance(record, Submitted):
                 self.add(job)
-            else:
+            elif isinstance(record, Ended) or not job.has_lost_files:
                 invariant(job.apply(record), "each item ends once")
         self._drop_ended()
         return []
