@@ -16,6 +16,8 @@ from meshd.program.spec import LoadRequest
 from meshd.text import finding_text, suggest
 from meshd.worker.process import ENVIRONMENT
 
+_UNITS = {"step": "step", "task": "task", "job": "item", "consumer": "record"}
+
 
 @dataclass(frozen=True)
 class Sim:
@@ -28,6 +30,7 @@ class Sim:
     trace: Path | None
     flags: list[str]  # those that a replay needs again
     as_json: bool
+    items: str | None = None
 
     def main(self) -> int:
         _become_like_a_worker()
@@ -51,7 +54,7 @@ class Sim:
         with ExitStack() as stack:
             if self.as_json:
                 stack.enter_context(redirect_stdout(sys.stderr))
-            subject = stack.enter_context(open_subject(self.request, self.hosts))
+            subject = stack.enter_context(open_subject(self.request, self.hosts, self.items))
             search = Search(subject, kinds, self.pace)
             if self.replaying:
                 report = search.replay(self.seeds[0], Audience(_narrate, trace))
@@ -93,15 +96,15 @@ class Sim:
             "metrics": {n: c.last_value for s in calm.final[:1] for n, c in s.curves.items()},
             "step_s": step_s if self.pace and step_s and self.hosts == 1 else None,
         }
-        show(result, self._text(result, spec.name, subject.has_step), self.as_json)
+        show(result, self._text(result, spec.name, _UNITS[subject.kind]), self.as_json)
         return 1 if report.findings else 0
 
-    def _text(self, result: Result, name: str, has_step: bool) -> str:
+    def _text(self, result: Result, name: str, unit: str) -> str:
         from meshd.sim.plan import Pace
 
         findings, size = result["findings"], self.request.size
         tried = f"seed {self.seeds[0]}" if self.replaying else _count(result["seeds"], "seed")
-        work = _count(result["steps"], "step" if has_step else "task")
+        work = _count(result["steps"], unit)
         verdict = _count(len(findings), "finding") if findings else "no findings"
         if findings and not self.replaying:
             verdict += f" from {_count(result['failing_seeds'], 'failing seed')}"

@@ -109,6 +109,7 @@ def sweep(
 @program_argument
 @click.option("-n", type=int, default=1, metavar="N", help="Members, 1 to 256. [default: 1]")
 @click.option("--steps", type=int, metavar="S", help="[default: the manifest's sim_steps, or 200]")
+@click.option("--items", metavar="ITEMS", help="For a job program. [default: as many as --steps]")
 @settings_options
 @click.option(
     "--seeds",
@@ -129,6 +130,7 @@ def sim(
     program: str, n: int, steps: int | None, config: str | None, set: tuple[str, ...],
     seeds: int | None, seed: int | None, hosts: int | None, faults: str | None, trace: Path | None,
     step_ms: float | None, latency_us: float | None, bandwidth_gbps: float | None,
+    items: str | None,
 ) -> int:  # fmt: skip
     """Look for bugs: run a program under simulated faults, drawn from seeds."""
     if seeds is not None and seed is not None:
@@ -144,7 +146,7 @@ def sim(
         "bytes_per_s": ("--bandwidth-gbps", bandwidth_gbps, 1e9 / 8),
     }
     given = [("--config", config), *(("--set", one) for one in set), ("--faults", faults)]
-    given.append(("--hosts", str(hosts) if hosts else None))
+    given += [("--hosts", str(hosts) if hosts else None), ("--items", items)]
     given += [(flag, str(value)) for flag, value, _ in timing.values() if value is not None]
     return Sim(
         request=LoadRequest(program, Path.cwd(), n, steps, config=config, assignments=list(set)),
@@ -156,6 +158,7 @@ def sim(
         trace=trace,
         flags=[word for flag, value in given if value is not None for word in (flag, value)],
         as_json=bool(chosen("json")),
+        items=items,
     ).main()
 
 

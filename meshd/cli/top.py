@@ -180,7 +180,7 @@ class Top(App[None]):
 
     def _show_jobs(self, jobs: list[Result]) -> None:
         table = Table("job", "group", "state", "", "items", "failed", "rate", "left", box=None)
-        newest_first = sorted(jobs[::-1], key=lambda job: job["state"] != "running")
+        newest_first = sorted(jobs, key=lambda job: job["state"] == "running")[::-1]
         for job in newest_first[:_JOBS_SHOWN]:
             ended, total, is_running = (
                 job["done"] + job["failed"],

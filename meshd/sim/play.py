@@ -20,10 +20,12 @@ from meshd.relay.links import geometry_of
 from meshd.sim.cluster.cluster import SimulatedCluster
 from meshd.sim.host.clients import Clients
 from meshd.sim.host.machine import SimulatedMachine
+from meshd.sim.host.neighbours import Neighbours
 from meshd.sim.host.process import Overrun
 from meshd.sim.plan import FaultKind, Plan
 from meshd.sim.record import History, Probe, Record, Sign
 from meshd.sim.world.world import Audience, Subject, World
+from meshd.worker.messages import ProgramKind
 
 _PATIENCE_S = 30.0
 _CLUSTER_PATIENCE_S = 120.0
@@ -40,9 +42,9 @@ def play(
     round_s = pace.latency_s + geometry_of(size).slot_bytes * size / pace.bytes_per_s
     step_s = (pace.step_s + max(1.0, rounds_per_step) * round_s) * (1 + pace.jitter)
     spec = replace(subject.spec, link=plan.link)
-    if script is not None and subject.has_step:
+    if script is not None and subject.has_commits:
         manifest = replace(spec.manifest, policy=Policy.ON_DEMAND, hz=None)
-        spec = replace(spec, manifest=manifest, steps=MAX_STEPS)
+        spec = replace(spec, manifest=manifest, steps=MAX_STEPS if subject.has_step else None)
     # Ten minutes take long to sample, and the program's own limit may be less than a stall.
     hangs = any(fault.kind is FaultKind.HANG for fault in plan.faults)
     deadline_ms = min(2**31, int(1000 + 10_000 * step_s)) if hangs else 2**31
@@ -61,7 +63,7 @@ def play(
     finally:
         for disk in (
             subject.scratch.glob(f"disk-{os.getpid()}-*")
-            if plan.durable or subject.hosts > 1
+            if plan.durable or subject.hosts > 1 or subject.kind is ProgramKind.JOB
             else ()
         ):
             shutil.rmtree(disk)
@@ -76,11 +78,16 @@ async def _attend(world: World, spec: Spec, script: History | None) -> None:
     while not world.over:
         machine = SimulatedMachine(world)
         state = machine.path / "state" if world.plan.durable else None
-        options = Options(state=state, machine=machine, home=machine)
+        neighbours = Neighbours(world, machine.life)
+        options = Options(state=state, machine=machine, home=machine, plumbing=neighbours)
         with machine.powered():
-            async with open_daemon(machine, options) as daemon, trio.open_nursery() as requests:
-                clients = Clients(world, machine, spec, daemon, requests)
-                await (clients.see_through() if script is None else clients.follow(script))
+            async with open_daemon(machine, options) as daemon, trio.open_nursery() as around:
+                if spec.manifest.inbox or spec.manifest.feeds:
+                    around.start_soon(neighbours.run)
+                async with trio.open_nursery() as requests:
+                    clients = Clients(world, machine, spec, daemon, neighbours, requests)
+                    await (clients.see_through() if script is None else clients.follow(script))
+                around.cancel_scope.cancel()
         if not world.over:
             await trio.sleep(_RESTART_S)
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from meshd.errors import Error
-from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
+from meshd.mailbox.tickets import OP_INPUT, OP_RECORDS, OP_REQUEST
 from meshd.sim.plan import PlannedFault
 from meshd.worker.snapshot import Snapshot
 
 
 class Applied(NamedTuple):
-    """A client's task, as a member ran it."""
+    """A client's task, or a record by its number, as a member ran it."""
 
     step: int
     op: int
@@ -40,6 +40,8 @@ class Moment(NamedTuple):
     def cause(self) -> str:
         """What led up to it."""
         if self.history and (last := self.history[-1]).step == self.step:
+            if last.op == OP_RECORDS:
+                return f"record {last.arg}, before step {self.step}"
             return f"task(op={last.op}, arg={last.arg}) before step {self.step}"
         return f"step {self.step - 1}" if self.step else "init"
 
@@ -94,4 +96,14 @@ class Record:
     final: tuple[Snapshot, ...] = ()
     digest: str | None = None  # as status shows it for rank 0 or, with split arrays, for the group
     uses: dict[str, dict[str, None]] = field(default_factory=dict)  # by source: where it was read
+    # Of a job.
+    job: str | None = None  # its id, once it has been acknowledged
+    told_outcomes: set[str] = field(default_factory=set)
+    outcomes: list[str] = field(default_factory=list)  # by item, at the end
+    # Of pipes, as their far ends see them.
+    delivered: dict[str, dict[int, bytes]] = field(default_factory=dict)  # by consumer and number
+    producer_id: str | None = None
+    offered: int = 0  # records, for its inbox
+    received_through: int = 0
+    pushed: list[bytes] = field(default_factory=list)  # the last of them, at the end
     stepping_s: float = 0.0  # from rank 0's first step to its last

@@ -26,7 +26,7 @@ from meshd.relay.exchange import Activity, Exchange, park
 from meshd.text import name_bytes
 from meshd.worker.commit import Contents
 from meshd.worker.items import check_job_program
-from meshd.worker.messages import ProgramKind
+from meshd.worker.messages import ProgramKind, kind_of_program
 from meshd.worker.snapshot import MAX_BLOB_BYTES, READINGS_BLOB, Piece, Snapshot, gaps_between
 from meshd.worker.stepper import CompiledStepper, Ring, Stepper
 
@@ -38,17 +38,13 @@ def _decode_readings(data: bytes | None) -> dict[str, ViewCopy]:
     return msgpack.decode(data, type=dict[str, ViewCopy]) if data else {}
 
 
-def _kind_of(cls: type[Program], manifest: Manifest) -> ProgramKind:
+def _check_methods(cls: type[Program], manifest: Manifest) -> None:
     if manifest.policy is Policy.JOB:
         check_job_program(cls, manifest)
-        return ProgramKind.JOB
     if manifest.inbox and not hasattr(cls, "consume"):
         raise InputError("a program with an `inbox` needs a method `consume(self, record)`")
     if manifest.inbox and inspect.iscoroutinefunction(getattr(cls, "consume", None)):
         raise InputError("`consume` cannot be async; collectives belong in `step`")
-    if hasattr(cls, "step"):
-        return ProgramKind.STEP
-    return ProgramKind.CONSUMER if manifest.inbox else ProgramKind.TASK
 
 
 class Device:
@@ -63,7 +59,8 @@ class Device:
         self._exchange = exchange
         self.ctx = Context(spec, exchange, state)
         self.ctx._step = state.gauges.words[STEP]
-        self.kind = _kind_of(cls, manifest)
+        _check_methods(cls, manifest)
+        self.kind = kind_of_program(hasattr(cls, "step"), manifest)
         if self.kind in (ProgramKind.STEP, ProgramKind.CONSUMER):
             state.readings = _decode_readings(state.blobs.get(READINGS_BLOB))
         if self.kind is not ProgramKind.STEP:

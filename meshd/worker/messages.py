@@ -9,6 +9,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from meshd.mailbox.view import Array, ViewCopy
+from meshd.program.manifest import Manifest, Policy
 from meshd.program.pushes import PushedRun
 from meshd.program.spec import Spec
 from meshd.relay.links import Geometry
@@ -25,6 +26,14 @@ class ProgramKind(StrEnum):
     SCRIPT = "script"
     JOB = "job"
     CONSUMER = "consumer"  # it has an inbox, and no `step`
+
+
+def kind_of_program(has_step: bool, manifest: Manifest) -> ProgramKind:
+    if manifest.policy is Policy.JOB:
+        return ProgramKind.JOB
+    if has_step:
+        return ProgramKind.STEP
+    return ProgramKind.CONSUMER if manifest.inbox else ProgramKind.TASK
 
 
 class LibraryImport(Struct, frozen=True):

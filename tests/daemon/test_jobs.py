@@ -37,7 +37,11 @@ def run_job(client, items, **options):
 
 
 def begun(folder):
-    return list(map(int, (folder / "begun").read_text().split())) if (folder / "begun").exists() else []
+    return (
+        list(map(int, (folder / "begun").read_text().split()))
+        if (folder / "begun").exists()
+        else []
+    )
 
 
 def test_items_and_results_keep_their_values(client, write_program):
@@ -223,7 +227,9 @@ def test_a_job_goes_on_across_an_upgrade_and_a_reset(client, write_program, tmp_
 def test_results_do_not_stay_in_the_daemons_memory(daemon, write_program):
     daemon.client.load(write_program("def item(self, item): return bytes([item]) * 2**21", JOB))
     before = (process := psutil.Process(daemon.process.pid)).memory_info().rss
-    assert [(len(it), it[-1]) for it in daemon.client.map("it", 150)] == [(2**21, k) for k in range(150)]
+    assert [(len(it), it[-1]) for it in daemon.client.map("it", 150)] == [
+        (2**21, k) for k in range(150)
+    ]
     assert process.memory_info().rss - before < 150 << 20
 
 

@@ -115,7 +115,8 @@ def test_each_record_is_consumed_once_through_kills(serve, write_program, durabl
     daemon.client.load(write_program(slowly, FEEDS_MIDDLE), name="source", n=2, steps=total)
     for blow in range(1, 16):
         daemon.status_when(
-            "sink", lambda it: (it["pipes"] or {}).get("consumed", 0) >= blow * total // 20  # noqa: B023
+            "sink",
+            lambda it: (it["pipes"] or {}).get("consumed", 0) >= blow * total // 20,  # noqa: B023
         )
         if durable and blow % 3 == 0:
             daemon.kill()
@@ -203,7 +204,9 @@ def test_upgrades_and_resets_lose_nothing(serve, write_program, durable):
     if durable:
         daemon.kill()
         client = serve("--state", "state").client
-    assert sink_after(client, before + after) == folded(2 * k for k in [*range(before), *range(after)])
+    assert sink_after(client, before + after) == folded(
+        2 * k for k in [*range(before), *range(after)]
+    )
     assert numbers([next(client.follow("source", before))]) == [(before + 1, 0)]
 
 
@@ -242,7 +245,9 @@ def test_a_new_consumer_of_the_same_name_gets_the_rest(daemon, client, load):
     ],
 )
 def test_a_mismatch_is_refused_at_load(client, load, producer, consumer, words, producer_first):
-    first, second = [("sink", FOLDS, consumer), ("source", FOLDS, producer)][:: 1 - 2 * producer_first]
+    first, second = [("sink", FOLDS, consumer), ("source", FOLDS, producer)][
+        :: 1 - 2 * producer_first
+    ]
     load(*first)
     with pytest.raises(meshd.InputError, match=words):
         load(*second)

@@ -147,7 +147,74 @@ OF_MESSAGES = {
         "--faults=task,stop",
     ),
 }
-CANARIES |= OF_MESSAGES
+
+_OF_CRASHES = "--seeds=150", "--faults=kill,daemon_kill,torn_write"
+
+OF_JOBS = {
+    "a lost lease whose items are not queued again": (
+        "core/jobs/queue.py",
+        "job.put_back(first, index := first + begun - 1)",
+        "index = first + begun - 1",
+        "stuck",
+    ),
+    "a lease that is cut, and counts whole all the same": (
+        "core/jobs/queue.py",
+        "min(report.count, held.count)",
+        "held.lease.count",
+        "runtime",
+    ),
+    "an outcome that is told before it is synced": (
+        "daemon/storage/home.py",
+        "is_durable=self.state is not None",
+        "is_durable=False",
+        "stuck",
+        *_OF_CRASHES,
+    ),
+    "an outcome that is told before the deputy has it": (
+        "daemon/registry.py",
+        "others.replicate if others else None",
+        "None",
+        "stuck",
+        "--hosts=3",
+        "--faults=host_kill",
+    ),
+}
+
+# These need a program that consumes and pushes.
+OF_PIPES = {
+    "a record that leaves before the journal has it": (
+        "core/durability.py",
+        "if self._persistence.journal:\n            self._held.append(_Held(self._version, then",
+        "if False:\n            self._held.append(_Held(self._version, then",
+        "runtime",
+        *_OF_CRASHES,
+    ),
+    "a recovery that numbers its records anew": (
+        "core/kinds/piping.py",
+        "_Epoch(start.pushed, start.consumed)",
+        "_Epoch(self._ends.outbox.last, start.consumed)",
+        "result",
+    ),
+    "an inbox that forgets what it has had": (
+        "core/pipes/inbox.py",
+        "self.sources: Sources = dict(saved.state.sources)",
+        "self.sources: Sources = {}",
+        "runtime",
+        *_OF_CRASHES,
+    ),
+    "a restart that consumes the journal's records twice": (
+        "core/pipes/ends.py",
+        "sum(it.arg for it in later if it.op == OP_RECORDS)",
+        "0",
+        "runtime",
+        *_OF_CRASHES,
+    ),
+}
+PROGRAMS = {
+    **dict.fromkeys(OF_MESSAGES, GOSSIP), **dict.fromkeys(OF_JOBS, "collatz"),
+    **dict.fromkeys(OF_PIPES, "filter"),
+}  # fmt: skip
+CANARIES |= OF_MESSAGES | OF_JOBS | OF_PIPES
 
 
 @pytest.mark.parametrize("canary", CANARIES)
@@ -165,7 +232,7 @@ def test_it_is_found(canary, tmp_path):
         subprocess.run([compiler, *flags, *copy.glob("native/*.c"), "-o", library], check=True)
 
     flags = "-n3", "--steps=30", "--seeds=60", "--json", *more
-    program = GOSSIP if canary in OF_MESSAGES else "train"
+    program = PROGRAMS.get(canary, "train")
     done = cli("sim", program, *flags, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert done.returncode == 1, done.stderr
     assert kind in [finding["kind"] for finding in json.loads(done.stdout)["findings"]]

@@ -84,11 +84,8 @@ class PipeEnds:
         """Even a client's task must wait, since it may push."""
         if not self.is_used:
             return False
-        return self._unreleased_bytes >= MAX_BACKLOG_BYTES or any(
-            feed.on_their_way_bytes - feed.room * (feed.receipt.record_bytes if feed.receipt else 0)
-            >= MAX_BACKLOG_BYTES
-            for feed in self.outbox.feeds.values()
-        )
+        backlogs = (feed.excess_bytes for feed in self.outbox.feeds.values())
+        return max([self._unreleased_bytes, *backlogs]) >= MAX_BACKLOG_BYTES
 
     @property
     def full_consumers(self) -> list[str]:

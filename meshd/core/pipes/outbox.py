@@ -35,6 +35,16 @@ class Feed:
     def room(self) -> int:
         return self.receipt.room - self.on_their_way if self.receipt else 0
 
+    @property
+    def record_bytes(self) -> int | None:
+        return (self.receipt.record_bytes if self.receipt else None) or self.shape.record_bytes
+
+    @property
+    def excess_bytes(self) -> int:
+        """What waits for its consumer, beyond the room that that has."""
+        room = self.receipt.room if self.receipt else 0
+        return self.on_their_way_bytes - room * (self.record_bytes or 0)
+
     def takes(self, to: str | None) -> bool:
         return to is None or to == self.shape.consumer
 
@@ -175,8 +185,7 @@ def _cost(run: Run) -> int:
 
 
 def _check_size(feed: Feed, run: Run) -> None:
-    wanted = feed.receipt.record_bytes if feed.receipt else feed.shape.record_bytes
-    if wanted not in (None, run.record_bytes):
+    if (wanted := feed.record_bytes) not in (None, run.record_bytes):
         raise Error(
             f"it pushed a record of the wrong size: {run.record_bytes} bytes, where the inbox of "
             f"{feed.shape.consumer} takes {wanted}"

@@ -96,4 +96,4 @@ class Receipt:
     id: str | None  # the producer's, if it has had any of its records
     through: int  # it has those up to this number, through any crash
     room: int  # for how many more
-    record_bytes: int
+    record_bytes: int | None  # None if it takes any size

@@ -20,10 +20,12 @@ from meshd.program.spec import Spec
 from meshd.sim.cluster.etcd import ModelEtcd, SimulatedStore
 from meshd.sim.cluster.network import SimulatedNetwork, Switch
 from meshd.sim.host.clients import LOST_VIEW
+from meshd.sim.host.job_client import see_job_through
 from meshd.sim.host.machine import SimulatedMachine
 from meshd.sim.plan import FaultKind, PlannedFault
 from meshd.sim.record import Applied, Sign
 from meshd.sim.world.world import World
+from meshd.worker.messages import ProgramKind
 
 _LOOK_S = 0.1
 
@@ -118,17 +120,35 @@ class SimulatedCluster:
         load = methods.Load(spec.image, spec.size, spec.steps, spec.name)
         while not await self._call(load) and not self._group():
             await trio.sleep(_LOOK_S)
+        if is_job := world.subject.kind is ProgramKind.JOB:
+            await self._run_job(load)
         while True:
             if (group := self._group()) and not self._requests:
-                if group.state is State.DONE:
+                if group.state is State.DONE or (is_job and group.state is State.STOPPED):
                     return world.conclude(group)
-                if not group.running:
+                if is_job:
+                    await self._call(methods.Stop(spec.name))
+                elif not group.running:
                     await self._call(methods.Start(spec.name))
                 elif spec.manifest.policy is Policy.ON_DEMAND:
                     await self._call(methods.Advance(spec.name, world.subject.steps))
-            elif not any(key.endswith(f"/groups/{spec.name}") for key in self._etcd.values):
+            elif not self._is_recorded:
                 await self._call(load)  # its first load was cut short
             await trio.sleep(_LOOK_S)
+
+    @property
+    def _is_recorded(self) -> bool:
+        return any(key.endswith(f"/groups/{self._spec.name}") for key in self._etcd.values)
+
+    async def _run_job(self, load: methods.Load) -> None:
+        async def call(params: methods.Params) -> dict[str, Any] | None:
+            if not self._is_recorded:
+                await self._call(load)
+            elif (group := self._group()) and not group.running and not self._requests:
+                await self._call(methods.Start(self._spec.name))
+            return await self._call(params)
+
+        await see_job_through(self._world, call)
 
     async def _run_request(self, fault: PlannedFault) -> None:
         name, task = self._spec.name, Applied(0, fault.op, fault.arg)
@@ -138,7 +158,7 @@ class SimulatedCluster:
             await trio.sleep(fault.lasts_s)
         elif fault.kind is FaultKind.UPGRADE:
             done = await self._call(methods.Upgrade(name, self._spec.image))
-            if done and done["view"] != "kept":
+            if done and done["view"] != "kept" and self._world.subject.has_commits:
                 self._world.end(Sign.FAILED, LOST_VIEW)
         else:
             kinds = {OP_REQUEST: methods.Req, OP_INPUT: methods.Input}

@@ -1,22 +1,29 @@
 """What the simulated daemon's users do: see the group through, and get in its way."""
 
 from contextlib import suppress
+from typing import Any, cast
 
 import trio
 from msgspec.structs import replace
 
+from meshd.control import methods
+from meshd.control.dispatch import Dispatcher
 from meshd.core.events import Milestone
 from meshd.core.status import State
+from meshd.daemon.log import Log
 from meshd.daemon.service import Daemon
 from meshd.daemon.storage.images import KeptImage
 from meshd.errors import Code, Error
-from meshd.mailbox.tickets import OP_TASK
+from meshd.mailbox.tickets import OP_RECORDS, OP_TASK
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
+from meshd.sim.host.job_client import see_job_through
 from meshd.sim.host.machine import SimulatedMachine
+from meshd.sim.host.neighbours import Neighbours
 from meshd.sim.plan import FaultKind, PlannedFault
 from meshd.sim.record import Applied, History
 from meshd.sim.world.world import World
+from meshd.worker.messages import ProgramKind
 
 LOST_VIEW = "an upgrade to the same code lost the view"
 _RETRY_S = 0.05
@@ -27,13 +34,14 @@ class Clients:
 
     def __init__(
         self, world: World, machine: SimulatedMachine, spec: Spec, daemon: Daemon,
-        requests: trio.Nursery,
+        neighbours: Neighbours, requests: trio.Nursery,
     ) -> None:  # fmt: skip
         self._world = world
         self._machine = machine
         self._spec = spec
         self._name = spec.name
         self._daemon = daemon
+        self._neighbours = neighbours
         self._requests = requests
         world.run_request = lambda fault: requests.start_soon(self._run_request, fault)
 
@@ -55,23 +63,63 @@ class Clients:
         """Run exactly these tasks at exactly these steps."""
         daemon, name, step = self._daemon, self._name, 0
         await self._load()
-        if not self._world.subject.has_step:
+        if (subject := self._world.subject).kind is ProgramKind.JOB:
+            return await self._run_job()
+        if subject.kind is ProgramKind.TASK:
             return await self._send_tasks(patient=False)
-        for task in (*script, Applied(self._world.subject.steps, OP_TASK, 0)):
+        for task in script:
             with suppress(Error):  # it may have finished early, or refuse the task
                 if task.step > step:
                     await daemon.advance(name, task.step - step)
                 step = task.step
-                if task.op != OP_TASK:
+                if task.op == OP_RECORDS:
+                    await self._have_consumed(task.arg)
+                else:
                     await daemon.task(name, task.op, task.arg, task.data)
-        await daemon.set_running(name, False)
-        await daemon.driver(name).reach(Milestone.FRESH)
+        with suppress(Error):
+            if subject.has_step and subject.steps > step:
+                await daemon.advance(name, subject.steps - step)
+        await self._stop_and_conclude()
+
+    async def _have_consumed(self, number: int) -> None:
+        self._neighbours.offer(number)
+        while self._state is not State.DONE:
+            driver = self._daemon.driver(self._name)
+            if not (inbox := driver.group.pipes.inbox) or inbox.consumed >= number:
+                return
+            await driver.changed.wait()
+
+    async def _run_job(self) -> None:
+        dispatcher = Dispatcher(self._daemon, cast(Log, self._machine))
+
+        async def call(params: methods.Params) -> dict[str, Any] | None:
+            with suppress(Error):
+                result = await dispatcher.carry_out(params, True)
+                return result if self._machine.life.alive else None
+            return None
+
+        await see_job_through(self._world, call)
+        await self._stop_and_conclude()
+
+    async def _stop_and_conclude(self) -> None:
+        while self._requests.child_tasks:
+            await trio.sleep(_RETRY_S)
+        await self._daemon.set_running(self._name, False)
+        await (driver := self._daemon.driver(self._name)).reach(Milestone.FRESH)
+        while not driver.group.pipes.is_drained:
+            await driver.changed.wait()
         self._conclude()
 
     async def see_through(self) -> None:
         await self._load()
-        if not self._world.subject.has_step:
+        self._neighbours.offer((subject := self._world.subject).steps)
+        if subject.kind is ProgramKind.JOB:
+            await self._run_job()
+        elif subject.kind is ProgramKind.TASK:
             await self._send_tasks(patient=True)
+        elif subject.kind is ProgramKind.CONSUMER:
+            await self._have_consumed(subject.steps)
+            await self._stop_and_conclude()
         while self._world.subject.has_step:
             await self._finish()
             if not self._requests.child_tasks and self._state is State.DONE:
@@ -101,10 +149,7 @@ class Clients:
                     await trio.sleep(_RETRY_S)
                     continue
             world.step += 1
-        while self._requests.child_tasks:
-            await trio.sleep(_RETRY_S)
-        await self._daemon.set_running(self._name, False)
-        self._conclude()
+        await self._stop_and_conclude()
 
     def _conclude(self) -> None:
         if self._machine.life.alive:
@@ -116,7 +161,7 @@ class Clients:
             if fault.kind is FaultKind.TASK:
                 task = Applied(0, fault.op, fault.arg)
                 done = await daemon.task(name, task.op, task.arg, task.data)
-                if self._machine.life.alive and self._world.subject.has_step:
+                if self._machine.life.alive and self._world.subject.has_commits:
                     answer = done.result if done.response is None else done.response
                     self._world.record.acknowledged.append((task._replace(step=done.step), answer))
             elif fault.kind is FaultKind.STOP:

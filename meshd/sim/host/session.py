@@ -3,6 +3,7 @@
 import os
 from bdb import BdbQuit
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from numpy.typing import NDArray
 
 from meshd import native
 from meshd.mailbox.gauges import STEP
-from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST, TicketStatus
+from meshd.mailbox.tickets import OP_INPUT, OP_RECORDS, OP_REQUEST, TicketStatus
 from meshd.mailbox.view import Array
 from meshd.program.base import Program
 from meshd.program.context import MemberState
+from meshd.program.pushes import Pushes
 from meshd.relay.exchange import Exchange
 from meshd.sim.host.fingerprints import fingerprints
 from meshd.sim.host.hardware import SimulatedExchange, SimulatedRing
@@ -27,6 +29,7 @@ from meshd.sim.world.checks import MARK
 from meshd.worker import messages
 from meshd.worker.awaiting import Work
 from meshd.worker.device import INITS, Device
+from meshd.worker.items import ItemRunner
 from meshd.worker.session import Owner, WorkerSession
 
 
@@ -89,7 +92,7 @@ class SimulatedSession(WorkerSession):
 
     def _make_device(self, cls: type[Program], exchange: Exchange, state: MemberState) -> Device:
         assignment, counters = self._assignment, state.gauges.counters
-        if (saved := state.saved) and self._world.subject.has_step:
+        if (saved := state.saved) and self._world.subject.has_commits:
             view = memoryview(state.view)
             restored = _digests(
                 {
@@ -113,11 +116,36 @@ class SimulatedSession(WorkerSession):
             task=lambda op, arg: self._apply(op, arg, lambda: task(op, arg)),
             request=lambda body: self._apply(OP_REQUEST, int(body), lambda: request(body)),
             put_input=lambda data: self._apply(OP_INPUT, int(data), lambda: put_input(data)),
+            consume=partial(self._consume, device.consume),
         )
         if device.stepper:
             self._new_step, device.stepper.new_step = device.stepper.new_step, self._step
         self._view_array = np.frombuffer(device.state.view, np.uint8)
         self._bound = [n for n, it in _arrays_of(device.program) if self._in_view(it)]
+
+    def _consume(
+        self, consume: Callable[[bytes, int, Pushes], int], data: bytes, count: int, pushes: Pushes
+    ) -> int:
+        """One at a time. A stand-in's record begins with its number."""
+        shape, state = self._assignment.spec.manifest.inbox_shape, self._device.state
+        for index in range(count):
+            if state.finished or not shape:
+                return index
+            record = data[index * shape.record_bytes : (index + 1) * shape.record_bytes]
+            number = int.from_bytes(record, "little")
+            if not self._device.stepper:
+                self._world.step = max(self._world.step, number - 1)
+            self._apply(OP_RECORDS, number, partial(consume, record, 1, pushes))
+        return count
+
+    def _items(self, device: Device) -> ItemRunner:
+        def before_item(index: int) -> None:
+            self._world.step = max(self._world.step, index)
+            self._compute("item", index)
+
+        runner = super()._items(device)
+        runner.before_item = before_item
+        return runner
 
     def _in_view(self, array: NDArray[Any]) -> bool:
         return np.may_share_memory(array, self._view_array)
@@ -152,6 +180,7 @@ class SimulatedSession(WorkerSession):
         step = self._gauges.words[STEP]
         if not self._device.stepper:
             self._compute("compute", step)
+        if not self._world.subject.has_commits:
             return run()
         if self._world.probe:
             self._observe(step)

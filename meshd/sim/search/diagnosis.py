@@ -147,6 +147,11 @@ class _Inquiry:
             return self._judge.run(self._plan, probe)
 
         effect = self._contrast(rerun) or symptom.text
+        if self._judge.subject.items and symptom.sign is Sign.DIFFERS:
+            return FindingKind.HIDDEN_STATE, (
+                f"a result depends on who ran the item, or on what they had run before: {effect}\n"
+                "Let it depend on the item, the settings and ctx.rng() alone."
+            )
         fresh = [(m, c) for m, c in rerun(Probe(relaunches=True)).captures if c.relaunched]
         ran_on = dict(self._calmly()(Probe(capture={m[:2] for m, _ in fresh})).captures)
         for moment, capture in fresh:

@@ -5,12 +5,14 @@ from functools import cached_property
 
 from msgspec import msgpack
 
+from meshd.mailbox.tickets import OP_RECORDS
 from meshd.sim.host.ambient import CLOCK
 from meshd.sim.plan import Pace, Plan
 from meshd.sim.play import play
-from meshd.sim.record import Digests, History, Moment, Probe, Record, Sign, Symptom
+from meshd.sim.record import Applied, Digests, History, Moment, Probe, Record, Sign, Symptom
 from meshd.sim.world.checks import MARK
 from meshd.sim.world.world import Audience, Subject
+from meshd.worker.messages import ProgramKind
 
 CLOCK_TRIALS = 4  # machines of different speeds
 _UNPROMISED_COUNTERS = {"timeouts", MARK}
@@ -21,7 +23,9 @@ class Judge:
         self.subject = subject
         self.everywhere = Probe(digest=range(subject.steps + 1))
         self._calm = Plan(0, pace)
-        self.baseline = self.calm_run((), self.everywhere)
+        numbers = range(1, subject.steps + 1) if subject.kind is ProgramKind.CONSUMER else ()
+        self._script = tuple(Applied(0, OP_RECORDS, number) for number in numbers)
+        self.baseline = self.calm_run(self._script, self.everywhere)
 
     @cached_property
     def _expected(self) -> dict[Moment, Digests]:
@@ -31,13 +35,14 @@ class Judge:
     def _timed_metrics(self) -> set[str]:
         """Those that change with the clock. Charting a speed is no mistake."""
         clocks = range(1, CLOCK_TRIALS) if CLOCK in self.baseline.uses else ()
-        runs = (self.calm_run((), Probe(), clock=clock) for clock in clocks)
+        runs = (self.calm_run(self._script, Probe(), clock=clock) for clock in clocks)
         return {name for run in runs for name in _differing_metrics(run, self.baseline)}
 
     @property
     def steps(self) -> int:
         """How many a run takes. A program may finish before `--steps`."""
-        return self.baseline.final[0].step if self.baseline.final else self.subject.steps
+        final = self.baseline.final
+        return final[0].step if final and self.subject.has_step else self.subject.steps
 
     @property
     def rounds_per_step(self) -> float:
@@ -65,10 +70,11 @@ class Judge:
         return record
 
     def _compare(self, record: Record) -> Symptom | None:
-        if not self.subject.has_step:
-            return None
+        if not self.subject.has_commits:
+            what = _other_outcome(record, self.baseline, self.subject)
+            return Symptom(Sign.DIFFERS, what) if what else None
         calm, expected = self.baseline, self._expected
-        if record.history:
+        if record.history != self._script:
             steps = {moment.step for moment, _ in record.seen}
             calm = self.calm_run(record.history, Probe(digest=steps))
             expected = expected | dict(calm.seen)
@@ -81,6 +87,14 @@ class Judge:
 
     def other_difference(self, record: Record, calm: Record) -> str | None:
         """In what a result has beside its arrays."""
+        if what := _other_outcome(record, calm, self.subject):
+            return what
+        if record.final and calm.final:
+            for consumer in sorted(calm.delivered | record.delivered):
+                if record.delivered.get(consumer) != calm.delivered.get(consumer):
+                    return f"{consumer} is given other records"
+            if record.pushed != calm.pushed:
+                return "it pushes other records"
         for history, answer in calm.answers.items():
             if record.answers.get(history, answer) != answer:
                 step, op, _ = history[-1]
@@ -93,6 +107,13 @@ class Judge:
                     return f"counter {name!r} ends at {ours.counters[name]}, not {count}"
         names = (n for n in _differing_metrics(record, calm) if n not in self._timed_metrics)
         return next((f"metric {name!r} has other values" for name in names), None)
+
+
+def _other_outcome(record: Record, calm: Record, subject: Subject) -> str | None:
+    for item, ours, theirs in zip(subject.items, record.outcomes, calm.outcomes, strict=False):
+        if ours != theirs:
+            return f"item {item.decode()[:80]} ends with {ours[:80]}, and not {theirs[:80]}"
+    return None
 
 
 def _order(moment: Moment) -> tuple[int, int, int]:

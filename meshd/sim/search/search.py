@@ -7,7 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any, cast
 
 import msgspec
@@ -16,9 +18,11 @@ from meshd import limits
 from meshd.errors import Error, InputError
 from meshd.mailbox.region import Budget
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
+from meshd.program.items import names_a_file, parse_set, read_item_file
 from meshd.program.loader import load_class, take_modules
+from meshd.program.manifest import Policy
 from meshd.program.scratch import Scratch
-from meshd.program.spec import LoadRequest, prepare
+from meshd.program.spec import LoadRequest, Spec, prepare
 from meshd.sim.host.ambient import virtualised
 from meshd.sim.plan import Bounds, FaultKind, Pace, Plan, draw
 from meshd.sim.play import muted
@@ -26,10 +30,11 @@ from meshd.sim.record import Record, Sign
 from meshd.sim.search.diagnosis import FindingKind, diagnose, shrink
 from meshd.sim.search.judge import Judge
 from meshd.sim.world.world import Audience, Subject
-from meshd.worker.messages import name_exit
+from meshd.worker.messages import ProgramKind, kind_of_program, name_exit
 
 MAX_MEMBERS = 256
 MAX_MEMBER_STEPS = 2_000_000  # the view's digest is kept for each
+MAX_ITEMS = 10_000
 
 
 @dataclass
@@ -61,6 +66,8 @@ class Search:
             ops += [OP_REQUEST] * 3
         if spec.manifest.input:
             ops += [OP_INPUT] * 3
+        if subject.kind is ProgramKind.JOB:  # a task may rightly change what later items give
+            kinds = [kind for kind in kinds if kind is not FaultKind.TASK]
         self._bounds = Bounds(
             spec.size, judge.steps, judge.rounds_per_step, kinds, tuple(ops), pace
         )
@@ -105,7 +112,9 @@ class Search:
 
 
 @contextmanager
-def open_subject(request: LoadRequest, hosts: int = 1) -> Iterator[Subject]:
+def open_subject(
+    request: LoadRequest, hosts: int = 1, items: str | None = None
+) -> Iterator[Subject]:
     """Until the block ends, this process's clocks and generators belong to the simulator."""
     if not 1 <= request.size <= MAX_MEMBERS:
         raise InputError(
@@ -116,6 +125,8 @@ def open_subject(request: LoadRequest, hosts: int = 1) -> Iterator[Subject]:
         scratch = stack.enter_context(Scratch()).path
         spec = prepare(request if hosts > 1 else replace(request, size=1), scratch)
         steps = spec.manifest.sim_steps if request.steps is None else request.steps
+        lines = _items_of(spec, str(steps) if items is None else items, given=items is not None)
+        steps = len(lines) if spec.manifest.policy is Policy.JOB else steps
         if steps * request.size > MAX_MEMBER_STEPS:
             raise InputError(
                 f"--steps times -n can be at most {MAX_MEMBER_STEPS:,} in a simulation"
@@ -125,14 +136,29 @@ def open_subject(request: LoadRequest, hosts: int = 1) -> Iterator[Subject]:
         stack.callback(setattr, sys, "path", sys.path.copy())
         methods = _methods(spec.image, spec.source)
         has_step = "step" in methods
-        if hosts > 1 and not has_step:
-            raise InputError("--hosts needs a step program: any other runs on one host")
+        kind = kind_of_program(has_step, spec.manifest)
+        if hosts > 1 and (kind is ProgramKind.TASK or spec.manifest.inbox or spec.manifest.feeds):
+            raise InputError("--hosts needs a step or job program without pipes")
         spec = msgspec.structs.replace(spec, size=request.size, steps=steps if has_step else None)
         gc.freeze()  # what is imported so far stays, which makes later collections quick
         stack.callback(gc.unfreeze)
         yield Subject(
-            spec, steps, has_step, "request" in methods, scratch, Budget().limit_bytes, hosts
+            spec, steps, kind, "request" in methods, scratch, Budget().limit_bytes, hosts, lines
         )
+
+
+def _items_of(spec: Spec, items: str, *, given: bool) -> tuple[bytes, ...]:
+    if spec.manifest.policy is not Policy.JOB:
+        if given:
+            raise InputError(f'--items is for programs with `policy = "job"`, unlike {spec.name}')
+        return ()
+    if names_a_file(items):
+        lines = read_item_file(Path(items))
+    else:
+        lines = (b"%d" % item for start, end in parse_set(items) for item in range(start, end))
+    if len(found := tuple(islice(lines, MAX_ITEMS + 1))) > MAX_ITEMS:
+        raise InputError(f"a simulated job has at most {MAX_ITEMS:,} items")
+    return found
 
 
 def _methods(image: str, source: str) -> list[str]:

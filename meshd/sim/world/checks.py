@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from meshd.core import actions, events
 from meshd.core.commits import Commit
 from meshd.core.group import Group
+from meshd.mailbox.tickets import OP_RECORDS
 from meshd.sim.record import Digests, History, Moment, Record
 from meshd.worker import messages
 
@@ -97,6 +98,10 @@ class Checks:
             self._broken(
                 f"the group has come to rest, but {len(accounts.open)} tickets never ended"
             )
+        consumed = [task.arg for task in record.history if task.op == OP_RECORDS]
+        for due, number in enumerate(consumed, 1):
+            if number != due:
+                self._broken(f"record {number} was consumed where record {due} was due")
         for task, answer in record.acknowledged:
             told = f"the task of op {task.op} and argument {task.arg}, acknowledged at step"
             if (count := record.history.count(task)) != 1:

@@ -17,6 +17,7 @@ from meshd.sim.world.actor import Actor
 from meshd.sim.world.checks import Checks
 from meshd.sim.world.timeline import Timeline
 from meshd.sim.world.trace import Trace
+from meshd.worker.messages import ProgramKind
 
 _DAEMON_WAKES_S = 100e-6
 _HESITANT_SHARE = 0.2  # of actions, at the greatest jitter
@@ -27,12 +28,21 @@ class Subject:
     """The program under test."""
 
     spec: Spec
-    steps: int  # for a program without `step`, the number of tasks
-    has_step: bool
+    steps: int  # for a program without `step`, the number of its tasks, items or records
+    kind: ProgramKind
     has_request: bool
     scratch: Path
     memory_bytes: int
     hosts: int
+    items: tuple[bytes, ...] = ()  # of a job, as JSON
+
+    @property
+    def has_step(self) -> bool:
+        return self.kind is ProgramKind.STEP
+
+    @property
+    def has_commits(self) -> bool:
+        return self.kind in (ProgramKind.STEP, ProgramKind.CONSUMER)
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,9 @@ class World:
 
     def stretch(self, seconds: float) -> float:
         return seconds * (1 + self._jitter * self._random()) if self._jitter else seconds
+
+    def chance(self) -> float:
+        return self._random()
 
     def hesitation_s(self) -> float:
         """Usually 0: how long the scheduler leaves somebody between two actions."""
@@ -187,6 +200,7 @@ class World:
             self.record.digest = (
                 commit.digest if is_split else commit.member_digest(0, replicated=True)
             )
+        self.record.pushed = [it for run in group.pipes.outbox.runs for it in run.records()][-1024:]
         self.checks.at_rest(group, self.record)
         self.over = True
 
