@@ -15,7 +15,9 @@ from bench import PROGRAMS, TURNS, Row, daemon, in_turns, mpi_turns, warm
 from fine_tuning import fine_tuning
 from fit import fit
 from hosts import hosts
+from jobs import job_memory, jobs
 from messages import alltoall, channels, crowded, heat, holds, sendrecv
+from pipes import pipe_hop, pipe_rate
 from ppo import ppo
 from rans import rans
 from recovery import recovery, torch_recovery
@@ -210,6 +212,10 @@ MEASURES = (
     large,
     task,
     scale,
+    jobs,
+    job_memory,
+    pipe_hop,
+    pipe_rate,
     sim,
     fit,
     fine_tuning,

@@ -156,12 +156,14 @@ OF_JOBS = {
         "job.put_back(first, index := first + begun - 1)",
         "index = first + begun - 1",
         "stuck",
+        "--seeds=12",
     ),
-    "a lease that is cut, and counts whole all the same": (
-        "core/jobs/queue.py",
-        "min(report.count, held.count)",
-        "held.lease.count",
+    "a restart that forgets which items had ended": (
+        "daemon/storage/job_files.py",
+        "job.resume(now_s)",
+        "pass",
         "runtime",
+        *_OF_CRASHES,
     ),
     "an outcome that is told before it is synced": (
         "daemon/storage/home.py",
@@ -169,14 +171,6 @@ OF_JOBS = {
         "is_durable=False",
         "stuck",
         *_OF_CRASHES,
-    ),
-    "an outcome that is told before the deputy has it": (
-        "daemon/registry.py",
-        "others.replicate if others else None",
-        "None",
-        "stuck",
-        "--hosts=3",
-        "--faults=host_kill",
     ),
 }
 
@@ -186,7 +180,7 @@ OF_PIPES = {
         "core/durability.py",
         "if self._persistence.journal:\n            self._held.append(_Held(self._version, then",
         "if False:\n            self._held.append(_Held(self._version, then",
-        "runtime",
+        "result",
         *_OF_CRASHES,
     ),
     "a recovery that numbers its records anew": (

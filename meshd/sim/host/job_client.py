@@ -12,6 +12,7 @@ from meshd.sim.world.world import World
 from meshd.values import from_wire
 
 _LOOK_S = 0.02
+_LONGEST_GAP_S = 1.0
 
 CallMethod = Callable[[methods.Params], Awaitable[dict[str, Any] | None]]
 
@@ -25,8 +26,10 @@ async def see_job_through(world: World, call: CallMethod) -> None:
             record.job = taken["job"]
         else:
             await trio.sleep(_LOOK_S)
+    gap_s, told = _LOOK_S, 0
     while not await _look(world, call, record.job):
-        await trio.sleep(_LOOK_S)
+        is_idle, told = told == len(record.told_outcomes), len(record.told_outcomes)
+        await trio.sleep(gap_s := min(2 * gap_s, _LONGEST_GAP_S) if is_idle else _LOOK_S)
 
 
 async def _look(world: World, call: CallMethod, job: str) -> bool:

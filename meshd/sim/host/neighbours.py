@@ -40,7 +40,9 @@ class Neighbours(Plumbing):
         manifest = self._world.subject.spec.manifest
         driver = next((it for it in drivers.values() if it.opened.is_set()), None)
         if driver and (manifest.inbox or manifest.feeds):
-            self._driver, self._sent = driver, self._world.record.received_through
+            record = self._world.record  # its journal may lack the last receipts, as a real one's
+            self._sent = record.received_through = max(0, record.received_through - _BURST)
+            self._driver = driver
             receipts = {name: self._receipt(name) for name in driver.group.pipes.outbox.feeds}
             driver.feed([events.Wired((PRODUCER,), dict(receipts))])
             if inbox := driver.group.pipes.inbox:
@@ -78,7 +80,7 @@ class Neighbours(Plumbing):
     def _take_receipt(self, receipt: Receipt) -> None:
         record = self._world.record
         record.received_through = max(record.received_through, receipt.through)
-        self._room = receipt.room
+        self._sent, self._room = max(self._sent, receipt.through), receipt.room
         self._news.ring()
 
     def offer(self, through: int) -> None:

@@ -1,0 +1,6 @@
+import meshd
+
+
+class Passes(meshd.Program):
+    def consume(self, record):
+        self.ctx.push(record)
