@@ -282,6 +282,7 @@ class Abort:
 ClientRequest = RunTask | RunSteps | RunExport
 Command = Await | SetRunning | Pause | Confirm | RunTrial | ClientRequest
 WorkerEvent = Ready | LaunchFailed | Completed | Pushed | Held | Stuck | Exited | ProtocolViolation
+NewsOfWorkers = WorkerEvent | Sampled
 DiskEvent = Saved | Appended | Replicated | FilesLost
 ScriptEvent = Said | SnapshotLost | Interrupt
 PipeEvent = Delivered | Receipted | Wired | Freeze

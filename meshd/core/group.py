@@ -32,7 +32,6 @@ from meshd.core.watchdog import Watchdog
 from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped
 from meshd.mailbox.tickets import TicketStatus
 from meshd.program.spec import Spec
-from meshd.relay.links import Link
 
 LAUNCH_DEADLINE_S = 60.0  # at least; imports and loading data are not held to a short `task_ms`
 _SLOWEST_COMMIT_BYTES_PER_S = 100e6
@@ -67,8 +66,11 @@ class Group:
         self._back_off = BackOff()
         self._tally = Tally(spec.size)
 
-    def handle(self, batch: Iterable[events.Event], now_s: float) -> list[Action]:
-        """Call this with no events to begin with, and with `Sampled` whenever `wake_at_s` comes."""
+    def handle(
+        self, batch: Iterable[events.Event], now_s: float, *, decides: bool = True
+    ) -> list[Action]:
+        """Call this with no events to begin with, and whenever `wake_at_s` comes: with `Sampled`,
+        if `sample_at_s` has come too. A call that does not decide must be followed by one that does."""
         for event in batch:
             try:
                 self._dispatch(event, now_s)
@@ -77,7 +79,10 @@ class Group:
                     self._actions.append(Reply(event.call, error))
                 elif not self.error:
                     self._fail(error)
-        self._decide(now_s)
+        if decides:
+            self._decide(now_s)
+        if self.pipes.is_used:
+            self.pipes.send()
         actions = self._actions.copy()
         self._actions.clear()
         return actions
@@ -131,46 +136,24 @@ class Group:
             return self.pipes.wake_at_s
         times = [self.kind.wake_at_s, self.pipes.wake_at_s, *self._back_off.due_s.values()]
         if self._joining or self.kind.tickets.open:
-            times.append((self._watchdog.sampled_s or 0.0) + SAMPLE_S)
+            times.append(self.sample_at_s)
         return min(times, default=math.inf)
+
+    @property
+    def sample_at_s(self) -> float:
+        return (self._watchdog.sampled_s or 0.0) + SAMPLE_S
 
     def status(
         self, pids: Mapping[int, int], fields: dict[str, float], hosts: Mapping[int, str]
     ) -> GroupStatus:
-        commit, samples = self.commit, self._tally.samples
-        published, missed = self.kind.beats
-        step, committed_step = self.kind.progress(samples)
         late = self._watchdog.late if self.kind.members_wait and not self.error else []
-        return GroupStatus(
-            name=self.spec.name,
-            program=self.spec.manifest.name,
-            state=self.state,
-            step=step,
-            steps=self.kind.steps,
-            committed_step=committed_step,
-            digest=commit.digest if commit else None,
-            link=Link.RELAY if len(set(hosts.values())) > 1 else self.spec.link,
-            recoveries=self._tally.recoveries,
-            compared_steps=self.kind.compared_steps,
-            warning=self.kind.warning,
-            error=str(self.error) if self.error else None,
-            last_fault=self._tally.last_fault,
-            checkpoint_error=self.kind.checkpoint_error or self.pipes.write_error,
-            waiting_for=late,
-            waited_s=round(self._watchdog.waited_s, 1) if late else 0.0,
-            published=published,
-            missed=missed,
-            metrics=samples[0].metrics if samples else {},
-            fields=fields,
-            members=self._tally.members(commit, pids, hosts),
-            script=self.kind.script_status(self.error is not None),
-            pipes=self.pipes.status(is_running=self.state is State.RUNNING),
-        )
+        lateness = late, self._watchdog.waited_s
+        return self._tally.status(self.kind, self.state, self.error, lateness, pids, fields, hosts)
 
     # Events.
 
     def _dispatch(self, event: events.Event, now_s: float) -> None:
-        if isinstance(event, events.WorkerEvent | events.Sampled):
+        if isinstance(event, events.NewsOfWorkers):
             if not self.error:
                 self._hear_workers(event, now_s)
         elif isinstance(event, events.PipeEvent):
@@ -234,16 +217,16 @@ class Group:
         if self.pipes.is_used:
             self._durability.decide()  # it may release records, which the kind then sees
 
-    def _hear_workers(self, event: events.WorkerEvent | events.Sampled, now_s: float) -> None:
+    def _hear_workers(self, event: events.NewsOfWorkers, now_s: float) -> None:
         match event:
             case events.Exited():
                 self._exited(event, now_s)
             case _ if self._launch_due:
                 pass  # news of an epoch that is over
-            case events.Completed():
-                self._completed(event, now_s)
             case events.Pushed():
                 self.kind.pushed(event)
+            case events.Completed():
+                self._completed(event, now_s)
             case events.Sampled(members):
                 self._sampled(members, now_s)
             case events.Held():
@@ -434,8 +417,6 @@ class Group:
             else:
                 self.kind.decide(now_s, self.going)  # a reply that was just held waits for it
         self._durability.decide()
-        if self.pipes.is_used:
-            self.pipes.send()
 
     def _launch_if_due(self, now_s: float) -> None:
         if self._launch_due and not self._condemned:

@@ -23,6 +23,7 @@ class GrantSize:
         self.steps = 1
         self.since_s = 0.0
         self.length_s = GRANT_S
+        self.step_s = GRANT_S  # as the last grant took them
 
     def follow_commits(self, gap_s: float) -> None:
         """Grants that are shorter than the gap between commits would only wake the daemon more."""
@@ -36,6 +37,7 @@ class GrantSize:
         took_s, self.since_s = now_s - self.since_s, now_s
         if cut_short and (not steps or took_s < GRANT_S / 4):
             return  # too short to tell the pace
+        self.step_s = took_s / max(1, steps)
         fitting = steps * self.length_s / max(took_s, 1e-6)
         self.steps = int(
             max(1, min(fitting, max(self.steps, steps * _MAX_GROWTH), MAX_GRANT_STEPS))

@@ -1,11 +1,14 @@
-"""What a group counts for its status, over all of its epochs."""
+"""A group's status, and what it counts for that over all of its epochs."""
 
 from collections import Counter
 from collections.abc import Mapping
 
 from meshd.core.commits import Commit
 from meshd.core.events import Sample
-from meshd.core.status import MemberStatus
+from meshd.core.kinds.base import Kind
+from meshd.core.status import GroupStatus, MemberStatus, State
+from meshd.errors import Error
+from meshd.relay.links import Link
 
 
 class Tally:
@@ -25,7 +28,40 @@ class Tally:
     def end_epoch(self) -> None:
         self._waited_before_s = self._waited_s
 
-    def members(
+    def status(
+        self, kind: Kind, state: State, error: Error | None, lateness: tuple[list[int], float],
+        pids: Mapping[int, int], fields: dict[str, float], hosts: Mapping[int, str],
+    ) -> GroupStatus:  # fmt: skip
+        spec, commit, samples = kind.spec, kind.commit, self.samples
+        (published, missed), (late, waited_s) = kind.beats, lateness
+        step, committed_step = kind.progress(samples)
+        return GroupStatus(
+            name=spec.name,
+            program=spec.manifest.name,
+            state=state,
+            step=step,
+            steps=kind.steps,
+            committed_step=committed_step,
+            digest=commit.digest if commit else None,
+            link=Link.RELAY if len(set(hosts.values())) > 1 else spec.link,
+            recoveries=self.recoveries,
+            compared_steps=kind.compared_steps,
+            warning=kind.warning,
+            error=str(error) if error else None,
+            last_fault=self.last_fault,
+            checkpoint_error=kind.checkpoint_error or kind.pipes.write_error,
+            waiting_for=late,
+            waited_s=round(waited_s, 1) if late else 0.0,
+            published=published,
+            missed=missed,
+            metrics=samples[0].metrics if samples else {},
+            fields=fields,
+            members=self._members(commit, pids, hosts),
+            script=kind.script_status(error is not None),
+            pipes=kind.pipes.status(is_running=state is State.RUNNING),
+        )
+
+    def _members(
         self, commit: Commit | None, pids: Mapping[int, int], hosts: Mapping[int, str]
     ) -> list[MemberStatus]:
         return [

@@ -269,7 +269,7 @@ class Driver:
         while True:
             with trio.CancelScope(deadline=self.group.wake_at_s) as self._nap:
                 await trio.lowlevel.wait_readable(self.local)
-            if self._nap.cancel_called:
+            if self._nap.cancel_called and trio.current_time() >= self.group.sample_at_s:
                 self.poll()
             else:
                 self._hear()
@@ -299,14 +299,16 @@ class Driver:
             news = [events.Abort(self._explain(error))]
         if any(map(_is_trouble, news)):
             news = self._sample() + news  # which tells the step that it happened in
+        elif news and type(news[0]) is events.Pushed:
+            self.feed([news.pop(0)], decides=False)  # so that its consumer hears of it first
         self.feed(news)
 
-    def feed(self, batch: list[events.Event]) -> None:
+    def feed(self, batch: list[events.Event], *, decides: bool = True) -> None:
         if not self._chores:
             return
         was_sound = self.group.error is None
         try:
-            decided = self.group.handle(batch, trio.current_time())
+            decided = self.group.handle(batch, trio.current_time(), decides=decides)
         except Exception as error:
             failure = self._explain(error)
             decided = self.group.give_up(failure)
@@ -319,12 +321,12 @@ class Driver:
                 self._shared.reporter.failed(self.spec.name, error_now)
         elif trouble and was_sound:
             self.feed([events.Abort(trouble)])
-        elif self.local.has_news:
+        elif self.local.has_news and decides:
             self._hear()
+        self._shared.plumbing.carry()
         # Most feeds move nothing earlier, and moving a trio deadline is not free.
         if (wake_at_s := self.group.wake_at_s) < self._nap.deadline:
             self._nap.deadline = wake_at_s
-        self._shared.plumbing.carry()
 
     def _ring_bells(self, heard: list[events.Event], decided: list[actions.Action]) -> None:
         """Not for a mere look at a group that rests, or whoever looks would wake themselves."""

@@ -10,6 +10,7 @@ from meshd import native
 MAX_COUNTERS = 16
 MAX_METRICS = 64
 METRIC_NAME_BYTES = 64
+RECORD_SLOT_BYTES = 4096
 
 # Indices into `Gauges.words`.
 STEP = 0
@@ -25,6 +26,12 @@ _ROW_BYTES = _VALUES_END + METRIC_NAME_BYTES * MAX_METRICS
 
 def control_bytes(nodes: int) -> int:
     return native.RING_BYTES + nodes * _ROW_BYTES
+
+
+def record_slot(nodes: int, ticket: int, size_bytes: int) -> slice:
+    """Where the control block of a program with an inbox has a ticket's records, if they fit."""
+    start = control_bytes(nodes) + ticket % native.RING_ENTRIES * RECORD_SLOT_BYTES
+    return slice(start, start + size_bytes)
 
 
 class Gauges:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from meshd import native
 from meshd.errors import Code, Error, InputError
-from meshd.mailbox.gauges import Gauges, control_bytes
+from meshd.mailbox.gauges import RECORD_SLOT_BYTES, Gauges, control_bytes, record_slot
 from meshd.mailbox.region import Budget, Region
 from meshd.mailbox.tickets import NO_LIMIT, U32_MAX
 from meshd.mailbox.view import MAX_VIEW_BYTES
@@ -19,15 +19,16 @@ class Mailbox:
 
     def __init__(
         self, nodes: int, view_bytes: int, budget: Budget, door: tuple[mmap.mmap, int], *,
-        spin: bool, first_ticket: int = 0,
+        spin: bool, first_ticket: int = 0, has_inbox: bool = False,
     ) -> None:  # fmt: skip
         """`door` is the group's doors and the member's rank: a step program sleeps there."""
         with ExitStack() as regions:
-            self.control = Region("control block", control_bytes(nodes), budget)
+            slots_bytes = _RING_ENTRIES * RECORD_SLOT_BYTES if has_inbox else 0
+            self.control = Region("control block", control_bytes(nodes) + slots_bytes, budget)
             regions.callback(self.control.close)
             self.view = Region("view", max(view_bytes, mmap.PAGESIZE), budget, MAX_VIEW_BYTES)
             regions.callback(self.view.close)
-            memory = self.control.map()
+            memory = self._memory = self.control.map()
             self._regions = regions.pop_all()
         self._ring = native.Publisher(memory, *door, first_ticket, spin)
         self.gauges = [Gauges(memory, node) for node in range(nodes)]
@@ -45,6 +46,11 @@ class Mailbox:
         self._ring.publish(op, arg, limit)
         self.open[ticket] = None
         return ticket
+
+    def put_records(self, data: bytes) -> None:
+        """For the next ticket, which releases them. A worker asks for any that do not fit."""
+        if len(data) <= RECORD_SLOT_BYTES:
+            self._memory[record_slot(len(self.gauges), self.next_ticket, len(data))] = data
 
     def leave_open(self) -> int:
         """The ticket of a `try_call` that gave None."""

@@ -87,8 +87,9 @@ class Member:
         self.rank = rank
         self._spec = spec
         self._mailbox = Mailbox(
-            manifest.nodes, manifest.view_bytes, budget, (links.doors, rank), spin=should_spin(spec)
-        )
+            manifest.nodes, manifest.view_bytes, budget, (links.doors, rank), spin=should_spin(spec),
+            has_inbox=manifest.inbox is not None,
+        )  # fmt: skip
         stack.callback(self._mailbox.close)
         self._workers: list[_Worker] = []
         stack.callback(self._workers.clear)
@@ -100,7 +101,6 @@ class Member:
         self._stalls = stalls  # all members' reports of calls that they wait in
         self._timeouts = 0
         self._pushed: list[bytes] = []
-        self._attachment = b""
         self._troubles: dict[int | None, messages.Trouble] = {}
 
     @property
@@ -120,9 +120,11 @@ class Member:
 
     def consume(self, record: bytes, timeout: float = 60.0) -> None:
         """Give its `consume` one record, and wait for that."""
-        if (inbox := self._spec.manifest.inbox_shape) and len(record) != inbox.record_bytes:
+        if not (inbox := self._spec.manifest.inbox_shape):
+            raise InputError(f"{self._spec.name} has no `inbox` in its program.toml")
+        if len(record) != inbox.record_bytes:
             raise InputError(f"its inbox takes {inbox.record_bytes} bytes, not {len(record)}")
-        self._attachment = bytes(record)
+        self._mailbox.put_records(bytes(record))
         self.wait(self._mailbox.publish(OP_RECORDS, 1, 0), timeout)
 
     def publish(self, op: int, arg: int = 0) -> int:
@@ -189,8 +191,6 @@ class Member:
                 self._pushed += Run(1, run.count, run.to, run.data).records()
             if message.asks:
                 worker.channel.send(messages.Allowance(U32_MAX))  # there is always room
-        elif isinstance(message, messages.Fetch):
-            worker.channel.send(messages.Attachment(self._attachment))
         elif isinstance(message, messages.ReadView):
             worker.channel.send(messages.OtherView(None))  # no other group is loaded
         return message

@@ -78,6 +78,7 @@ class Device:
         self._split = [array for array in arrays if array.rows is not None]
         self._row_sums: dict[str, tuple[str, tuple[int, int]]] = {}  # each with its block's digest
 
+        self._record_bytes = inbox.record_bytes if (inbox := manifest.inbox_shape) else 0
         self._task: Any = getattr(self.program, "task", None)
         self._task_ops = {OP_TASK, *PROGRAM_OPS} if self._task else set()
         self.stepper: Stepper | None = None
@@ -146,10 +147,8 @@ class Device:
     def consume(self, data: bytes, count: int, pushes: Pushes) -> int:
         """The first `count` records. Returns how many it took before the program finished."""
         state, words, program = self.state, self.state.gauges.words, self.program
-        consume: Any = getattr(program, "consume", None)
-        if not (inbox := self._spec.manifest.inbox_shape) or not consume:
-            raise InputError(f"{self._spec.manifest.name} has no `inbox` in its program.toml")
-        size, pushes.is_urgent = inbox.record_bytes, False
+        consume, size = program.consume, self._record_bytes  # type: ignore[attr-defined]
+        pushes.is_urgent = False
         try:
             for index in range(count):
                 if state.finished:

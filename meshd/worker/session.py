@@ -17,7 +17,7 @@ from msgspec import msgpack
 
 from meshd import limits, native
 from meshd.errors import InputError
-from meshd.mailbox.gauges import PUSH_MESSAGES, STEP, Gauges
+from meshd.mailbox.gauges import PUSH_MESSAGES, RECORD_SLOT_BYTES, STEP, Gauges, record_slot
 from meshd.mailbox.region import allocate, map_whole
 from meshd.mailbox.tickets import (
     NO_LIMIT,
@@ -119,7 +119,8 @@ class WorkerSession:
             assignment.restore, lambda offer: owner.ask(offer, messages.Room)
         )
         given, node = iter(fds), assignment.node
-        control = map_whole(next(given))
+        control = self._control = map_whole(next(given))
+        self._inbox = assignment.spec.manifest.inbox_shape
         self._view_fd = next(given)
         completion_fd = next(given) if assignment.notify else -1
         self._store_fd = next(given) if assignment.restore else -1
@@ -307,6 +308,10 @@ class WorkerSession:
     ) -> int:
         number, is_first = self._ticket, self._assignment.rank == 0
         match kind:
+            case TicketKind.RECORDS if self._inbox:
+                return device.consume(
+                    self._records(number, arg * self._inbox.record_bytes), arg, pushes
+                )
             case TicketKind.GRANT if device.stepper:
                 return self._checked(self._drive(device.run_to(device.stepper, limit, self._ring)))
             case TicketKind.TASK if device.stepper:  # op 0 without a limit, from the test harness
@@ -327,8 +332,6 @@ class WorkerSession:
                 if is_first:
                     self._owner.send(messages.Response(number, response))
                 return len(response)
-            case TicketKind.RECORDS:
-                return device.consume(self._fetch(number), arg, pushes)
             case TicketKind.LEASE:
                 report = self._items(device).run(msgpack.decode(self._fetch(number), type=Lease))
                 self._owner.send(messages.Response(number, msgpack.encode(report)))
@@ -372,6 +375,11 @@ class WorkerSession:
 
     def _fetch(self, ticket: int) -> bytes:
         return self._owner.ask(messages.Fetch(ticket), messages.Attachment)[0].data
+
+    def _records(self, ticket: int, size_bytes: int) -> bytes:
+        if size_bytes > RECORD_SLOT_BYTES:
+            return self._fetch(ticket)
+        return self._control[record_slot(len(self._nodes), ticket, size_bytes)]
 
     def _look_up(self, group: str) -> ViewCopy | None:
         answer, _ = self._owner.ask(messages.ReadView(group), messages.OtherView)

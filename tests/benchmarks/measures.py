@@ -6,6 +6,7 @@ import signal
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pipes import pipe_hop, pipe_rate
 from time import perf_counter_ns
 
 import numpy as np
@@ -17,7 +18,6 @@ from fit import fit
 from hosts import hosts
 from jobs import job_memory, jobs
 from messages import alltoall, channels, crowded, heat, holds, sendrecv
-from pipes import pipe_hop, pipe_rate
 from ppo import ppo
 from rans import rans
 from recovery import recovery, torch_recovery

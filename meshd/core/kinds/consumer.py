@@ -20,7 +20,7 @@ class ConsumerKind(StepKind):
 
     def __init__(self, dependencies: KindDependencies, ready: Ready) -> None:
         super().__init__(dependencies, ready)
-        self.policy = self.spec.manifest.policy or Policy.ON_DEMAND
+        self.policy = self.policy or Policy.ON_DEMAND
         self._is_beat_due = False
 
     @property

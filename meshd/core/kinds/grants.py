@@ -77,6 +77,11 @@ class Grants:
             return self.limit
         return self.end if endless and self.limit >= self._asked else min(self.goal, self.end)
 
+    @property
+    def ahead_s(self) -> float:
+        """How long the open grants should take. One of a few steps, such as a beat's, is brief."""
+        return min(self.open * self.pace.length_s, (self.limit - self.reached) * self.pace.step_s)
+
     def grant(self, target: int, now_s: float) -> int:
         if not self.open:
             self.pace.started(now_s)

@@ -142,8 +142,9 @@ class LocalWorkers:
         for rank in ranks:
             view_bytes = commit.snapshots[rank].view_bytes if commit else spec.manifest.view_bytes
             mailbox = Mailbox(
-                spec.manifest.nodes, view_bytes, budget, (links.doors, rank), spin=False
-            )
+                spec.manifest.nodes, view_bytes, budget, (links.doors, rank), spin=False,
+                has_inbox=spec.manifest.inbox is not None,
+            )  # fmt: skip
             self._memory.callback(mailbox.close)  # rings close before links do
             self.members[rank] = LocalMember(rank, mailbox)
         if share and len(ranks) < spec.size:
@@ -215,11 +216,17 @@ class LocalWorkers:
     # Events.
 
     def gather(self) -> list[events.Event]:
-        self._poller.serve()
+        self._poller.serve(until=self._has_urgent_news)
         if self._unassigned or self._old_drafts:
             self._assign_workers()
         news, self._news = self._news, []
         return news
+
+    def _has_urgent_news(self) -> bool:
+        """Records for a consumer that may be waiting."""
+        return (
+            bool(self._spec.manifest.feeds and self._news) and type(self._news[0]) is events.Pushed
+        )
 
     @property
     def has_news(self) -> bool:

@@ -75,6 +75,8 @@ class LocalMember:
         arg = ticket.arg
         if ticket.add_view_u32 is not None:
             arg += int.from_bytes(read_bytes(mailbox.view.fd, ticket.add_view_u32, 4), "little")
+        if ticket.op == OP_RECORDS and ticket.attachment:
+            mailbox.put_records(ticket.attachment)
         on_ring = mailbox.publish(ticket.op, arg & U32_MAX, ticket.limit)
         is_explained = ticket.limit != NO_LIMIT and ticket.op not in (OP_TASK, OP_RECORDS)
         limit = ticket.limit if ticket.limit != NO_LIMIT and ticket.op == OP_TASK else None

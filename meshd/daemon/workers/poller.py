@@ -13,11 +13,14 @@ class Poller:
         """Readable when `serve` has something to do."""
         return self._poll.fileno()
 
-    def serve(self) -> None:
+    def serve(self, until: Callable[[], bool] = bool) -> None:
+        """Whatever it leaves keeps `fileno` readable."""
         # A descriptor's number may be in use again by the time that its turn comes.
         for fd, handler in [(fd, self._handlers[fd]) for fd, _ in self._poll.poll(0)]:
             if self._handlers.get(fd) is handler:
                 handler()
+                if until():
+                    return
 
     def watch(self, fd: int, handler: Callable[[], object]) -> None:
         self._poll.register(fd, select.EPOLLIN)
