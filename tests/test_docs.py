@@ -15,7 +15,8 @@ import pytest
 
 from meshd.cli import meshd
 from meshd.control.methods import METHODS
-from meshd.core.status import GroupStatus, MemberStatus, ScriptStatus
+from meshd.core.status import GroupStatus, MemberStatus, PipeStatus, ScriptStatus
+from meshd.daemon.job_reports import JobStatus
 from meshd.program.manifest import Manifest
 from support.daemons import cli
 
@@ -79,11 +80,14 @@ def methods_table():
 def test_the_reference_is_complete():
     control = (ROOT / "docs/control.md").read_text()
     assert methods_table() in control, f"docs/control.md should have:\n{methods_table()}"
-    for status in (GroupStatus, MemberStatus, ScriptStatus):
+    for status in (GroupStatus, MemberStatus, PipeStatus, ScriptStatus):
         assert all(f"`{field}`" in control for field in status.__dataclass_fields__)
+    jobs = (ROOT / "docs/jobs.md").read_text()
+    assert all(f"`{field}`" in jobs for field in JobStatus.__dataclass_fields__)
     manual = (ROOT / "docs/commands.md").read_text()
     manual += (ROOT / "docs/scripts.md").read_text()
-    for name, command in meshd.commands.items():
+    of_jobs = {f"job {name}": it for name, it in meshd.commands["job"].commands.items()}
+    for name, command in (meshd.commands | of_jobs).items():
         assert f"`meshd {name}" in manual and "For example" in command.epilog
         flags = (p.opts for p in command.params if p.opts[-1][0] == "-")
         assert all(opts[-1].replace("_", "-") in manual for opts in flags)

@@ -40,10 +40,10 @@ def test_and_that_of_the_packages_this(module, names):
         (
             meshd.Context,
             "allgather allreduce alltoall array barrier broadcast config count default_steps "
-            "finish folder gather given metric param rank read recv reduce_scatter rng rows "
-            "scatter send sendrecv size step steps subgroup take_input",
+            "finish folder gather given metric param push rank read recv reduce_scatter rng rows "
+            "scatter send sendrecv size slot step steps subgroup take_input",
         ),
-        (meshd.testing.Member, "call counters metrics pid publish rank view wait"),
+        (meshd.testing.Member, "call consume counters metrics pid publish pushed rank view wait"),
     ],
 )
 def test_and_that_of_the_classes_this(cls, names):
@@ -54,6 +54,8 @@ def test_and_that_of_the_classes_this(cls, names):
 @pytest.mark.parametrize("client", [meshd.Client, meshd.AsyncClient])
 def test_the_clients_follow_the_table_of_methods(client):
     for name, params in METHODS.items():
+        if name in ("records", "changes"):  # `follow` and `watch` call these
+            continue
         keywords = list(inspect.signature(getattr(client, name)).parameters)[1:]
         assert keywords == list(params.__struct_fields__)
 

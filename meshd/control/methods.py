@@ -177,7 +177,7 @@ class JobWait(Params, frozen=True):
 
 
 class JobResults(Params, frozen=True):
-    """A page of `results`, the `next` page's start, and the job's `state`."""
+    """A page of `results`, the `start` of the `next` page or nil, and the job's `state`."""
 
     job: str
     start: Annotated[int, Meta(ge=0)] = 0

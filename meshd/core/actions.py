@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from meshd.core.commits import Commit
 from meshd.core.events import Call, Place
 from meshd.core.journal import Batch
-from meshd.core.pipes.records import Delivery, Receipt
+from meshd.core.pipe_records import Delivery, Receipt
 from meshd.errors import Error
 from meshd.mailbox.tickets import (
     NO_LIMIT,

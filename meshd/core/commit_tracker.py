@@ -10,7 +10,7 @@ from meshd.core.durability import Durability
 from meshd.core.events import Completed, Saved
 from meshd.core.invariant import invariant
 from meshd.core.origin import Origin, Persistence
-from meshd.core.pipes.records import PipePosition
+from meshd.core.pipe_records import PipePosition
 from meshd.core.redo import RedoChecks
 from meshd.core.trial import Trial
 from meshd.errors import Error

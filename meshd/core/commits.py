@@ -8,7 +8,7 @@ from typing import TypeVar
 import xxhash
 
 from meshd.core.events import Completed
-from meshd.core.pipes.records import PipePosition
+from meshd.core.pipe_records import PipePosition
 from meshd.errors import Error, OutOfStep
 from meshd.mailbox.tickets import TicketStatus
 from meshd.mailbox.view import Array

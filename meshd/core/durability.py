@@ -19,7 +19,7 @@ from meshd.core.events import Appended, Replicated
 from meshd.core.invariant import invariant
 from meshd.core.journal import Batch, Entry, RecordedDigest
 from meshd.core.origin import Origin, Persistence
-from meshd.core.pipes.records import PipeRecords, Run
+from meshd.core.pipe_records import PipeRecords, Run
 from meshd.errors import Error
 
 MAX_BATCH_BYTES = 8 << 20

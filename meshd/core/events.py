@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from meshd.core.pipes.records import Delivery, Receipt
+from meshd.core.pipe_records import Delivery, Receipt
 from meshd.errors import Error
 from meshd.mailbox.tickets import OP_READINGS, TicketStatus
 from meshd.program.pushes import PushedRun

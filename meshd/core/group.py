@@ -70,7 +70,8 @@ class Group:
         self, batch: Iterable[events.Event], now_s: float, *, decides: bool = True
     ) -> list[Action]:
         """Call this with no events to begin with, and whenever `wake_at_s` comes: with `Sampled`,
-        if `sample_at_s` has come too. A call that does not decide must be followed by one that does."""
+        if `sample_at_s` has come too. A call that does not decide must soon be followed by one
+        that does."""
         for event in batch:
             try:
                 self._dispatch(event, now_s)

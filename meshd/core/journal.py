@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from meshd.core.commits import Commit
-from meshd.core.pipes.records import PipeRecords, Run, add_runs
+from meshd.core.pipe_records import PipeRecords, Run, add_runs
 
 MAX_ENTRIES = 65_536
 MAX_DATA_BYTES = 256 << 20

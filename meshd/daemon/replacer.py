@@ -8,7 +8,7 @@ import trio
 from meshd.core import events
 from meshd.core.journal import Progress
 from meshd.core.origin import Origin
-from meshd.core.pipes.records import PipeRecords
+from meshd.core.pipe_records import PipeRecords
 from meshd.core.replacement import Outcome, Phase, Replacement, ViewFate
 from meshd.daemon.commit_store import Pin
 from meshd.daemon.driver import Driver, DriverDependencies, unloaded

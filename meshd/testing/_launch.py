@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshd.core.deadlock import describe_deadlock, nothing_can_move
-from meshd.core.pipes.records import Run
+from meshd.core.pipe_records import Run
 from meshd.errors import Error, InputError
 from meshd.limits import raise_descriptor_limit
 from meshd.mailbox.mailbox import Mailbox
@@ -87,8 +87,8 @@ class Member:
         self.rank = rank
         self._spec = spec
         self._mailbox = Mailbox(
-            manifest.nodes, manifest.view_bytes, budget, (links.doors, rank), spin=should_spin(spec),
-            has_inbox=manifest.inbox is not None,
+            manifest.nodes, manifest.view_bytes, budget, (links.doors, rank),
+            spin=should_spin(spec), has_inbox=manifest.inbox is not None,
         )  # fmt: skip
         stack.callback(self._mailbox.close)
         self._workers: list[_Worker] = []

@@ -48,7 +48,8 @@ def test_items_and_results_keep_their_values(client, write_program):
     body = """
         def item(self, item):
             if item == "rich":
-                return {"b": b"\\0\\xff", 7: (np.float32(0.5), 2**70), "a": np.eye(2, dtype=">i2").T}
+                eye = np.eye(2, dtype=">i2").T
+                return {"b": b"\\0\\xff", 7: (np.float32(0.5), 2**70), "a": eye}
             return item
     """
     client.load(write_program(body, JOB), n=2)

@@ -3,6 +3,7 @@
 import random
 import struct
 import threading
+from itertools import pairwise
 
 import pytest
 import trio
@@ -327,4 +328,4 @@ def test_a_watcher_hears_of_states_and_faults_of_all_groups(daemon, client):
     until(lambda: ("hello", "stopped", True) in heard)
     client.unload("hello")
     listener.join()
-    assert all(a != b for a, b in zip(heard, heard[1:], strict=False))
+    assert all(a != b for a, b in pairwise(heard))

@@ -15,9 +15,9 @@ from meshd.core.actions import Action, Allow, StuckBehindInboxes
 from meshd.core.commits import Commit, Position
 from meshd.core.events import Pushed
 from meshd.core.kinds.grants import Grants
+from meshd.core.pipe_records import PipePosition
 from meshd.core.pipes.ends import MAX_OUTBOX_BYTES, PipeEnds, too_much_pushed
 from meshd.core.pipes.outbox import changed_in_a_recovery
-from meshd.core.pipes.records import PipePosition
 
 _PATIENCE_S = 0.02
 _UNCOMMITTED_BYTES = 64 << 20  # of records, after which a commit is due

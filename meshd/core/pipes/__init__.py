@@ -4,5 +4,6 @@ ends.py      a group's outbox and inbox together, and when a record may leave. S
 outbox.py    numbered records, until every consumer has them and followers have had their time
 inbox.py     records that have arrived, until they are consumed
 topology.py  which groups fit together, and when they wait for each other for ever
-records.py   what a journal holds of all this, and what groups send each other
+
+`core/pipe_records.py` has what a journal holds of all this, and what groups send each other.
 """

@@ -18,9 +18,9 @@ from meshd.core import events
 from meshd.core.actions import Action, Deliver, SendReceipt, WriteLog
 from meshd.core.durability import Durability
 from meshd.core.origin import Origin, Persistence
+from meshd.core.pipe_records import PipePosition, PipeRecords, PipeState, Run, add_runs
 from meshd.core.pipes.inbox import Inbox, Sources
 from meshd.core.pipes.outbox import Outbox
-from meshd.core.pipes.records import PipePosition, PipeRecords, PipeState, Run, add_runs
 from meshd.core.status import PipeStatus
 from meshd.errors import Error
 from meshd.mailbox.tickets import OP_RECORDS

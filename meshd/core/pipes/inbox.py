@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 
 from meshd.core.invariant import invariant
-from meshd.core.pipes.records import Delivery, PipeRecords, Receipt, Run
+from meshd.core.pipe_records import Delivery, PipeRecords, Receipt, Run
 from meshd.errors import Error
 from meshd.program.manifest import InboxShape
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
-from meshd.core.pipes.records import Delivery, PipeRecords, Receipt, Run
+from meshd.core.pipe_records import Delivery, PipeRecords, Receipt, Run
 from meshd.errors import Code, Error, InputError
 from meshd.program.manifest import FeedShape
 from meshd.program.pushes import PushedRun

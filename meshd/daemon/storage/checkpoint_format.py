@@ -13,7 +13,7 @@ import xxhash
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from meshd.core.pipes.records import PipePosition
+from meshd.core.pipe_records import PipePosition
 from meshd.errors import InputError
 from meshd.mailbox.region import CHUNK_BYTES
 from meshd.mailbox.view import ViewCopy

@@ -6,7 +6,7 @@ They are written apart from `core/pipes/`, so that they can tell when that is wr
 import trio
 
 from meshd.core import actions, events
-from meshd.core.pipes.records import Delivery, Receipt, Run
+from meshd.core.pipe_records import Delivery, Receipt, Run
 from meshd.daemon.bell import Bell
 from meshd.daemon.driver import Driver
 from meshd.daemon.plumbing import Plumbing
