@@ -61,7 +61,7 @@ def run(
 
 
 @subcommand(
-    "meshd sweep train --steps 2000 --grid lr=0.001,0.01,0.1 --grid seed=0,1 --out swept",
+    "meshd sweep ./mine --steps 2000 --grid lr=0.001,0.01,0.1 --grid seed=0,1 --out swept",
     socket=False,
 )
 @program_options

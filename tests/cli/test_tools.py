@@ -70,5 +70,8 @@ def test_top_shows_markup_as_text_and_its_keys_work(daemon, client, write_progra
             await until(lambda: client.status("it")["step"] == 0)
             await pilot.press("s")
             await until(lambda: client.status("it")["step"] > 0)
+            client.load("collatz")
+            client.job_submit("collatz", 3)
+            await until(lambda: "done-with-failures" in top.export_screenshot())
 
     asyncio.run(drive(Top(daemon.socket)))

@@ -143,3 +143,29 @@ def test_files_deleted_on_the_leader_do_not_cost_the_deputy_its_copy(cluster):
     a.kill()
     b.status_when("chain", lambda status: status["state"] == "stopped")
     check_chain(b.client, tasks=tasks)
+
+
+@pytest.mark.parametrize("cluster", ["loopback"], indirect=True)
+def test_a_job_comes_through_the_loss_of_a_worker_and_of_its_leader(
+    cluster, write_program, tmp_path
+):
+    a, b, c = cluster.form()
+    body = """
+        def item(self, item):
+            if item == 7: os.abort()
+            time.sleep(0.002)
+            return item, os.urandom(4)
+    """
+    assert hosts(a.client.load(write_program(body, 'policy = "job"'), n=3)) == ["a", "b", "c"]
+    (items := tmp_path / "items.jsonl").write_text("\n".join(map(str, range(4000))))
+    job = b.client.job_submit("it", items)["job"]
+    kill(pids(b.client.status("it"))[2])
+    until(lambda: c.client.job_status(job)["done"] > 500)
+    seen = c.client.job_results(job)["results"]
+    a.kill()
+    assert (status := c.client.job_wait(job))["failed"] == 1 and status["done"] == 3999
+    rows = b.client.job_results(job)["results"]
+    assert [row["item"] for row in rows] == list(range(4000)) and "SIGABRT" in rows[7]["error"]
+    assert all(rows[row["item"]] == row for row in seen)
+    assert [it["job"] for it in b.client.jobs()["jobs"]] == [job]
+    assert next(b.client.watch("it"))["state"] == "running"

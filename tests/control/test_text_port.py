@@ -192,3 +192,54 @@ def test_neovims_msgpack_rpc_client_drives_the_daemon(daemon):
         [sys.executable, "-c", code, daemon.socket], capture_output=True, timeout=60
     )
     assert done.stdout == b"22\n", done.stderr
+
+
+def test_the_originals_jobs(port, client, write_program):
+    body = "def task(self, op, arg): return meshd.R_BAD_OP if arg == 4 else op + arg"
+    client.load(write_program(body, 'policy = "job"\nview_bytes = 256\njob_out = "0:4"'), n=2)
+    submitted = port.line("job submit none,it items 2-6,0x10 op 100 attempts 2 members 1")
+    assert submitted == "ok job 1.1 program it items 5 on 1 member(s) (1)"
+    client.job_wait("1.1")
+    line, spec, *more = port.frame("job status 1.1").decode().splitlines()
+    assert re.fullmatch(
+        r"job 1.1 program it state done-with-failures priority 0 items 5 done 4 failed 1 leased 0 "
+        r"queued 0 dupes 0 mode collect elapsed_ms \d+ rate \d+\.\d",
+        line,
+    )
+    assert spec == "spec op 100 attempts 2 results collect members 1" and more[1:] == [
+        "member 1 done 4", "failed 4 tries 2 the task returned 0xffffffff", "retried 1 item(s)",
+    ]  # fmt: skip
+    assert re.sub(r"lease \w+", "lease L", port.frame("job results 1.1 2 5").decode()) == (
+        "results 1.1 total 4 from 2 count 2 done 4 failed 1 dupes 0 state done-with-failures\n"
+        "5 105 lease L member 1 out 00000000\n16 116 lease L member 1 out 00000000\n"
+    )
+    assert port.frame("jobs").decode().splitlines()[1] == line
+    for request, reply in [
+        ("job submit it items 0- results none", r"ok job 1.2 program it items endless on 2 .*"),
+        ("job forget 1.2", "err job 1.2 is running: cancel it first"),
+        ("job cancel 1.2", "ok job 1.2 cancelled"),
+        ("job cancel 1.2", "err job 1.2 is cancelled already"),
+        ("job forget 1.2", "ok job 1.2 forgotten"),
+        ("job cancel 1.2", "err no job 1.2"),
+        ("job submit it items /etc/passwd", "err usage: SET is a count.*"),
+        ("job submit it items 3 attempt 1", "err usage: .*did you mean 'attempts'.*"),
+        ("job submit it", "err usage: job submit .*"),
+        ("place it", "err `place` is the original meshd's, and this one lacks it"),
+    ]:
+        assert re.fullmatch(reply, port.line(request)), request
+    assert port.frame("job status 9.9") == b"err no job 9.9\n"
+    assert port.frame("snap it").startswith(b"err `snap` is the original")
+
+
+def test_the_originals_listing_of_pipes(port, client):
+    client.load("controller")
+    client.load("filter")
+    client.load("sensor", steps=1)
+    until(lambda: client.status("controller")["pipes"]["consumed"])
+    both = "type reading cap 1024 rec 16 head 1 tail 1 len 0 full 0 empty 1"
+    assert port.frame("pipes").decode().splitlines() == [
+        f"inbox controller {both} fed_by filter",
+        f"inbox filter {both} fed_by sensor",
+        "feeds filter -> controller",
+        "feeds sensor -> filter",
+    ]

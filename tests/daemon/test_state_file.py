@@ -119,6 +119,21 @@ def test_files_of_every_released_format_still_open(serve, tmp_path, sample):
     assert json.loads((tmp_path / "state").read_text())["version"] == 2
 
 
+def test_jobs_and_pipes_of_the_released_format_still_open(serve, tmp_path):
+    """Left by a killed daemon: a job that was stopped midway, and a record in an inbox."""
+    shutil.copytree(Path(__file__).parent / "released/v2-flows", tmp_path, dirs_exist_ok=True)
+    client = serve("--state", "state").client
+    assert client.job_status("1.2")["state"] == "running"
+    client.start("squares")
+    assert client.job_wait("1.2")["done"] == 2
+    rows = client.job_results("1.1")["results"] + client.job_results("1.2")["results"]
+    assert [row.get("result", "failed") for row in rows] == [9, "failed", 25, 36]
+    client.start("sink")
+    client.advance("source", 1)
+    until(lambda: client.get("sink", "digits")["values"][0] == 1234)
+    assert [next(client.follow("source", after))[1][0] for after in range(4)] == [1, 2, 3, 4]
+
+
 def test_scripts_of_the_released_format_still_open(serve, tmp_path):
     shutil.copytree(Path(__file__).parent / "released/v2-scripts", tmp_path, dirs_exist_ok=True)
     (work := tmp_path / "work").mkdir()

@@ -207,3 +207,43 @@ def test_mistakes_with_messages_are_named(client, write_c, call, shown):
     )
     client.load(folder, n=2, steps=3)
     assert shown.format(folder / "program.c") in client.wait("it")["error"]
+
+
+def test_items_in_c(client, write_c):
+    source = """
+        #include <stdlib.h>
+        void item(meshd_ctx *ctx, int64_t item) {
+            float halves[] = {item / 2.0f, 0.5f};
+            if (item == 1) meshd_result(ctx, MESHD_F32, halves, 2);
+            if (item == 2) meshd_result_float(ctx, 0.25);
+            if (item == 3) meshd_refuse(ctx, "not three");
+            if (item == 4) abort();
+            if (item < 0) meshd_result_int(ctx, 2 * item);
+        }
+    """
+    client.load(write_c(source, 'policy = "job"'), n=2)
+    array, *plain = client.map("it", [1, 2, -(2**40), 0])
+    assert (array.dtype, array.tolist(), plain) == ("f4", [0.5, 0.5], [0.25, -(2**41), None])
+    for item, words in ((3, "not three"), (4, "SIGABRT"), ("x", "whole numbers")):
+        with pytest.raises(meshd.Error, match=words):
+            list(client.map("it", [item]))
+
+
+def test_pipes_in_c(client, write_c):
+    # A program without jobs or an inbox may use these names as it likes.
+    source = (
+        "static int item, consume; void step(meshd_ctx *c) { meshd_push(c, NULL, &c->step, 8); }"
+    )
+    client.load(write_c(source, 'feeds = ["sink:n"]'), steps=3000)
+    source = """
+        void consume(meshd_ctx *ctx, const void *record, size_t bytes) {
+            uint64_t next = *(const uint64_t *)record + bytes;
+            meshd_push(ctx, NULL, &next, sizeof next);
+        }
+    """
+    folder = write_c(source, 'inbox = "64:8"\ninbox_type = "n"')
+    records = (client.load(folder, name="sink"), client.follow("sink"))[1]
+    assert [int.from_bytes(next(records)[1], "little") for _ in range(3000)] == [*range(8, 3008)]
+    with launch(folder) as (member,):
+        member.consume(bytes(8))
+        assert member.pushed == [b"\x08" + bytes(7)]

@@ -131,3 +131,44 @@ def test_ten_thousand_seeds_of_train(members):
     report = simulate("train", members, seeds=1250)
     assert report.seeds == 1250
     print(f"{members} members: {report.faults}")
+
+
+@pytest.mark.parametrize(("program", "hosts"), [("collatz", 1), ("collatz", 3), ("filter", 1)])
+def test_jobs_and_pipes_come_through_their_faults(program, hosts):
+    report = meshd.testing.simulate(
+        program, 2, steps=30, seeds=30 if hosts == 1 else 6, hosts=hosts
+    )
+    assert report.faults["kill"]
+
+
+def test_a_step_program_that_consumes_and_pushes_does_too(write_program):
+    body = """
+        def init(self): self.ctx.push(b"init")
+        async def step(self):
+            self.v[0] += await self.ctx.allreduce(self.v[1] % 7 + self.ctx.rank)
+            for to in [None, "a", "b"][: self.ctx.step % 4]: self.ctx.push(self.v, to)
+        def consume(self, record):
+            self.v[1] = (self.v[1] * 31 + record[0] + self.v[0]) % 10**9
+            self.ctx.push(self.v[1], "a")
+        def task(self, op, arg): self.v[1] += arg; self.ctx.push(self.v[:1])
+    """
+    folder = write_program(body, 'inbox = "8:8"\ninbox_type = "n"\nfeeds = ["a:n", "b:n"]')
+    assert meshd.testing.simulate(folder, 3, steps=40, seeds=40).faults["daemon_kill"]
+
+
+@pytest.mark.parametrize(
+    ("body", "manifest", "words"),
+    [
+        ("def item(self, item): self.v += 1; return self.v", 'policy = "job"', "who ran the item"),
+        ("def item(self, item): return np.random.rand()", 'policy = "job"', "unseeded randomness"),
+        (
+            "def consume(self, record): self.n = getattr(self, 'n', 0) + 1; self.v[0] = self.n",
+            'inbox = "8:8"\ninbox_type = "n"',
+            "self.n",
+        ),
+        ("async def step(self): self.ctx.push(np.float64(time.time()))", "", "the clock"),
+    ],
+)
+def test_mistakes_in_items_and_records_are_found(write_program, body, manifest, words):
+    with pytest.raises(AssertionError, match=words):
+        meshd.testing.simulate(write_program(body, manifest), 2, steps=30, seeds=12)
