@@ -50,3 +50,7 @@ class NoSuchGroup(InputError):
 def error_for(code: Code, message: str) -> Error:
     ours = code in (Code.FAILED, Code.BUSY, Code.UNREACHABLE)
     return (Error if ours else InputError)(message, code)
+
+
+def has_failed(name: str) -> Error:
+    return Error(f"{name} has failed; see `meshd status {name}`, then upgrade, reset or unload it")

@@ -39,10 +39,7 @@ def load(program: str, **options: Any) -> None:
 
     PROGRAM is a catalog name, such as train, or a folder.
     """
-    result = connect().load(program, **options)
-    for warning in result.get("warnings", ()):
-        complain(warning)
-    report(result)
+    report(connect().load(program, **options))
 
 
 @subcommand("meshd hosts --json")
@@ -243,7 +240,11 @@ def follow(name: str, after: int, form: str | None) -> None:
     """Print each record that a group pushes, with its number, until the group is done."""
     spell = record_speller(form)
     for number, record in connect().follow(name, after):
-        report({"number": number, "record": record}, f"{number} {spell(record)}")
+        text = spell(record)
+        report(
+            {"number": number, "record": record} | ({"as": text} if form else {}),
+            f"{number} {text}",
+        )
         if reader_has_gone:
             return
 

@@ -41,7 +41,7 @@ def submit(name: str, items: str, **options: Any) -> None:
     ITEMS is a count, a set such as 0-10,20,30-40, or a .jsonl file with an item on each line.
     """
     status = connect().job_submit(name, items, **options)
-    report({"job": status["job"]}, job_text(status))
+    report({"job": status["job"]}, job_text(status) if sys.stdout.isatty() else status["job"])
 
 
 @subcommand("meshd job status 1.1", parent=job)

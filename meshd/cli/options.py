@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from meshd.cli.show import Result, group_text, show
+from meshd.cli.show import Result, complain, group_text, show
 from meshd.errors import Error
 
 if TYPE_CHECKING:
@@ -145,4 +145,6 @@ def connect() -> "Client":
 
 
 def report(result: Result, text: str | None = None) -> None:
+    for warning in result.get("warnings", ()):
+        complain(warning)
     show(result, group_text(result) if text is None else text, chosen("json"))

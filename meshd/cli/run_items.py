@@ -89,15 +89,20 @@ class RunItems(Run):
     async def _resume(self, entry: GroupEntry, request: JobRequest) -> Job | None:
         if not (job := next(iter(entry.jobs.queue.jobs.values()), None)):
             return None
+        if job.ending and job.ending.reason:
+            raise Error(f"{job.ending.reason}; give --checkpoints another folder")
         await trio.to_thread.run_sync(lambda: sum(1 for _ in request.lines))
         was, now = job.submitted.depends_on, request.depends_on()
         if changed := [key for key in was | now if was.get(key) != now.get(key)]:
             raise InputError(
                 f"{self.checkpoints} belongs to another run: {', '.join(changed[:10])} changed\n"
-                "Run as before, or give --checkpoints another folder.",
+                "Run as before, or give --checkpoints another folder. Every file in a program's "
+                "folder counts as the program, so keep logs elsewhere.",
                 Code.WRONG_STATE,
             )
         complain(f"resuming: {job.done + job.failed:,} of {job.total:,} items have ended")
+        if job.failed:
+            complain(f"{job.failed:,} of those have failed, and only a new job tries them again")
         return job
 
     async def _submit(self, daemon: Daemon, name: str, request: JobRequest) -> Job:
@@ -128,6 +133,10 @@ class RunItems(Run):
         if error:
             complain(f"{driver.spec.name} failed: {error}")
         elif self._signal and job.state is JobState.RUNNING:
+            advice = (
+                "the same command goes on" if self.checkpoints else "--checkpoints resumes a job"
+            )
+            complain(f"interrupted, so some items have no result; {advice}")
             return 128 + self._signal
         return int(error is not None or job.state is not JobState.DONE)
 

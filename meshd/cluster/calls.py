@@ -34,6 +34,12 @@ class GetView(PeerMessage, frozen=True):
     group: str
 
 
+class GetStacks(PeerMessage, frozen=True):
+    """Of the ranks that the host runs for another's group."""
+
+    group_id: str
+
+
 class FolderChanges(Struct, frozen=True):
     names: list[bytes]  # every file that the folder should have
     tails: dict[bytes, Tail]  # of those that have changed
@@ -72,5 +78,5 @@ class OpenRounds(PeerMessage, frozen=True):
     host: str
 
 
-PeerCall = ForwardedCall | GetImage | GetView | UpdateCopy
+PeerCall = ForwardedCall | GetImage | GetView | GetStacks | UpdateCopy
 Opening = PeerCall | OpenWorkers | OpenRounds

@@ -18,6 +18,7 @@ from meshd.cluster.ranks.hosted import HostedGroups
 from meshd.errors import Error
 
 _OPENINGS = msgpack.Decoder(calls.Opening)
+_WAITING_METHODS = "wait", "logs", "records", "job_wait", "job_results"
 
 
 class PeerServer:
@@ -66,7 +67,7 @@ class PeerServer:
 
         answer = answer_for(Error("the caller has gone"))
         async with trio.open_nursery() as nursery:
-            if isinstance(call, calls.ForwardedCall) and call.method in ("wait", "logs"):
+            if isinstance(call, calls.ForwardedCall) and call.method in _WAITING_METHODS:
                 nursery.start_soon(watch)
             try:
                 answer = calls.Answer(await self._result(call))
@@ -85,6 +86,8 @@ class PeerServer:
                 return await self._dispatcher.answer(call)
             case calls.GetView(name):
                 return self._groups.readings.view_of(name)
+            case calls.GetStacks(group_id):
+                return await self._hosted.dump_stacks(group_id)
             case calls.GetImage(digest):
                 specs = (spec for leader in self._groups.leaders for spec in leader.specs)
                 if not (spec := next((it for it in specs if it.image_digest == digest), None)):

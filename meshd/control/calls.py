@@ -28,10 +28,16 @@ class Calls(ABC, Generic[Result]):
         config: StrPath | Mapping[str, Any] | None = None,
         set: Sequence[str] | Mapping[str, Any] = (),
         cwd: StrPath | None = None,
+        start_from: StrPath | None = None,
+        checkpoint_every: int | None = None,
+        keep: int = 3,
+        stop_on_nan: bool = False,
+        sanitize: bool = False,
     ) -> Result:
         return self._call(
             "load", program=program, n=n, steps=steps, name=name, link=link, config=config, set=set,
-            cwd=cwd or os.getcwd(),
+            cwd=cwd or os.getcwd(), start_from=start_from, checkpoint_every=checkpoint_every,
+            keep=keep, stop_on_nan=stop_on_nan, sanitize=sanitize,
         )  # fmt: skip
 
     def exec(
@@ -148,6 +154,12 @@ class Calls(ABC, Generic[Result]):
 
     def job_forget(self, job: str) -> Result:
         return self._call("job_forget", job=job)
+
+    def stacks(self, name: str) -> Result:
+        return self._call("stacks", name=name)
+
+    def history(self, name: str, rank: int = 0) -> Result:
+        return self._call("history", name=name, rank=rank)
 
     def catalog(self) -> Result:
         return self._call("catalog")

@@ -12,12 +12,13 @@ from meshd.core.status import GroupStatus
 from meshd.daemon.entry import GroupEntry
 from meshd.daemon.log import Log
 from meshd.daemon.service import Daemon
+from meshd.daemon.stacks import stacks_of
 from meshd.errors import Code, Error, InputError, InternalError
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
 from meshd.program import catalog
 from meshd.program.manifest import MAX_BODY_BYTES
 from meshd.program.script import Command, ScriptRequest
-from meshd.program.spec import LoadRequest, ScriptOptions
+from meshd.program.spec import LoadRequest, RunOptions, ScriptOptions
 from meshd.text import name_bytes, suggest
 
 _LOGGED = (
@@ -98,6 +99,10 @@ class Dispatcher:
                 return {"source": source, "records": records}
             case methods.Changes():
                 return await await_changes(call, self._statuses_of, self._await_change)
+            case methods.Stacks(name):
+                return {"stacks": _plain(await stacks_of(daemon.driver(name)))}
+            case methods.History(name, rank):
+                return daemon.driver(name).views.history(rank)
             case methods.Get(name, array, rank):
                 return vars(await daemon.get(name, array, rank))
             case methods.Peek(name, offset, length, rank):
@@ -110,8 +115,10 @@ class Dispatcher:
             case methods.Rollback(name):
                 return upgraded(*await daemon.rollback(name))
             case methods.Unload(name):
+                dropped = daemon.driver(name).group.pipes.waiting_records
                 await daemon.registry.unload(name)
-                return {"name": name}
+                warnings = [f"{dropped:,} records that were waiting in {name} are dropped"]
+                return {"name": name} | ({"warnings": warnings} if dropped else {})
             case methods.Hosts():
                 return {"hosts": []}
             case methods.Catalog():
@@ -154,9 +161,11 @@ class Dispatcher:
 
 def load_request_of(load: methods.Load) -> LoadRequest:
     folder = Path(load.cwd or ".").absolute()
+    options = RunOptions(load.checkpoint_every, load.keep, load.stop_on_nan, load.sanitize)
     return LoadRequest(
-        load.program, folder, load.n, load.steps, load.name, load.link, load.config, load.set
-    )
+        load.program, folder, load.n, load.steps, load.name, load.link, load.config, load.set,
+        options, None if load.start_from is None else folder / load.start_from,
+    )  # fmt: skip
 
 
 def _script_request_of(call: methods.Exec) -> ScriptRequest:

@@ -23,6 +23,11 @@ class Load(Params, frozen=True):
     config: str | dict[str, Any] | None = None
     set: list[str] | dict[str, Any] = []
     cwd: str | None = None
+    start_from: str | None = None
+    checkpoint_every: Annotated[int, Meta(ge=1)] | None = None
+    keep: Annotated[int, Meta(ge=1)] = 3
+    stop_on_nan: bool = False
+    sanitize: bool = False
 
 
 class Exec(Params, frozen=True):
@@ -76,7 +81,7 @@ class Advance(Params, frozen=True):
 
 
 class Export(Params, frozen=True):
-    """Write `state.npz`, `metrics.csv` and the program's own files. Returns the absolute `dir`."""
+    """Write what `run --out` does, but for the picture. Returns the absolute `dir`."""
 
     name: str
     dir: str
@@ -212,6 +217,19 @@ class Changes(Params, frozen=True):
 
     name: str | None = None
     seen: dict[str, str] = {}
+
+
+class Stacks(Params, frozen=True):
+    """`stacks`: each with its `ranks`, what they are `doing`, and their `frames`."""
+
+    name: str
+
+
+class History(Params, frozen=True):
+    """A rank's `curves` as of the last commit, and the group's `recoveries`."""
+
+    name: str
+    rank: int = 0
 
 
 class Catalog(Params, frozen=True):

@@ -14,7 +14,7 @@ from meshd.core.events import Sample
 from meshd.core.tickets import Tickets
 from meshd.errors import OutOfStep
 from meshd.mailbox.tickets import U32_MAX
-from meshd.relay.stall import MAX_INBOX_BYTES, SUBGROUPS_DIFFER, Stall
+from meshd.relay.stall import MAX_INBOX_BYTES, SUBGROUPS_DIFFER, Stall, WaitingCall
 from meshd.text import name_bytes, name_ranks
 
 _SAME_CALLS = "all members must make the same calls, and call ctx.finish() in the same step"
@@ -35,6 +35,9 @@ class StallReports:
         self._stalls[rank] = stall
         if left_over := stall.left_over(rank):
             raise OutOfStep(left_over)
+
+    def calls(self) -> dict[int, list[WaitingCall]]:
+        return {rank: [stall.call] for rank, stall in self._stalls.items() if stall.call}
 
     def find_deadlock(self, tickets: Tickets[Any]) -> tuple[int, str] | None:
         def is_current(rank: int, stall: Stall) -> bool:

@@ -45,6 +45,7 @@ class Durability:
         self._replicating: int | None = None
         self._has_new_checkpoint = False  # which the deputy lacks
         self._lost_up_to: int | None = None  # tasks that only a new checkpoint can put on disk
+        self._withheld: list[tuple[Reply, int, str]] | None = None
         self._lost_at = 0  # the version that puts a deleted journal back
 
         progress = origin.progress
@@ -105,6 +106,9 @@ class Durability:
 
     def acknowledge(self, reply: Reply, step: int, deed: str) -> None:
         """Send the reply once the journal has every task so far, this step, and `running`."""
+        if self._withheld is not None:
+            self._withheld.append((reply, step, deed))
+            return
         if not self._persistence.journal:
             self._actions.append(reply)
             return
@@ -112,6 +116,15 @@ class Durability:
             self._position = position
             self._change()
         self._held.append(_Held(self._version, reply, deed))
+
+    def withhold(self) -> None:
+        """A successor lacks what it does from now on, so acknowledge nothing until `resume`."""
+        self._withheld = self._withheld or []
+
+    def resume(self) -> None:
+        withheld, self._withheld = self._withheld, None
+        for held in withheld or ():
+            self.acknowledge(*held)
 
     def confirm(self, reply: Reply, step: int, deed: str) -> None:
         """As `acknowledge`, but the deputy is asked even if nothing has changed. One that has

@@ -224,6 +224,11 @@ class Wired:
 
 
 @dataclass(frozen=True)
+class InFullCycle:
+    """It is one of several groups, or the only one, that wait for room in each other's inboxes."""
+
+
+@dataclass(frozen=True)
 class Freeze:
     """A successor is given its records. Until `Resume`, none comes in and none leaves."""
 
@@ -242,6 +247,7 @@ class Sample:
     metrics: dict[str, float]
     round_wait_s: float = 0.0  # asleep, waiting for other members, in this epoch
     marks: tuple[int, ...] = ()  # by node: which item or record it is at
+    is_debugged: bool = False  # it is at a breakpoint, or a debugger is attached to it
 
 
 @dataclass(frozen=True)
@@ -285,7 +291,7 @@ WorkerEvent = Ready | LaunchFailed | Completed | Pushed | Held | Stuck | Exited 
 NewsOfWorkers = WorkerEvent | Sampled
 DiskEvent = Saved | Appended | Replicated | FilesLost
 ScriptEvent = Said | SnapshotLost | Interrupt
-PipeEvent = Delivered | Receipted | Wired | Freeze
+PipeEvent = Delivered | Receipted | Wired | InFullCycle | Freeze
 Event = (
     Command | Forget | Resume | WorkerEvent | ScriptEvent | PipeEvent | Sampled | DiskEvent | Abort
 )

@@ -28,13 +28,10 @@ from meshd.core.pacing import SAMPLE_S
 from meshd.core.pipes.ends import PipeEnds
 from meshd.core.status import GroupStatus, State
 from meshd.core.tally import Tally
-from meshd.core.watchdog import Watchdog
-from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped
+from meshd.core.watchdog import Watchdog, deadline_s
+from meshd.errors import Code, Error, InputError, OutOfStep, Reshaped, has_failed
 from meshd.mailbox.tickets import TicketStatus
 from meshd.program.spec import Spec
-
-LAUNCH_DEADLINE_S = 60.0  # at least; imports and loading data are not held to a short `task_ms`
-_SLOWEST_COMMIT_BYTES_PER_S = 100e6
 
 
 class Group:
@@ -42,6 +39,7 @@ class Group:
         self.spec = spec
         self.running = origin.running  # as its user wants it
         self.error: Error | None = None
+        self.has_program_failed = False  # so the error came from its workers
         self._paused = origin.paused
         self._origin = origin
         self._in_cluster = persistence.replicated
@@ -65,6 +63,7 @@ class Group:
         self._watchdog = Watchdog()
         self._back_off = BackOff()
         self._tally = Tally(spec.size)
+        self.setbacks = self._tally.setbacks
 
     def handle(
         self, batch: Iterable[events.Event], now_s: float, *, decides: bool = True
@@ -79,6 +78,7 @@ class Group:
                 if isinstance(event, events.Command):
                     self._actions.append(Reply(event.call, error))
                 elif not self.error:
+                    self.has_program_failed = isinstance(event, events.NewsOfWorkers)
                     self._fail(error)
         if decides:
             self._decide(now_s)
@@ -194,6 +194,7 @@ class Group:
                 self._paused = True
             case events.Resume():
                 self._paused = self.pipes.is_frozen = False
+                self._durability.resume()
             case events.RunTrial(call):
                 self._check_usable(needs_running=False)
                 self._paused = False
@@ -245,7 +246,7 @@ class Group:
     def _check_usable(self, *, needs_running: bool) -> None:
         name = self.spec.name
         if self.error:
-            raise Error(f"{name} has failed; see `meshd status {name}`, then reset or unload it")
+            raise has_failed(name)
         if not self._loaded:
             raise still_starting(name)
         if needs_running and self.state is State.DONE:
@@ -315,7 +316,8 @@ class Group:
         owed, task_ms = self.kind.tickets.owed, self.spec.manifest.task_ms
         self._watchdog.observe(members, owed, self._joining, now_s)
         for place, busy_s in self._watchdog.busy_s().items():
-            if busy_s > self._deadline_s(place) and place not in self._back_off.due_s:
+            limit_s = deadline_s(task_ms, self._view_bytes, is_joining=place in self._joining)
+            if busy_s > limit_s and place not in self._back_off.due_s:
                 doing = "did not start in time" if place in self._joining else "passed its deadline"
                 self._condemn(place, f"{doing} (`task_ms` is {task_ms}) and was killed")
         if not self.kind.live:
@@ -329,12 +331,6 @@ class Group:
     def _check_for_deadlock(self, samples: tuple[Sample, ...] = ()) -> None:
         if deadlock := self.kind.find_deadlock(samples):
             self._mismatch(*deadlock)
-
-    def _deadline_s(self, place: Place) -> float:
-        task_s = self.spec.manifest.task_ms / 1000
-        if place in self._joining:
-            return max(task_s, LAUNCH_DEADLINE_S)
-        return task_s + self._view_bytes / _SLOWEST_COMMIT_BYTES_PER_S
 
     # Losses.
 
@@ -364,6 +360,7 @@ class Group:
         if self._keeps_mailboxes and not event.lost_host:
             self._joining.add(place)
             self._tally.last_fault = str(fault)
+            self._tally.note_setback(fault.headline)
             delay_s = self._back_off.schedule(place, now_s, at_once=self.kind.lost(place, fault))
             when = f" in {delay_s:g} s" if delay_s else ""
             self._actions.append(WriteLog(f"restarting{when}, because {fault}"))
@@ -380,6 +377,7 @@ class Group:
         self._go_back(fault.headline)
 
     def _go_back(self, reason: str) -> None:
+        self._tally.note_setback(reason)
         self._actions.append(WriteLog(f"{reason}; going back to {self.kind.restart_point}"))
         self._end_epoch()
 
@@ -410,7 +408,8 @@ class Group:
                 self._fail(error)
             if self.kind.settled:
                 self.kind.retries.rested()
-        if self._waiters:
+        is_saving = self.has_program_failed and self.kind.save_after_failure(now_s)
+        if self._waiters and not (is_saving and self._origin.unattended):
             self._answer_waiters()
         if self._durability.awaited_checkpoint is not None:
             if self.error:

@@ -1,6 +1,6 @@
 """A group's status, and what it counts for that over all of its epochs."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 
 from meshd.core.commits import Commit
@@ -10,6 +10,8 @@ from meshd.core.status import GroupStatus, MemberStatus, State
 from meshd.errors import Error
 from meshd.relay.links import Link
 
+_SETBACKS_KEPT = 200
+
 
 class Tally:
     def __init__(self, size: int) -> None:
@@ -17,6 +19,7 @@ class Tally:
         self.restarts: Counter[int] = Counter()  # by rank
         self.recoveries = 0
         self.last_fault: str | None = None
+        self.setbacks: deque[tuple[int, str]] = deque(maxlen=_SETBACKS_KEPT)  # steps and reasons
         self._waited_s = [0.0] * size  # for other members, by rank
         self._waited_before_s = self._waited_s  # in the epochs before this one
 
@@ -24,6 +27,9 @@ class Tally:
         self.samples = members
         waits = zip(self._waited_before_s, members, strict=True)
         self._waited_s = [before_s + member.round_wait_s for before_s, member in waits]
+
+    def note_setback(self, reason: str) -> None:
+        self.setbacks.append((min((it.step for it in self.samples), default=0), reason))
 
     def end_epoch(self) -> None:
         self._waited_before_s = self._waited_s

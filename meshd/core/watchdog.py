@@ -7,7 +7,16 @@ from meshd.core.events import Place, Sample
 from meshd.core.pacing import time_present_s
 from meshd.relay.links import ROUND_BOUND_S
 
+LAUNCH_DEADLINE_S = 60.0  # at least; imports and loading data are not held to a short `task_ms`
+_SLOWEST_COMMIT_BYTES_PER_S = 100e6
+
 Key = TypeVar("Key")
+
+
+def deadline_s(task_ms: int, view_bytes: int, *, is_joining: bool) -> float:
+    if is_joining:
+        return max(task_ms / 1000, LAUNCH_DEADLINE_S)
+    return task_ms / 1000 + view_bytes / _SLOWEST_COMMIT_BYTES_PER_S
 
 
 class Watchdog:
@@ -54,6 +63,8 @@ class Watchdog:
                     busy[rank, node] = "joining"
                 elif edges % 2 or unclaimed:
                     busy[rank, node] = member.step, edges, member.marks[node : node + 1]
+        if any(member.is_debugged for member in members):
+            busy.clear()
         self._busy = _tick(self._busy, busy, lambda place: awake_s[place[0]])
 
     def forget(self, place: Place) -> None:

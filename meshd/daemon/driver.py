@@ -23,6 +23,7 @@ from meshd.daemon.machine import Machine
 from meshd.daemon.scripts.console import LogScreen
 from meshd.daemon.scripts.ranks import ScriptDependencies, ScriptRanks, Streams
 from meshd.daemon.storage.group_files import GroupFiles
+from meshd.daemon.terminal import Terminal
 from meshd.daemon.views import Views
 from meshd.daemon.workers.interface import Spawner, Subreaper, WorkerSet
 from meshd.daemon.workers.local import LocalWorkers, WorkerDependencies
@@ -83,6 +84,7 @@ class DriverDependencies:
     plumbing: PipeCarrier
     changed: Bell  # it rings when any group may have
     streams: Streams | None = None  # for scripts; without them, they write to the log
+    terminal: Terminal | None = None  # for breakpoints
 
 
 @dataclass
@@ -126,14 +128,14 @@ class Driver:
         self._kept = Pin(store or CommitStore(shared.budget))
         dependencies = WorkerDependencies(
             shared.spawner, shared.budget, shared.machine.make_links,
-            partial(shared.reporter.output, spec.name), shared.look_up,
+            partial(shared.reporter.output, spec.name), shared.look_up, shared.terminal,
         )  # fmt: skip
         self.local = LocalWorkers(spec, self._kept, dependencies)
-        self._workers: WorkerSet = self.local
+        self.workers: WorkerSet = self.local
         if spec.script:
-            self._workers = self._script_ranks()
+            self.workers = self._script_ranks()
         elif shared.other_hosts:
-            self._workers = shared.other_hosts.spread(spec, self.local, self._hear)
+            self.workers = shared.other_hosts.spread(spec, self.local, self._hear)
         self.views = Views(lambda: self.group, self.local, shared.machine.disk)
 
         self._calls = itertools.count()
@@ -154,7 +156,7 @@ class Driver:
         dependencies = ScriptDependencies(
             shared.machine, shared.budget, shared.spawner,
             shared.streams or Streams(LogScreen(on_lines), LogScreen(on_lines)),
-            self.files.has_journal, partial(shared.reporter.log, name), self._hear,
+            self.files.has_journal, partial(shared.reporter.log, name), self._hear, shared.terminal,
         )  # fmt: skip
         return ScriptRanks(self.spec, dependencies)
 
@@ -196,10 +198,15 @@ class Driver:
 
     def status(self) -> GroupStatus:
         self.poll()
-        return self.group.status(self.pids(), self.views.fields(), self._workers.hosts())
+        return self.group.status(self.pids(), self.views.fields(), self.workers.hosts())
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Whether its program has failed, and not something around it."""
+        return self.group.has_program_failed and self.group.commit is not None
 
     def pids(self) -> dict[int, int]:
-        return self._workers.pids()
+        return self.workers.pids()
 
     @property
     def closed(self) -> bool:
@@ -231,8 +238,8 @@ class Driver:
                     try:
                         self.opened.set()
                         self.feed(first)
-                        if isinstance(self._workers, ScriptRanks):
-                            self._start(self._workers.serve)
+                        if isinstance(self.workers, ScriptRanks):
+                            self._start(self.workers.serve)
                         await self._serve()
                     finally:
                         self._chores = None
@@ -242,7 +249,7 @@ class Driver:
             self._answer_all(self._farewell)
             try:
                 with closing(self.files), self._kept:
-                    await self._workers.aclose()
+                    await self.workers.aclose()
                     if self.spec.script:
                         await self.local.aclose()
             except Exception:
@@ -281,7 +288,7 @@ class Driver:
 
     def _sample(self) -> list[events.Event]:
         try:
-            samples = self._workers.samples()
+            samples = self.workers.samples()
         except OSError as error:
             return [events.Abort(self._explain(error))]
         if len(samples) < self.spec.size:
@@ -294,7 +301,7 @@ class Driver:
         try:
             if linger_s and not self.local.await_task(linger_s):
                 self._lingers_to_skip = _SKIPS_AFTER_A_MISS
-            news = self._workers.gather()
+            news = self.workers.gather()
         except Exception as error:
             news = [events.Abort(self._explain(error))]
         if any(map(_is_trouble, news)):
@@ -368,7 +375,7 @@ class Driver:
                     self.files.image.restore()  # an export often imports more of the program
                 elif ticket.attachment and ticket.op == OP_LEASE:
                     ticket.attachment = self.jobs.with_items(ticket.attachment)
-                self._workers.carry_out(action)
+                self.workers.carry_out(action)
             case actions.Reply(call, outcome):
                 if caller := self._callers.get(call):
                     caller.answer(outcome)
@@ -386,9 +393,9 @@ class Driver:
                 self._shared.reporter.log(self.spec.name, text)
             case actions.Launch() | actions.Respawn() | actions.LaunchScript():
                 self.files.image.restore()
-                self._workers.carry_out(action)
+                self.workers.carry_out(action)
             case _:
-                self._workers.carry_out(action)
+                self.workers.carry_out(action)
 
     def _start(self, chore: Callable[..., Awaitable[events.Event | None]], *args: object) -> None:
         """Run a chore beside the loop, and tell the core how it ended."""

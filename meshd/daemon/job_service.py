@@ -12,7 +12,7 @@ from meshd.daemon.entry import GroupEntry
 from meshd.daemon.job_reports import JobStatus, Row, index_of_result, read_page, status_of
 from meshd.daemon.jobs import JobRequest, no_such_job
 from meshd.daemon.registry import GroupRegistry
-from meshd.errors import Code, Error, InputError
+from meshd.errors import Code, Error, InputError, has_failed
 from meshd.program.items import is_endless
 from meshd.program.manifest import Policy
 from meshd.worker.leases import Keeping
@@ -127,8 +127,7 @@ def _check(entry: GroupEntry, request: JobRequest) -> None:
         message = f'{spec.name} takes no jobs: its program.toml lacks `policy = "job"`'
         raise InputError(message, Code.WRONG_STATE)
     if entry.driver.group.error:
-        name = spec.name
-        raise Error(f"{name} has failed; see `meshd status {name}`, then reset or unload it")
+        raise has_failed(spec.name)
     if outside := [rank for rank in options.ranks if rank >= spec.size]:
         raise InputError(f"{spec.name} has ranks 0 to {spec.size - 1}, not {outside[0]}")
     if request.ranges is None and spec.manifest.job_base is not None:

@@ -20,6 +20,8 @@ from meshd.daemon.storage.job_files import JobFile, JobFolder
 from meshd.daemon.storage.segments import Location
 from meshd.errors import Code, Error, InputError
 from meshd.program.items import Ranges
+from meshd.program.manifest import Policy
+from meshd.program.spec import Spec
 from meshd.worker.leases import Lease
 
 _RETRY_S = 1.0
@@ -80,6 +82,17 @@ class Jobs:
         if self.queue.jobs.get(job.number) is not job:
             raise no_such_job(name)
         return self._files[job.number]
+
+    def check_that_they_fit(self, spec: Spec) -> None:
+        """Raises if the group's successor could never finish one of them."""
+        for job in self.queue.jobs.values():
+            if job.state is not JobState.RUNNING:
+                continue
+            advice = "wait for it, or cancel it; `meshd jobs` lists it"
+            if spec.manifest.policy is not Policy.JOB:
+                raise InputError(f"the new code takes no jobs, and one is running; {advice}")
+            if min(job.options.ranks, default=0) >= spec.size:
+                raise InputError(f"a running job is only for ranks that would be gone; {advice}")
 
     async def submit(self, number: int, request: JobRequest) -> Job:
         self.queue.check_room()

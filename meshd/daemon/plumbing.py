@@ -27,7 +27,7 @@ class Plumbing:
             outbox = driver.group.pipes.outbox
             if not inbox or name not in outbox.feeds:
                 continue
-            if size := outbox.odd_size_for(name, inbox.record_bytes):
+            if (size := outbox.odd_size_for(name, inbox.record_bytes)) is not None:
                 raise InputError(
                     f"size mismatch: {other} has pushed a record of {size} bytes for {name}, whose "
                     f"inbox takes {inbox.record_bytes}"
@@ -93,7 +93,11 @@ class Plumbing:
         waits = {name: driver.group.stuck_behind for name, driver in self._wired.items()}
         if found := find_deadlock(waits):
             names, story = found
-            self._mail += ((self._wired[name], events.Abort(Error(story))) for name in names)
+            cycle = [self._wired[name] for name in names]
+            if untried := [it for it in cycle if not it.group.pipes.is_in_full_cycle]:
+                self._mail += ((driver, events.InFullCycle()) for driver in untried)
+            else:
+                self._mail += ((driver, events.Abort(Error(story))) for driver in cycle)
             self._may_be_stuck = True
 
 

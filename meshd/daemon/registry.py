@@ -1,8 +1,8 @@
 """The daemon's groups by name: loading, replacing and unloading them."""
 
 import itertools
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,24 +10,29 @@ from pathlib import Path
 import trio
 
 from meshd.core import events
+from meshd.core.commits import Commit
 from meshd.core.kinds.script.kind import is_a_script
 from meshd.core.origin import Origin
 from meshd.core.replacement import ViewFate
-from meshd.daemon.commit_store import Pin
+from meshd.daemon.adoption import adopt, checkpoints_at, read_any
+from meshd.daemon.commit_store import CommitStore, Pin, pieces_of
 from meshd.daemon.driver import Driver, DriverDependencies, unloaded
 from meshd.daemon.entry import GroupEntry
 from meshd.daemon.jobs import JobDependencies, Jobs
 from meshd.daemon.plumbing import Plumbing
 from meshd.daemon.readings import ReadingsSupply
 from meshd.daemon.replacer import Replacer
+from meshd.daemon.storage.checkpoints import newest_in
+from meshd.daemon.storage.group_files import GroupFiles
 from meshd.daemon.storage.home import Home
 from meshd.daemon.storage.images import KeptImage
 from meshd.daemon.storage.job_files import JobFolder
 from meshd.daemon.storage.state_file import Listed
-from meshd.errors import Code, Error, InputError, NoSuchGroup
+from meshd.errors import Code, Error, InputError, NoSuchGroup, has_failed
 from meshd.program.script import read_outcome
 from meshd.program.spec import Spec
 from meshd.text import suggest
+from meshd.worker.messages import ProgramKind
 
 MAX_GROUPS = 1024
 DRAIN_S = 5.0  # how long groups get to reach a hold and save it, when the daemon is ending
@@ -96,6 +101,7 @@ class GroupRegistry:
     async def load(
         self, image: KeptImage, *, running: bool, checkpoints: Path | None = None,
         unattended: bool = False, paused: bool = False, job_folder: JobFolder | None = None,
+        start_from: Path | None = None,
     ) -> GroupEntry:  # fmt: skip
         """Returns once init has run. A load that fails leaves nothing behind. A `job_folder` is
         the caller's, and the jobs in it go on."""
@@ -103,11 +109,15 @@ class GroupRegistry:
         jobs = self._jobs_in(job_folder or self.home.jobs_of(spec.name), spec.name)
         files = self.home.files_for(image, checkpoints)
         supply_first = running and bool(spec.manifest.reads) and not unattended
-        paused |= supply_first
+        held = paused or supply_first
+        paused = held or start_from is not None
 
         async def find_origin(kept: Pin) -> Origin:
             log = partial(self._shared.reporter.log, spec.name)
-            found = await files.resume(kept, log, None)
+            if start_from and not _has_others(checkpoints, sources := checkpoints_at(start_from)):
+                found = await self._adopt(image, jobs, sources, kept)
+            else:
+                found = await files.resume(kept, log, None)
             if job_folder:
                 await jobs.open()
             return replace(found, running=running, paused=paused, unattended=unattended)
@@ -121,10 +131,12 @@ class GroupRegistry:
             self._check_pipes(spec)
             entry = self._add(Driver(files, find_origin, self._shared, jobs))
             await entry.driver.reach(events.Milestone.LOADED)
+            if start_from:
+                await _await_first_checkpoint(entry.driver, resume=not held)
             if supply_first:
                 await self.readings.supply(entry.driver)
                 entry.driver.feed([events.Resume()])
-            entry.listed = Listed(spec)
+            entry.listed = Listed(spec, needs_checkpoint=start_from is not None)
             await self.home.write_list()
             if self._shared.other_hosts:
                 await self._shared.other_hosts.replicate()
@@ -138,6 +150,34 @@ class GroupRegistry:
         entry.is_wired = True
         self._rewire()
         return entry
+
+    @asynccontextmanager
+    async def launched_aside(
+        self, image: KeptImage, jobs: Jobs, store: CommitStore, commit: Commit | None
+    ) -> AsyncIterator[Driver]:
+        """A paused group that has no name and no files, from a fresh view or from a commit."""
+
+        async def find_origin(kept: Pin) -> Origin:
+            kept.add(pieces_of(commit.snapshots if commit else ()))
+            return Origin(paused=True, commit=commit and Commit(commit.tasks, commit.snapshots))
+
+        files = GroupFiles(image, self.home.disk, None)
+        driver = Driver(files, find_origin, self._shared, jobs, store)
+        try:
+            await driver.reach(events.Milestone.LOADED)
+            yield driver
+        finally:
+            await driver.close()
+
+    async def _adopt(self, image: KeptImage, jobs: Jobs, sources: list[Path], kept: Pin) -> Origin:
+        spec, disk = image.spec, self.home.disk
+        log = partial(self._shared.reporter.log, spec.name)
+        old = await read_any(sources, kept, disk, log)
+        async with self.launched_aside(image, jobs, kept.store, None) as aside:
+            if not (fresh := aside.group.commit):
+                raise InputError(f"--from needs a step program, and {spec.name} has no `step`")
+            commit = await adopt(old, fresh, spec, kept, disk, log)
+        return Origin(commit=commit, inherited_from=ProgramKind.STEP)
 
     def bring_back(self, listed: Listed) -> None:
         """A group that cannot come back is kept as failed, so the state file does not lose it."""
@@ -242,9 +282,7 @@ class GroupRegistry:
                     f"{name} cannot be resized: its program.toml lacks `resizable = true`"
                 )
             if entry.driver.group.error:
-                raise Error(
-                    f"{name} has failed; see `meshd status {name}`, then reset or unload it"
-                )
+                raise has_failed(name)
             if size != old.spec.size:
                 image = await self.home.copy_image(old, size)
                 await self._replace(entry, image, entry.previous, ViewFate.KEPT)
@@ -310,6 +348,21 @@ class GroupRegistry:
             async with trio.open_nursery() as nursery:
                 for entry in self.entries.values() if self.home.state else ():
                     nursery.start_soon(pause, entry)
+
+
+def _has_others(checkpoints: Path | None, sources: list[Path]) -> bool:
+    """Whether the run has checkpoints of its own, and so has begun before."""
+    own = newest_in(checkpoints) if checkpoints else []
+    return bool(own) and not own[0].samefile(sources[0])
+
+
+async def _await_first_checkpoint(driver: Driver, *, resume: bool) -> None:
+    """Nothing else could make its view again."""
+    await driver.reach(events.Milestone.SETTLED)
+    if error := driver.group.kind.checkpoint_error:
+        raise Error(error)
+    if resume:
+        driver.feed([events.Resume()])
 
 
 def _changeable(entry: GroupEntry) -> KeptImage:

@@ -63,6 +63,7 @@ class Replacer:
         return replacement.kept_view
 
     async def _store_image(self) -> None:
+        self._old.jobs.check_that_they_fit(self._image.spec)
         await self._home.store_image(self._image)
 
     async def _pause(self) -> Outcome | None:
@@ -119,13 +120,7 @@ class Replacer:
 
     def _hand_over_records(self) -> PipeRecords:
         self._old.feed([events.Freeze()])
-        pipes, new = self._old.group.pipes, self._image.spec.manifest.inbox_shape
-        if (inbox := pipes.inbox) and inbox.runs and not (new and new.takes_the_same(inbox.shape)):
-            raise InputError(
-                f"{inbox.received - inbox.consumed:,} records wait in the inbox of {inbox.name}, "
-                "and the new code has none of that type and size; let them be consumed first"
-            )
-        return pipes.for_successor()
+        return self._old.group.pipes.for_successor(self._image.spec.manifest)
 
     async def _start(self, successor: Driver) -> None:
         """Returns with its first commit on disk."""
@@ -148,7 +143,10 @@ class Replacer:
     async def _switch(self) -> None:
         self._check_loaded()
         self._entry.driver, self._entry.previous = self._new or self._old, self._previous
-        name = self._old.spec.name
+        name, manifest = self._old.spec.name, self._old.spec.manifest
+        if self._old.stranded and (manifest.inbox or manifest.feeds):
+            text = "warning: its files could not be read, so any records that were waiting are lost"
+            self._shared.reporter.log(name, text)
         await self._old.close(InputError(f"{name} was reset or upgraded", Code.WRONG_STATE))
 
     def _check_loaded(self) -> None:

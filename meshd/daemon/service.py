@@ -15,6 +15,7 @@ from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
 from meshd.daemon.bell import Bell
 from meshd.daemon.driver import Driver, DriverDependencies, OtherHosts, Reporter, unloaded
+from meshd.daemon.exports import REPLAY, remove_replay, write_record, write_replay
 from meshd.daemon.job_reports import JobStatus
 from meshd.daemon.job_service import JobService
 from meshd.daemon.jobs import JobRequest
@@ -27,6 +28,7 @@ from meshd.daemon.storage.disk import Folder, make_output_folder
 from meshd.daemon.storage.home import Home
 from meshd.daemon.storage.job_files import JobFolder
 from meshd.daemon.storage.state_file import StateFile
+from meshd.daemon.terminal import Terminal
 from meshd.daemon.views import ArrayCopy, Chunks
 from meshd.daemon.workers.interface import Spawner
 from meshd.errors import Error, InputError
@@ -50,6 +52,7 @@ class Options:
     machine: Machine = field(default_factory=Machine)
     home: Folder | None = None  # it holds `state`, or else the images; by default a temporary one
     streams: Streams | None = None  # for scripts; by default they write to the log
+    terminal: Terminal | None = None  # for breakpoints
     plumbing: Plumbing | None = None
     # In a cluster each group has a daemon of its own, and those on one host share the first two.
     budget: Budget | None = None
@@ -71,6 +74,8 @@ async def open_daemon(reporter: Reporter, options: Options) -> AsyncIterator["Da
         spawner = options.spawner or await stack.enter_async_context(machine.open_spawner())
         nursery = await stack.enter_async_context(trio.open_nursery())
         stack.callback(nursery.cancel_scope.cancel)
+        if options.terminal:
+            nursery.start_soon(options.terminal.serve)
         daemon = Daemon(reporter, options, home, spawner, nursery)
         for group in listed:
             daemon.registry.bring_back(group)
@@ -92,7 +97,7 @@ class Daemon:
         self.changed, plumbing = Bell(), options.plumbing or Plumbing()
         shared = DriverDependencies(
             machine, self.budget, spawner, reporter, nursery, look_up, other_hosts, plumbing,
-            self.changed, options.streams,
+            self.changed, options.streams, options.terminal,
         )  # fmt: skip
         self.registry = GroupRegistry(shared, home, plumbing)
         self.jobs = JobService(self.registry, other_hosts.job_term if other_hosts else 1)
@@ -128,7 +133,7 @@ class Daemon:
         unattended: bool = False, paused: bool = False, job_folder: JobFolder | None = None,
     ) -> GroupStatus:  # fmt: skip
         resumed = None
-        if checkpoints:
+        if checkpoints and not request.start_from:
             resumed = await self._home.disk.offload(partial(resumed_settings, checkpoints))
         make = partial(prepare, request, programs=self.programs, resumed=resumed)
         image = await self._home.make_image(make)
@@ -136,7 +141,7 @@ class Daemon:
             self._reporter.log(image.spec.name, warning)
         entry = await self.registry.load(
             image, running=running, checkpoints=checkpoints, unattended=unattended, paused=paused,
-            job_folder=job_folder,
+            job_folder=job_folder, start_from=request.start_from,
         )  # fmt: skip
         return entry.driver.status()
 
@@ -254,9 +259,22 @@ class Daemon:
                 return outbox.id, []
 
     async def export(self, name: str, folder: Path) -> None:
-        driver = await self._steady(name)
-        await self._home.disk.offload(partial(make_output_folder, folder))
-        await driver.ask(lambda call: events.RunExport(call, str(folder)))
+        """Of a group that has failed, it is the last commit that is written, with a replay."""
+        driver, disk = await self._readable(name), self._home.disk
+        await disk.offload(partial(make_output_folder, folder))
+        if not driver.group.error or not (commit := driver.group.commit):
+            await driver.ask(lambda call: events.RunExport(call, str(folder)))
+            await write_record(driver, folder, disk)
+            await disk.offload(partial(remove_replay, folder / REPLAY))  # an earlier run's
+            return
+        await write_replay(driver, commit, folder / REPLAY, disk)
+        try:
+            image, store = driver.files.image, driver.local.kept.store
+            async with self.registry.launched_aside(image, driver.jobs, store, commit) as aside:
+                await aside.ask(lambda call: events.RunExport(call, str(folder)))
+        except Error as error:
+            self._reporter.log(name, f"the export lacks the program's own part: {error}")
+        await write_record(driver, folder, disk)
 
     async def get(self, name: str, array: str, rank: int) -> ArrayCopy:
         driver = await self._readable(name)

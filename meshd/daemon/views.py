@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import xxhash
 
@@ -138,6 +139,16 @@ class Views:
             stack.enter_context(Pin(self._workers.kept.store, source.pieces))
             chunks = source.chunks(offset, offset + length, _own_fd(source, stack))
             return await self._disk.offload(partial(Chunks, chunks))
+
+    def history(self, rank: int) -> dict[str, Any]:
+        group = self._group()
+        if not 0 <= rank < (size := group.spec.size):
+            raise InputError(f"{self._name} has ranks 0 to {size - 1}, not {rank}", Code.NOT_FOUND)
+        curves = group.commit.snapshots[rank].curves if group.commit else {}
+        return {
+            "curves": {name: curve.columns() for name, curve in curves.items()},
+            "recoveries": [{"step": step, "reason": reason} for step, reason in group.setbacks],
+        }
 
     def fields(self) -> dict[str, float]:
         group = self._group()

@@ -61,6 +61,9 @@ def become_subreaper() -> None:
 def fork_orphan() -> int:
     """Like `os.fork`, but the copy is not our child, and Python's fork handlers do not run."""
 
+def end_stack_on(signal: int, fd: int, /) -> None:
+    """At that signal, write the frames of a `program.c` there, if it has any, and then a NUL."""
+
 def loaded_libraries() -> list[str]: ...
 def watch_audit_events(handlers: dict[str, Callable[..., object]], /) -> None:
     """For the events of files, threads and processes. The table may change later."""

@@ -11,7 +11,11 @@
 
 extern PyType_Spec publisher_spec, node_spec, exchange_spec, relay_spec, compiled_spec;
 extern PyType_Spec endpoint_spec, memory_spec;
-extern PyMethodDef system_functions[], memory_functions[], process_functions[];
+extern PyMethodDef system_functions[], memory_functions[], process_functions[], stack_functions[];
+
+/* From now on a crash shows the frames that lie in this program.c, and so does `meshd stacks`. */
+#define LIBRARY_PATH_BYTES 48
+void watch_program(void *library, int fd, const char *path);
 
 /* On a sum, a minimum or a maximum: gather the slots, and leave the folding to the caller. */
 #define UNFOLDED 0x100u

@@ -230,11 +230,12 @@ static PyObject *compiled_new(PyTypeObject *type, PyObject *args, PyObject *kwar
         Py_DECREF((PyObject *)self);
         return NULL;
     }
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", self->library_fd);
+    char path[LIBRARY_PATH_BYTES]; /* gdb opens it too, and would take /proc/self for its own */
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)getpid(), self->library_fd);
     self->ctx.calls = &CALLS;
     self->exchange = is_exchange(exchange) ? (Exchange *)Py_NewRef(exchange) : NULL;
     if ((self->library = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
+        watch_program(self->library, self->library_fd, path);
         self->has_steps = dlsym(self->library, "step");
         return (PyObject *)self;
     }

@@ -97,7 +97,7 @@ static int add_names(PyObject *module) {
     }
     for (size_t i = 0; i < sizeof CONSTANTS / sizeof *CONSTANTS; i++)
         if (PyModule_AddIntConstant(module, CONSTANTS[i].name, CONSTANTS[i].value) < 0) return -1;
-    PyMethodDef *tables[] = {system_functions, memory_functions, process_functions};
+    PyMethodDef *tables[] = {system_functions, memory_functions, process_functions, stack_functions};
     for (size_t i = 0; i < sizeof tables / sizeof *tables; i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0) return -1;
     return 0;

@@ -36,6 +36,14 @@ def _memory(address: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
     return np.frombuffer(memoryview(raw), dtype)
 
 
+def _guarded_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """The sanitizer watches the ends of what malloc gives. In the view, arrays lie side by side."""
+    malloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", ctypes.CDLL(None)))
+    copy = _memory(malloc(array.nbytes), array.dtype, array.size)
+    copy[:] = array
+    return copy
+
+
 def _copy(library: bytes) -> int:
     """Each launch loads one of its own, and so has fresh static variables."""
     write_from(fd := native.create_memfd("meshd program"), memoryview(library))
@@ -43,7 +51,9 @@ def _copy(library: bytes) -> int:
 
 
 class _Callbacks:
-    def __init__(self, ctx: Context, settings: dict[str, Any]) -> None:
+    def __init__(self, ctx: Context, settings: dict[str, Any], has_guards: bool) -> None:
+        self.guarded: list[tuple[NDArray[Any], NDArray[Any]]] = []  # arrays, with C's copies
+        self._has_guards = has_guards
         self._ctx = ctx
         self._settings = settings
         self._metrics: list[str] = []
@@ -54,9 +64,11 @@ class _Callbacks:
         if not self._ctx._state.constructing:
             raise InputError(f"meshd_array({name!r}) belongs in launch")
         at = None if place < 0 else place
-        return self._ctx.array(
-            name, count, dtype_of(code), local=place == _LOCAL, at=at
-        ).ctypes.data
+        array = self._ctx.array(name, count, dtype_of(code), local=place == _LOCAL, at=at)
+        if not self._has_guards or at is not None or not count:
+            return array.ctypes.data
+        self.guarded.append((array, copy := _guarded_copy(array)))
+        return copy.ctypes.data
 
     def setting(self, key: str) -> float:
         if key not in self._settings:
@@ -212,10 +224,11 @@ class Compiled(Program):
     ring: object = None  # which says before each step whether it may begin
     library: bytes
     functions: frozenset[str]
+    has_guards: bool
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
-        self._callbacks = _Callbacks(ctx, flatten(ctx.config))
+        self._callbacks = _Callbacks(ctx, flatten(ctx.config), self.has_guards)
         gauges = ctx._state.gauges
         self._native = native.Compiled(
             _copy(self.library), ctx.rank, ctx.size, ctx._exchange, gauges.words[STEP : STEP + 1],
@@ -223,11 +236,21 @@ class Compiled(Program):
         )  # fmt: skip
         self._runs_on = isinstance(ctx._exchange, native.Exchange)  # the simulator sees each step
         if "launch" in self.functions:
-            self._native.call(self._callbacks, "launch")
+            self.call("launch")
+
+    def call(self, name: str, *args: Any) -> int:
+        guarded = self._callbacks.guarded
+        for array, copy in guarded:
+            copy[:] = array
+        try:
+            return self._native.call(self._callbacks, name, *args)
+        finally:
+            for array, copy in guarded:
+                array[:] = copy
 
     async def _resumably(self, name: str, *args: Any) -> None:
         """On a stack of its own, which can be parked in the middle of a collective."""
-        stack = greenlet(lambda: self._native.call(self._callbacks, name, *args))
+        stack = greenlet(lambda: self.call(name, *args))
         try:
             stack.switch()
             while not stack.dead:
@@ -251,24 +274,26 @@ async def _step(self: Compiled) -> None:
 
 
 def _task(self: Compiled, op: int, arg: int) -> int:
-    return self._native.call(self._callbacks, "task", op, arg, None, self.ctx.slot)
+    return self.call("task", op, arg, None, self.ctx.slot)
 
 
 def _item(self: Compiled, item: object) -> object:
     if type(item) is not int or not -(2**63) <= item < 2**63:
         raise InputError("a C program takes only items that are whole numbers of 64 bits")
     self._callbacks.item_result = None
-    self._native.call(self._callbacks, "item", item % 2**64)
+    self.call("item", item % 2**64)
     return self._callbacks.item_result
 
 
 def _consume(self: Compiled, record: bytes) -> None:
     aligned = np.frombuffer(record, np.uint8).copy()
-    self._native.call(self._callbacks, "consume", aligned.ctypes.data, len(record))
+    self.call("consume", aligned.ctypes.data, len(record))
 
 
 @cache
-def load_compiled(image: str, source: str) -> type[Program]:
+def load_compiled(image: str, source: str, sanitize: bool) -> type[Program]:
+    if sanitize and not hasattr(ctypes.CDLL(None), "__asan_init"):
+        raise InputError("--sanitize needs gcc with its libasan, under `meshd run` or `meshd load`")
     manifest = read_manifest(Path(image))
     methods: dict[str, Callable[..., Any]] = {"init": _init, "step": _step, "task": _task}
     macros = []  # other programs may use these two names as they like
@@ -278,10 +303,15 @@ def load_compiled(image: str, source: str) -> type[Program]:
     if manifest.inbox:
         methods["consume"] = _consume
         macros.append("MESHD_HAS_INBOX")
-    library = build(image, source, macros)
-    loaded = ctypes.CDLL(f"/proc/self/fd/{_copy(library)}")
+    library = build(image, source, macros, sanitize)
+    loaded = ctypes.CDLL(f"/proc/{os.getpid()}/fd/{_copy(library)}")
     functions = frozenset(name for name in ("launch", *methods) if hasattr(loaded, name))
     if not functions:
         raise InputError(f"{source}/program.c must define launch, init, step or task")
     members = {name: methods[name] for name in methods.keys() & functions}
-    return type("Compiled", (Compiled,), {"library": library, "functions": functions, **members})
+    facts = {
+        "library": library,
+        "functions": functions,
+        "has_guards": sanitize and manifest.nodes == 1,
+    }
+    return type("Compiled", (Compiled,), facts | members)

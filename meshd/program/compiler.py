@@ -21,19 +21,40 @@ _TIMEOUT_S = 50  # within a launch's deadline
 # No flag may let the compiler change a float's bits. -Bsymbolic, since libc has a `step` too.
 _FLAGS = (
     "-std=gnu11", "-O3", "-ffp-contract=off", "-Wall", "-Werror=implicit-function-declaration",
-    "-shared", "-fPIC", "-Wl,-Bsymbolic,--no-undefined",
+    "-shared", "-fPIC", "-Wl,-Bsymbolic,--no-undefined", "-g", "-fno-optimize-sibling-calls",
 )  # fmt: skip
+_SANITIZING = "-O1", "-fsanitize=address", "-fno-omit-frame-pointer"
+# With the second, C's arrays lie off the stack, which greenlet copies without regard for them.
+_SANITIZER_OPTIONS = (
+    "detect_leaks=0:detect_stack_use_after_return=1:print_legend=0:abort_on_error=1"
+)
 
 
-def build(image: str, source: str, macros: list[str]) -> bytes:
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
+def sanitizer_environment() -> dict[str, str]:
+    """For a process that will load a sanitized program. It is empty if there is no sanitizer."""
+    with suppress(OSError, subprocess.SubprocessError):
+        asking = [*_compiler(), "-print-file-name=libasan.so"]
+        found = subprocess.run(asking, stdout=subprocess.PIPE, timeout=_TIMEOUT_S).stdout.strip()
+        if os.path.isabs(found):
+            options = f"{_SANITIZER_OPTIONS}:{os.environ.get('ASAN_OPTIONS', '')}"
+            return {"LD_PRELOAD": os.fsdecode(found), "ASAN_OPTIONS": options}
+    return {}
+
+
+def build(image: str, source: str, macros: list[str], sanitize: bool) -> bytes:
     """The shared library for every .c file at the top of the image. Errors name `source`."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    compiler = _compiler()
     if not (found := shutil.which(compiler[0])):
         raise InputError(
             f"{source}/program.c needs a C compiler: install {compiler[0]}, or set $CC"
         )
-    made, compiler = os.stat(found), [*compiler, *(f"-D{macro}" for macro in macros)]
-    recipe = (digest_of(Path(image)), digest_of(INCLUDE), compiler, _FLAGS, platform.machine())
+    made, compiler = os.stat(found), [*compiler, *_FLAGS, *(f"-D{macro}" for macro in macros)]
+    compiler += f"-fdebug-prefix-map=.={source}", *(_SANITIZING if sanitize else ())
+    recipe = (digest_of(Path(image)), digest_of(INCLUDE), compiler, platform.machine())
     name = xxhash.xxh3_128_hexdigest(repr((recipe, made.st_size, made.st_mtime_ns)).encode())
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -61,7 +82,7 @@ def _cache_folder() -> Path | None:
 
 def _compile(compiler: list[str], image: str, source: str, output: Path) -> None:
     files = sorted(f"./{path.name}" for path in Path(image).glob("*.c"))
-    command = [*compiler, *_FLAGS, f"-I{INCLUDE}", *files, "-lm", "-o", str(output.absolute())]
+    command = [*compiler, f"-I{INCLUDE}", *files, "-lm", "-o", str(output.absolute())]
     try:
         done = subprocess.run(
             command, cwd=image, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,

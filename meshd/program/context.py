@@ -55,6 +55,7 @@ class MemberState:
     constructing: bool = True
     finished: bool = False
     reads_steps: bool = False
+    may_be_infinite: tuple[str, ...] = ()
     default_steps: int | None = None
 
     def bind(self, array: Array) -> NDArray[Any]:

@@ -50,12 +50,12 @@ def _import_package(name: str, file: Path) -> ModuleType:
     return module
 
 
-def load_class(image: str, source: str) -> type[Program]:
+def load_class(image: str, source: str, *, sanitize: bool = False) -> type[Program]:
     """The one subclass of `Program` in the image's `program.py`. Errors name `source`."""
     if not Path(image, "program.py").exists():
         from meshd.program.compiled import load_compiled
 
-        return load_compiled(image, source)
+        return load_compiled(image, source, sanitize)
     shown = Path(source, "program.py")
     if image not in sys.path:
         sys.path.insert(0, image)

@@ -29,6 +29,16 @@ class ScriptOptions(Struct, frozen=True):
     checks_redo: bool = False
 
 
+class RunOptions(Struct, frozen=True, omit_defaults=True):
+    """For looking into a run. None changes its result."""
+
+    checkpoint_every: int | None = None  # steps
+    keep: int = 3  # checkpoints
+    stop_on_nan: bool = False
+    sanitize: bool = False
+    trace_folder: str | None = None  # where members write their spans
+
+
 class Spec(Struct, frozen=True):
     name: str
     manifest: Manifest
@@ -42,6 +52,7 @@ class Spec(Struct, frozen=True):
     files: dict[str, str]  # digests of the image's files, by relative path
     inputs: dict[str, str]  # digests of what the path settings name, by setting
     script: ScriptOptions | None = None  # if it is one of `meshd exec`
+    options: RunOptions = RunOptions()
 
     def check_inputs(self) -> None:
         leaves = settings.flatten(self.settings)
@@ -72,7 +83,9 @@ class Spec(Struct, frozen=True):
         """The request that led to this group, for other code."""
         leaves = settings.flatten(self.settings)
         given = {key: leaves[key] for key in self.given}
-        return LoadRequest(program, cwd, self.size, self.steps, self.name, self.link, None, given)
+        return LoadRequest(
+            program, cwd, self.size, self.steps, self.name, self.link, None, given, self.options
+        )
 
     def copied(self) -> "Spec":
         """The same, with an image of its own."""
@@ -97,6 +110,8 @@ class LoadRequest:
     link: str = AUTO_LINK
     config: str | settings.Table | None = None
     assignments: list[str] | settings.Table = field(default_factory=list)
+    options: RunOptions = field(default_factory=RunOptions)
+    start_from: Path | None = None  # a checkpoint, or a folder of them
 
 
 def check_size(size: int, given_to: str) -> None:
@@ -124,6 +139,8 @@ def prepare(
     try:
         source = catalog.find(request.program, request.cwd, programs)
         manifest = read_manifest(source)
+        if request.options.sanitize and (source / "program.py").exists():
+            raise InputError(f"--sanitize is for programs in C, and {manifest.name} is in Python")
         values, given = settings.resolve(
             manifest, request.config, request.assignments, request.cwd,
             resumed if resumed and resumed.program == manifest.name else None,
@@ -152,4 +169,5 @@ def prepare(
         image=folder,
         files=files,
         inputs=inputs,
+        options=request.options,
     )

@@ -60,6 +60,8 @@ class Assignment(NamedTuple):
     folder: bytes  # private to the run
     snapshot: int  # the one that it starts from, or 0
     checks_redo: bool
+    has_terminal: bool
+    trace_folder: str | None
 
 
 class GoOn(NamedTuple):
@@ -74,6 +76,12 @@ class Fork(NamedTuple):
     number: int
     last_round: int  # every rank has released it
     sent: tuple[int, ...]  # how many bytes each rank has released to this one
+
+
+class Typed(NamedTuple):
+    """Answers `Debugging`."""
+
+    line: str
 
 
 # From a rank.
@@ -143,6 +151,13 @@ class Unchecked(NamedTuple):
     """It is about to end, and has redone nothing that it could compare. It waits, for a kill."""
 
 
+class Debugging(NamedTuple):
+    """It is at a breakpoint."""
+
+    text: bytes
+    wish: int
+
+
 class Ending(NamedTuple):
     history: History
 
@@ -168,9 +183,9 @@ class Woken(NamedTuple):
 
 FromRank = (
     Joined | Paused | Blocked | Forked | Changed | Stalled | Moving | Mismatched | Ending | Failing
-    | Differed | Unchecked | Woken
+    | Differed | Unchecked | Debugging | Woken
 )  # fmt: skip
-ToRank = Assignment | GoOn | Fork | Wake
+ToRank = Assignment | GoOn | Fork | Typed | Wake
 
 
 def send(sock: socket.socket, message: FromRank | ToRank, fds: Sequence[int] = ()) -> None:

@@ -13,6 +13,8 @@ from itertools import islice
 from typing import Any, NoReturn
 
 from meshd import native
+from meshd.debugging.prompt import Wish, serve_breakpoints
+from meshd.debugging.stacks import write_stack_when_asked
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.lifeline import arm_lifeline
 from meshd.script import marks, messages, places, streams, team
@@ -42,6 +44,8 @@ class Rank:
         self._crash_fd = os.open(crash, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         if not faulthandler.is_enabled():
             faulthandler.enable(self._crash_fd, all_threads=False)
+        self._stack_fd = write_stack_when_asked()
+        serve_breakpoints(engine.rank, self._ask_user if self.assignment.has_terminal else None)
 
     def _join(self, channel_fd: int, lifeline_fd: int) -> None:
         self.pid = os.getpid()
@@ -89,6 +93,12 @@ class Rank:
         self._send(message, fds)
         return self._receive()[0]
 
+    def _ask_user(self, text: bytes, wish: Wish) -> str:
+        if os.getpid() != self.pid:
+            return "continue\n"  # a fork of the script's has no way to the terminal
+        with engine.lock, _signals_blocked():
+            return str(self._ask(messages.Debugging(text, wish)).line)
+
     # Snapshots.
 
     def attend_to_tickets(self) -> None:
@@ -129,7 +139,7 @@ class Rank:
         try:
             if not engine.take_in(order.last_round, order.sent):
                 raise process.Obstacle("a long message that has not been received")
-            ours = {*self._fds, self._channel.fileno(), journal.fd, self._crash_fd}
+            ours = {*self._fds, self._channel.fileno(), journal.fd, self._crash_fd, self._stack_fd}
             outcome = self._snapshots.take(
                 order.number, ours, self._leave_epoch, self.assignment.folder
             )

@@ -1,4 +1,4 @@
-"""`python -m meshd.worker ROLE CHANNEL_FD LIFELINE_FD`: a fork server, or a lone worker."""
+"""`python -m meshd.worker ROLE CHANNEL_FD [LIFELINE_FD]`: a fork server, or a lone worker."""
 
 import faulthandler
 import gc
@@ -8,7 +8,7 @@ import sys
 
 
 def main() -> None:
-    role, channel_fd, lifeline_fd = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    role, channel_fd = sys.argv[1], int(sys.argv[2])
     os.set_inheritable(channel_fd, False)
     gc.disable()  # imports make no garbage, and collections would only look for some
     from msgspec import msgpack
@@ -26,7 +26,9 @@ def main() -> None:
     for stop in (signal.SIGTTIN, signal.SIGTTOU):  # a prompt on the terminal fails, and never waits
         signal.signal(stop, signal.SIG_IGN)
     if role == Role.WORKER:
-        work(channel_fd, lifeline_fd)
+        work(channel_fd, int(sys.argv[3]))
+    if role == Role.SANITIZING:
+        os.environ.pop("LD_PRELOAD", None)  # the compiler must do without it
     serve_forks(channel_fd)
 
 

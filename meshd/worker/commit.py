@@ -36,6 +36,7 @@ def restore(state: MemberState, saved: Snapshot, store_fd: int, offsets: dict[st
     for name, piece in saved.blobs.items():
         state.blobs[name] = read_bytes(store_fd, offsets[piece.digest], piece.size_bytes)
     state.finished, state.reads_steps = saved.finished, saved.reads_steps
+    state.may_be_infinite = saved.may_be_infinite
     state.saved = SavedState(arrays, dict(state.blobs), read)
 
 

@@ -3,6 +3,7 @@ bound, and knows nothing of processes or sockets."""
 
 import inspect
 import operator
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from meshd.mailbox.tickets import OP_TASK, PROGRAM_OPS, R_BAD_OP, R_NONE, U32_MA
 from meshd.mailbox.view import ALIGNMENT_BYTES, MAX_KEPT_ARRAYS, MAX_VIEW_BYTES, Array, ViewCopy
 from meshd.program.base import Program
 from meshd.program.context import Context, MemberState
+from meshd.program.finite import NotFinite, first_not_finite, has_infinity
 from meshd.program.inputs import InputQueue
 from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS, Manifest, Policy
 from meshd.program.pushes import Pushes
@@ -58,6 +60,10 @@ class Device:
         self._spec = spec
         self._exchange = exchange
         self.ctx = Context(spec, exchange, state)
+        self._stops_on_nan = spec.options.stop_on_nan
+        self._not_finite: dict[str, tuple[str, str | None]] = {}  # each with its array's digest
+        if self._stops_on_nan:
+            state.curves.on_not_finite = self._refuse_metric
         self.ctx._step = state.gauges.words[STEP]
         _check_methods(cls, manifest)
         self.kind = kind_of_program(hasattr(cls, "step"), manifest)
@@ -74,6 +80,7 @@ class Device:
             )
         state.constructing = False
         arrays = tuple(state.layout.arrays.values())
+        self._bound = _arrays_of(self.program, state.view)
         self._gaps = list(gaps_between(arrays, state.layout.size_bytes))
         self._split = [array for array in arrays if array.rows is not None]
         self._row_sums: dict[str, tuple[str, tuple[int, int]]] = {}  # each with its block's digest
@@ -90,6 +97,10 @@ class Device:
                 else Stepper(program.step, self.ctx, state, manifest)
             )
             self.stepper.write_progress()
+            if self._stops_on_nan:
+                self.stepper.after_step = lambda: self._check_arrays(
+                    f"after step {self.ctx.step - 1}"
+                )
             if (manifest.nodes, manifest.fanout) != (1, 1):
                 raise InputError("program.toml: a step program has `nodes` = 1 and `fanout` = 1")
         elif spec.steps is not None:
@@ -105,6 +116,8 @@ class Device:
         if op not in self._task_ops:
             return R_BAD_OP
         result = self._task(op, arg)
+        if self._stops_on_nan:
+            self._check_arrays(f"after a task of op {op}, before step {self.ctx.step}")
         if type(result) is int:
             return result & U32_MAX
         try:
@@ -122,6 +135,8 @@ class Device:
         inbound, outbound = manifest.windows or (no_window, no_window)
         self._fill_window(inbound, body, "request", InputError)
         response = self.program.request(body)
+        if self._stops_on_nan:
+            self._check_arrays(f"after a request, before step {self.ctx.step}")
         if not isinstance(response, bytes | bytearray | memoryview):
             raise TypeError(f"request() must return bytes, not {type(response).__name__}")
         self._fill_window(outbound, response := bytes(response), "response", ValueError)
@@ -155,6 +170,8 @@ class Device:
                     return index
                 words[MARK] += 1
                 consume(data[index * size : (index + 1) * size])
+                if self._stops_on_nan:
+                    self._check_arrays(f"after a record, before step {self.ctx.step}")
         finally:
             pushes.is_urgent = True
         return count
@@ -174,6 +191,11 @@ class Device:
             state.finished = False
         with self._doing(Activity.INIT):
             await self._call_optional("init")
+        if self.kind in (ProgramKind.STEP, ProgramKind.CONSUMER) or self._stops_on_nan:
+            arrays = self.arrays().items()
+            state.may_be_infinite = tuple(it.name for it, data in arrays if has_infinity(it, data))
+        if self._stops_on_nan:
+            self._check_arrays("after init")
         gauges.counters[INITS] += 1
         return R_NONE
 
@@ -199,7 +221,7 @@ class Device:
         try:
             with self._doing(Activity.EXPORT):
                 await self._call_optional("export", folder)
-                await write_results(self.ctx, self.arrays(), self.state.curves, folder)
+                await write_results(self.ctx, self.arrays(), self.state.curves.save(), folder)
         finally:
             self.state.pushes = pushes
         return R_NONE
@@ -219,6 +241,33 @@ class Device:
             result = getattr(self.program, method)(*args)
             if inspect.isawaitable(result):
                 await result
+
+    def _refuse_metric(self, name: str, step: int, value: float) -> None:
+        raise NotFinite(f"metric {name!r} is not finite: {value}", self.ctx.rank, f"in step {step}")
+
+    def _check_arrays(self, when: str) -> None:
+        for array, data in self.arrays().items():
+            if where := first_not_finite(array, data, self.state.may_be_infinite):
+                raise NotFinite(
+                    f"array {array.name!r} is not finite: {where},", self.ctx.rank, when
+                )
+
+    def _find_not_finite(self, array: Array, data: memoryview, digest: str) -> str | None:
+        if self._not_finite.get(array.name, ("",))[0] != digest:
+            where = first_not_finite(array, data, self.state.may_be_infinite)
+            self._not_finite[array.name] = digest, where
+        return self._not_finite[array.name][1]
+
+    def _warn_of_rebinding(self) -> None:
+        now = _arrays_of(self.program, self.state.view)
+        for name in sorted(self._bound - now):
+            if not self.ctx.rank and isinstance(getattr(self.program, name, None), np.ndarray):
+                print(
+                    f"warning: self.{name} is no longer the array that ctx.array gave, so its "
+                    f"values are not kept; write `self.{name}[:] = ...`",
+                    file=sys.stderr,
+                )
+        self._bound &= now
 
     def arrays(self) -> dict[Array, memoryview]:
         """All that a commit would have now, with their bytes. It brings the blobs up to date."""
@@ -243,6 +292,7 @@ class Device:
 
     def snapshot(self) -> tuple[Snapshot, Contents]:
         """This member's part of a commit, and the bytes of each of its pieces."""
+        self._warn_of_rebinding()
         state, layout, contents = self.state, self.state.layout, Contents()
         view, arrays = memoryview(state.view), self.arrays()
         if (blob_bytes := sum(map(len, state.blobs.values()))) > MAX_BLOB_BYTES:
@@ -275,6 +325,12 @@ class Device:
             ),
             blobs={name: add(memoryview(data)) for name, data in state.blobs.items()},
             row_sums={it.name: self._sum_of_rows(it, digests[it.name]) for it in self._split},
+            not_finite={
+                array.name: where
+                for array, data in arrays.items()
+                if (where := self._find_not_finite(array, data, digests[array.name]))
+            },
+            may_be_infinite=state.may_be_infinite,
         )
         return snapshot, contents
 
@@ -286,3 +342,12 @@ class Device:
             known = digest, native.sum_of_rows(block, array.row_bytes, first_row)
             self._row_sums[array.name] = known
         return known[1]
+
+
+def _arrays_of(program: object, view: Any) -> set[str]:
+    """The names of its attributes that lie in the view."""
+    whole = np.frombuffer(view, np.uint8)
+    arrays = getattr(program, "__dict__", {}).items()
+    return {
+        name for name, it in arrays if isinstance(it, np.ndarray) and np.may_share_memory(it, whole)
+    }

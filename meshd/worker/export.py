@@ -1,4 +1,4 @@
-"""The files that every export has: `state.npz` and `metrics.csv`."""
+"""The files that every export has: `state.npz`, `metrics.csv` and `history.csv`."""
 
 import csv
 import zipfile
@@ -11,7 +11,8 @@ from meshd import limits
 from meshd.errors import InputError
 from meshd.mailbox.view import Array, block_of
 from meshd.program.context import Context
-from meshd.program.curves import Curves
+from meshd.program.curves import SavedCurve
+from meshd.program.history import write_history
 from meshd.relay.communicator import MAX_TAG
 from meshd.text import as_cell
 
@@ -20,7 +21,7 @@ _TAG = MAX_TAG
 
 
 async def write_results(
-    ctx: Context, arrays: dict[Array, memoryview], curves: Curves, folder: Path
+    ctx: Context, arrays: dict[Array, memoryview], curves: dict[str, SavedCurve], folder: Path
 ) -> None:
     """All members call this. Rank 0 writes, and the others send it their blocks."""
     if ctx.rank:
@@ -35,8 +36,11 @@ async def write_results(
             await _write_npz(file, ctx, arrays)
         partial.replace(folder / "state.npz")
         with partial.open("w", newline="", encoding="utf-8") as text:
-            _write_metrics(text, curves.points())
+            _write_metrics(text, {name: curve.even_points() for name, curve in curves.items()})
         partial.replace(folder / "metrics.csv")
+        with partial.open("w", newline="", encoding="utf-8") as text:
+            write_history(text, [{name: curve.points() for name, curve in curves.items()}])
+        partial.replace(folder / "history.csv")  # where there are commits, the daemon adds ranks
     except OSError as error:
         partial.unlink(missing_ok=True)
         raise InputError(f"cannot write to {folder}: {limits.explain(error)}") from None

@@ -22,12 +22,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from meshd import limits, native
+from meshd.program.compiler import sanitizer_environment
 from meshd.program.loader import compile_ahead
 from meshd.worker import messages
 from meshd.worker.channel import Channel, close_all
 from meshd.worker.imports import is_library, leading_imports
 from meshd.worker.main import work
 from meshd.worker.messages import LibraryImport
+from meshd.worker.process import Role
 
 _MAX_RETRYING_S = 10.0  # of a list of imports that has unfit ones; a launch may be waiting
 
@@ -44,6 +46,13 @@ def serve_forks(channel_fd: int, image: str | None = None) -> NoReturn:
     os._exit(0)
 
 
+def _serve_with_sanitizer(channel_fd: int) -> NoReturn:
+    """It must be the first library of a process, so this takes a new interpreter."""
+    os.set_inheritable(channel_fd, True)
+    words = [sys.executable, "-P", "-u", "-m", "meshd.worker", Role.SANITIZING, str(channel_fd)]
+    os.execve(sys.executable, words, os.environ | sanitizer_environment())
+
+
 class _ForkServer:
     def __init__(self, channel_fd: int) -> None:
         sock = socket.socket(fileno=channel_fd)
@@ -57,6 +66,8 @@ class _ForkServer:
             match message:
                 case messages.ForkWorker():
                     self._fork(lambda: _fork_worker(*fds))
+                case messages.ForkServerFor(_, True):
+                    self._fork(lambda: _serve_with_sanitizer(fds[0]))
                 case messages.ForkServerFor(image):
                     self._fork(lambda: serve_forks(fds[0], image))
                 case messages.Imported():

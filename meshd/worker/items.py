@@ -19,7 +19,15 @@ from meshd.program.context import Context
 from meshd.program.manifest import Manifest
 from meshd.text import name_bytes
 from meshd.values import to_wire
-from meshd.worker.leases import MARK_SHIFT, MAX_RESULT_BYTES, Failure, Keeping, Lease, LeaseReport
+from meshd.worker.leases import (
+    MARK_OF_RETRY,
+    MARK_SHIFT,
+    MAX_RESULT_BYTES,
+    Failure,
+    Keeping,
+    Lease,
+    LeaseReport,
+)
 
 _FULL_REPORT_BYTES = 4 << 20
 _NOTHING = {msgpack.encode(value) for value in (None, False, 0, 0.0)}
@@ -86,6 +94,7 @@ class ItemRunner:
                     if tries >= lease.attempts:
                         failures[index] = Failure(tries, text := self._explain(error))
                         size_bytes += len(text)
+                    words[MARK] = (words[MARK] + MARK_OF_RETRY) % 2**64
                     continue
                 if keeping is Keeping.COLLECT or (
                     keeping is Keeping.NONZERO and result not in _NOTHING

@@ -13,6 +13,7 @@ from meshd.mailbox.tickets import OP_ITEM
 MAX_RESULT_BYTES = 32 << 20
 MAX_LEASE_ITEMS = 1 << 16
 MARK_SHIFT = 20  # a mark is a lease's serial number, and below it the count of items begun
+MARK_OF_RETRY = 1 << 56  # above both, further tries are counted, since each has its own deadline
 
 
 class Keeping(StrEnum):

@@ -8,6 +8,7 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+from meshd.debugging.stacks import write_stack_when_asked
 from meshd.mailbox.lifeline import arm_lifeline
 from meshd.worker import messages
 from meshd.worker.channel import Channel
@@ -21,6 +22,7 @@ def work(channel_fd: int, lifeline_fd: int) -> NoReturn:
     try:
         arm_lifeline(lifeline_fd)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # so a KeyboardInterrupt is the program's own
+        write_stack_when_asked()
         sys.meta_path.insert(0, imports := ImportLog())
         owner = Owner(Channel(socket.socket(fileno=channel_fd), messages.ToWorker), imports)
         run_epoch(owner, os.getpid(), WorkerSession)

@@ -62,6 +62,7 @@ class Assignment(Struct, frozen=True, tag=True):
     offsets: dict[str, int] = {}  # where the store has the pieces of `restore`, by digest
     counters: dict[str, int] = {}  # where they start, if not from `restore`
     check_inputs: bool = False
+    has_terminal: bool = False
 
 
 class Reserved(Struct, frozen=True, tag=True):
@@ -95,7 +96,13 @@ class Allowance(Struct, frozen=True, tag=True):
     records: int  # after so many more, it asks again
 
 
-ToWorker = Assignment | Reserved | Room | Attachment | OtherView | Allowance
+class Typed(Struct, frozen=True, tag=True):
+    """Answers `Debugging`."""
+
+    line: str
+
+
+ToWorker = Assignment | Reserved | Room | Attachment | OtherView | Allowance | Typed
 
 
 # From the worker. Whatever explains a ticket is sent before that ticket completes.
@@ -170,6 +177,13 @@ class Stalled(Struct, frozen=True, tag=True):
     stall: Stall
 
 
+class Debugging(Struct, frozen=True, tag=True):
+    """From a worker at a breakpoint."""
+
+    text: bytes
+    wish: int
+
+
 class Trouble(Struct, frozen=True, tag=True):
     """Why a ticket did not end well or, with no ticket, why the launch did not."""
 
@@ -180,7 +194,7 @@ class Trouble(Struct, frozen=True, tag=True):
 
 FromWorker = (
     Started | Reserve | Constructed | Imported | Fetch | ReadView | Response | Offer | Committed
-    | Pushed | Stalled | Trouble
+    | Pushed | Stalled | Debugging | Trouble
 )  # fmt: skip
 
 
@@ -195,6 +209,7 @@ class ForkServerFor(Struct, frozen=True, tag=True):
     """Makes a fork server for one program. Carries that server's end of its channel."""
 
     image: str
+    sanitize: bool = False
 
 
 ToForkServer = ForkWorker | ForkServerFor | Imported

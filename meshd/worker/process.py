@@ -27,6 +27,7 @@ ENVIRONMENT = {
 
 class Role(StrEnum):
     FORK_SERVER = "fork-server"
+    SANITIZING = "sanitizing-fork-server"  # one program's, which the first fork server starts
     WORKER = "worker"
 
 

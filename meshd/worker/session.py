@@ -6,7 +6,6 @@ reach the next epoch.
 
 import mmap
 import os
-import resource
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -45,6 +44,7 @@ from meshd.worker.device import Device
 from meshd.worker.imports import ImportLog
 from meshd.worker.items import ItemRunner
 from meshd.worker.leases import Lease
+from meshd.worker.set_up import set_up_process
 from meshd.worker.stalls import StallReporter
 from meshd.worker.stepper import Ring
 from meshd.worker.troubles import describe_trouble
@@ -166,16 +166,7 @@ class WorkerSession:
         return exchange
 
     def _confine(self) -> None:
-        manifest = self._assignment.spec.manifest
-        with suppress(OSError):  # they have been taken from us meanwhile
-            os.sched_setaffinity(0, self._assignment.cores)
-        if manifest.mem_mb is not None:
-            resource.setrlimit(resource.RLIMIT_DATA, (manifest.mem_mb << 20,) * 2)
-        if manifest.nice is not None:
-            try:
-                os.setpriority(os.PRIO_PROCESS, 0, manifest.nice)
-            except PermissionError:
-                raise InputError("program.toml: this user may not lower `nice` that far") from None
+        set_up_process(self._assignment, lambda it: self._owner.ask(it, messages.Typed)[0].line)
 
     def _allocate(self, start: int, end: int) -> None:
         allocate(self._view_fd, start, end, "view")
@@ -197,7 +188,7 @@ class WorkerSession:
         self._confine()
         if assignment.check_inputs:
             spec.check_inputs()
-        cls = load_class(spec.image, spec.source)
+        cls = load_class(spec.image, spec.source, sanitize=spec.options.sanitize)
         state = self._prepare_state()
         exchange = join(
             self._link_fds, assignment.rank, assignment.geometry, assignment.epoch,
@@ -224,7 +215,7 @@ class WorkerSession:
             reserve=self._reserve,
             layout=Layout(manifest.view_bytes, manifest.progress),
             gauges=self._gauges,
-            curves=Curves(self._gauges, saved.curves if saved else {}),
+            curves=Curves(self._gauges, saved.curves if saved else {}, self._clock()),
             look_up=self._look_up,
         )
         self._reserve(max(self._reserved_bytes, state.layout.size_bytes))

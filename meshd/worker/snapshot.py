@@ -40,6 +40,8 @@ class Snapshot(Struct, frozen=True, omit_defaults=True, dict=True):
     blobs: dict[str, Piece] = {}  # bytes outside the view, whose length may vary
     # By split array: two u64. Over all members they add up to the same, whatever the group's size.
     row_sums: dict[str, tuple[int, int]] = {}
+    not_finite: dict[str, str] = {}  # by array: its first such value, and where
+    may_be_infinite: tuple[str, ...] = ()  # the arrays to which init gave an infinity
 
     def piece_of(self, array: Array) -> Piece:
         return Piece(self.digests[array.name], array.size_bytes)

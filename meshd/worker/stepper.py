@@ -35,6 +35,7 @@ class Stepper:
         self.parked: Work | None = None
         self.permit = MAY_STEP  # the ring's last word on beginning a step
         self.new_step = step
+        self.after_step: Callable[[], None] | None = None
         self._ctx = ctx
         self._state = state
         self._manifest = manifest
@@ -60,6 +61,8 @@ class Stepper:
             except StopIteration:
                 ctx._step = words[STEP] = ctx._step + 1
                 counters[_STEPS] += 1
+                if self.after_step:
+                    self.after_step()
                 if pushes and pushes.needs_tending:
                     pushes.after_step()
             else:
@@ -100,13 +103,16 @@ class CompiledStepper(Stepper):
             if not self.parked and (permit := ring.begin_step(ctx._step)) != MAY_STEP:
                 self.permit = permit
                 break
-            self._program.stop_at = ctx._step + 1 if pushes and pushes.needs_tending else end
+            one_by_one = self.after_step or (pushes and pushes.needs_tending)
+            self._program.stop_at = ctx._step + 1 if one_by_one else end
             steps, self.parked = self.parked or self.new_step(), None
             with suppress(StopIteration):
                 steps.send(None)
                 self.parked = steps
                 self._state.gauges.counters[_TIMEOUTS] += 1
                 break
+            if self.after_step:
+                self.after_step()
             if pushes and pushes.needs_tending:
                 pushes.after_step()
         self.write_progress()

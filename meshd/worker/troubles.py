@@ -2,6 +2,7 @@
 
 import traceback
 from pathlib import Path
+from types import TracebackType
 
 from meshd import limits
 from meshd.errors import InputError, Reshaped
@@ -46,8 +47,16 @@ def _limit_behind(error: BaseException, mem_mb: int | None) -> str | None:
 
 
 def _format_traceback(error: BaseException) -> str:
-    """Leave out the runtime's frames above the program's."""
-    frame = error.__traceback__
-    while frame and frame.tb_frame.f_code.co_filename.startswith((_RUNTIME, "<frozen ")):
-        frame = frame.tb_next
-    return "".join(traceback.format_exception(type(error), error, frame)).rstrip()
+    return "".join(traceback.format_exception(type(error), error, programs_part(error))).rstrip()
+
+
+def programs_part(error: BaseException) -> TracebackType | None:
+    """Its traceback without the runtime's frames, which only stand in its user's way."""
+    kept, entry, part = [], error.__traceback__, None
+    while entry:
+        if not entry.tb_frame.f_code.co_filename.startswith((_RUNTIME, "<frozen ")):
+            kept.append(entry)
+        entry = entry.tb_next
+    for entry in reversed(kept):
+        part = TracebackType(part, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return part

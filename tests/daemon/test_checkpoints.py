@@ -10,7 +10,6 @@ import zipfile
 import numpy as np
 import pytest
 
-from meshd.daemon.storage.checkpoints import KEPT
 from meshd.program.catalog import SHIPPED
 from support.daemons import CHAIN, MESHD, cli, digests, run_json, until
 from support.scalar_chain import chain
@@ -42,7 +41,7 @@ def test_a_run_resumes_with_more_steps_and_keeps_a_few_files(folder):
         status = run_json(*chain_run(folder, "--steps", steps))
     assert status["members"][0]["counters"]["inits"] == 1
     assert digests(status) == digests(run_json(CHAIN, "-n", 2, "--steps", 400))
-    assert len(saved(folder)) == KEPT
+    assert len(saved(folder)) == 3
     check_file(saved(folder)[-1])
 
 

@@ -307,3 +307,35 @@ def test_a_worker_that_cannot_start_again_fails_its_group_and_not_for_ever(clien
     client.load(write_program(body, JOB))
     with pytest.raises(meshd.Error, match=r"(?s)the job cannot go on.*outside an item"):
         run_job(client, 5)
+
+
+def test_a_damaged_job_is_cancelled_alone(serve, write_program, tmp_path):
+    daemon = serve("--state", tmp_path / "state")
+    daemon.client.load(write_program("def item(self, item): return bytes(3 << 20)", JOB))
+    damaged, sound = (run_job(daemon.client, 4)[0]["job"] for _ in range(2))
+    daemon.close()
+    min(next(tmp_path.rglob("it.jobs/1")).iterdir()).unlink()
+    client = serve("--state", tmp_path / "state").client
+    assert "is missing or damaged" in client.job_status(damaged)["error"]
+    assert client.job_status(sound)["done"] == 4
+    assert client.job_submit("it", 1)["job"] == "1.3"
+
+
+def test_a_change_that_would_strand_a_job_is_refused(client, write_program):
+    client.load(write_program(SQUARES, JOB + "resizable = true"), n=2)
+    client.stop("it")
+    job = client.job_submit("it", 5, members=[1])["job"]
+    with pytest.raises(meshd.Error, match="ranks that would be gone"):
+        client.resize("it", 1)
+    with pytest.raises(meshd.Error, match="takes no jobs"):
+        client.upgrade("it", write_program("def task(self, op, arg): pass"))
+    client.start("it")
+    assert client.job_wait(job)["done"] == 5
+
+
+@pytest.mark.slow
+def test_each_try_of_an_item_has_its_own_deadline(client, write_program):
+    body = "def item(self, item): time.sleep(0.3); raise ValueError"
+    client.load(write_program(body, JOB + "task_ms = 1500"))
+    assert run_job(client, 1, attempts=8)[0]["failures"][0]["tries"] == 8
+    assert client.status("it")["last_fault"] is None

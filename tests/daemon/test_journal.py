@@ -1,7 +1,7 @@
 import pytest
 
 from meshd.core.journal import Batch, Entry, Progress
-from meshd.daemon.storage import journal
+from meshd.daemon.storage import segments
 from meshd.daemon.storage.disk import Disk
 from meshd.daemon.storage.journal import Journal
 from meshd.daemon.storage.segments import encode_record
@@ -62,7 +62,7 @@ def test_a_record_inside_a_torn_request_is_no_record(tmp_path):
 
 
 def test_trimming_deletes_whole_segments_but_never_the_newest(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "SEGMENT_BYTES", 1)
+    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1)
     log = written(tmp_path, BATCHES)
     log.trim(1)
     assert read(tmp_path) == (Progress(30, 1, ENTRIES[1:]), [])
@@ -74,9 +74,9 @@ def test_a_later_version_and_a_missing_journal_are_errors(tmp_path, monkeypatch)
     with pytest.raises(Error, match="its journal is missing"):
         read(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "VERSION", 2)
+        patch.setattr(segments, "encode_record", lambda body, at, _: encode_record(body, at, 3))
         written(tmp_path, BATCHES)
-    with pytest.raises(Error, match="format version 2"):
+    with pytest.raises(Error, match="format version 3"):
         read(tmp_path)
 
 

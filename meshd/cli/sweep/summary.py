@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
-from meshd.cli.plot import read_curves
+from meshd.cli.plot import drawable, fit_scale, read_curves
 from meshd.cli.show import complain, number_text
 from meshd.cli.sweep.grid import Combination
 from meshd.text import as_cell, printable
@@ -18,6 +18,7 @@ _HELD_OUT = re.compile(r"(val|validation|test|eval)(\b|_)", re.IGNORECASE)
 _MAX_METRICS_SHOWN = 4
 _MAX_ROWS_SHOWN = 40
 _MAX_CURVES_NAMED = 10
+_DIVERGED = 20  # a run so many times as high as all better ones may leave the plot
 
 
 @dataclass
@@ -44,10 +45,19 @@ def metrics_of(outcomes: list[Outcome]) -> list[str]:
     return list(dict.fromkeys(name for outcome in outcomes for name in outcome.metrics))
 
 
+def _is_a_score(name: str) -> bool:
+    return bool(_LOWER_IS_BETTER.search(name) or _HIGHER_IS_BETTER.search(name))
+
+
+def _remoteness(name: str) -> tuple[bool, ...]:
+    """From what users want to know. A bare `loss` beside `train_loss` is that of one batch."""
+    return not _is_a_score(name), not _HELD_OUT.match(name), not name.startswith("train")
+
+
 def guess_goal(metrics: list[str]) -> Goal | None:
-    """By their names. One of held-out data comes first."""
-    for name in sorted(metrics, key=lambda name: not _HELD_OUT.match(name)):
-        if _LOWER_IS_BETTER.search(name) or _HIGHER_IS_BETTER.search(name):
+    """By their names."""
+    for name in sorted(metrics, key=_remoteness):
+        if _is_a_score(name):
             return Goal(name, is_highest=not _LOWER_IS_BETTER.search(name))
     return Goal(metrics[0], is_highest=False, is_guess=True) if metrics else None
 
@@ -57,7 +67,9 @@ class Summary:
         self._outcomes = outcomes
         self._goal = goal
         self._keys = list(outcomes[0].combination.values)
-        self._metrics = sorted(metrics_of(outcomes), key=lambda it: not goal or it != goal.metric)
+        self._metrics = sorted(
+            metrics_of(outcomes), key=lambda it: (not goal or it != goal.metric, _remoteness(it))
+        )
         self.ranked: list[Outcome] = []  # the best first, of those with a finite value
         if goal:
             fit = (it for it in outcomes if math.isfinite(it.metrics.get(goal.metric, math.nan)))
@@ -128,15 +140,17 @@ class Summary:
             curves = read_curves(run.folder)
             for name, panel in zip(metrics, panels, strict=True):
                 steps, points = curves.get(name, ([], []))
+                points = drawable(points)
                 panel.plot(
                     steps, points, marker="." if len(steps) < 50 else None, zorder=-place,
                     color=f"C{place}" if place < _MAX_CURVES_NAMED else "0.8",
                     linewidth=1.2 if place else 2.4,
                 )  # fmt: skip
-                values.setdefault(name, []).extend(filter(math.isfinite, points))
+                finite, seen = list(filter(math.isfinite, points)), values.setdefault(name, [])
+                if not seen or _height(finite) <= _DIVERGED * _height(seen):
+                    seen += finite
         for name, panel in zip(metrics, panels, strict=True):
-            if 0 < 50 * min(values[name], default=0) < max(values[name], default=0):
-                panel.set_yscale("log")
+            fit_scale(panel, values[name])
             panel.set_title(printable(name), loc="left", parse_math=False)
             panel.grid(alpha=0.3)
             panel.set_axisbelow(True)
@@ -154,3 +168,7 @@ class Summary:
         except (ValueError, OverflowError) as error:
             complain(f"the curves cannot be drawn: {error}")
         return path.exists()
+
+
+def _height(values: list[float]) -> float:
+    return max(map(abs, values), default=0)

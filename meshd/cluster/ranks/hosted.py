@@ -19,6 +19,7 @@ from meshd.cluster.ranks.images import ImageCache
 from meshd.core import actions, events
 from meshd.daemon.commit_store import CommitStore, Draft, Pin, pieces_of
 from meshd.daemon.workers.local import LocalWorkers, WorkerDependencies
+from meshd.daemon.workers.peering import Dump, dump_stacks
 from meshd.errors import Code, Error
 from meshd.mailbox.tickets import TicketKind
 from meshd.worker.snapshot import Piece, Snapshot
@@ -49,6 +50,10 @@ class HostedGroups:
             self._host.nursery.start_soon(run, workers)
         return self._by_connection[opening.connection_id]
 
+    async def dump_stacks(self, group_id: str) -> dict[int, Dump]:
+        found = (it for it in self._by_connection.values() if it.opening.group_id == group_id)
+        return await dump_stacks({rank: pid for it in found for rank, pid in it.pids().items()})
+
     def end_terms_before(self, group_id: str, term: float) -> None:
         for workers in self._by_connection.values():
             if workers.opening.group_id == group_id and workers.opening.term < term:
@@ -74,6 +79,9 @@ class HostedWorkers:
         self._snapshots: dict[int, Snapshot] = {}
         self._export: HostedExport | None = None
         self._nap = trio.CancelScope()
+
+    def pids(self) -> dict[int, int]:
+        return self._workers.pids() if self._workers else {}
 
     async def answer(self, connection: Connection, their_count: int) -> None:
         self._leader.hang_up()

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import trio
 
 from meshd.cluster import files
-from meshd.cluster.calls import Files, OpenWorkers
+from meshd.cluster.calls import Files, GetStacks, OpenWorkers
 from meshd.cluster.network.interface import REDIAL_S, Unreachable
 from meshd.cluster.network.reliable import ReliableConnection
 from meshd.cluster.peers import Deposed, exchange, result_of
@@ -23,12 +24,14 @@ from meshd.core.cluster.messages import Dismissed, HostSilent
 from meshd.core.commits import Commit
 from meshd.daemon.commit_store import pieces_of
 from meshd.daemon.workers.local import LocalWorkers
+from meshd.daemon.workers.peering import Dump
 from meshd.errors import Code, Error, InternalError, error_for
 from meshd.mailbox.tickets import TicketKind, TicketStatus
 from meshd.program.spec import Spec
 from meshd.worker.snapshot import Piece, Snapshot
 
 _FAREWELL_S = 2.0  # how long we try to tell the host that its workers should end
+_STACKS_S = 4.0
 
 
 class RemoteWorkers:
@@ -139,6 +142,12 @@ class RemoteWorkers:
 
     def pids(self) -> dict[int, int]:
         return self._pids
+
+    async def dump_stacks(self) -> dict[int, Dump]:
+        with trio.move_on_after(_STACKS_S), suppress(Unreachable, Error):
+            answer = await self._host.peers.call(self._name, GetStacks(self._term.record.id))
+            return msgspec.convert(answer, dict[int, Dump])
+        return dict.fromkeys(self._ranks, Dump(trouble=f"is out of reach, on host {self._name}"))
 
     def hosts(self) -> dict[int, str]:
         return dict.fromkeys(self._ranks, self._name)

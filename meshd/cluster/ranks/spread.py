@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from itertools import cycle, islice
 
+import trio
+
 from meshd.cluster.ranks.dependencies import HostDependencies, Term
 from meshd.cluster.ranks.messages import Placement
 from meshd.cluster.ranks.remote import RemoteWorkers
@@ -10,6 +12,7 @@ from meshd.core import actions, events
 from meshd.core.cluster.messages import HostSilent, Pinned
 from meshd.daemon.workers.interface import WorkerSet
 from meshd.daemon.workers.local import LocalWorkers
+from meshd.daemon.workers.peering import Dump
 from meshd.errors import InputError
 from meshd.program.spec import Spec
 from meshd.text import name_bytes
@@ -88,6 +91,17 @@ class SpreadWorkers:
 
     def pids(self) -> dict[int, int]:
         return {rank: pid for part in self._parts for rank, pid in part.pids().items()}
+
+    async def dump_stacks(self) -> dict[int, Dump]:
+        dumps: dict[int, Dump] = {}
+
+        async def ask(part: WorkerSet) -> None:
+            dumps.update(await part.dump_stacks())
+
+        async with trio.open_nursery() as nursery:
+            for part in self._parts:
+                nursery.start_soon(ask, part)
+        return dumps
 
     def hosts(self) -> dict[int, str]:
         return dict(enumerate(self._hosts))

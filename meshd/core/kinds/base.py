@@ -38,6 +38,7 @@ from meshd.core.tickets import Tickets
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import TicketStatus
 from meshd.program.spec import Spec
+from meshd.relay.stall import WaitingCall
 from meshd.worker.messages import ProgramKind
 
 MAX_QUEUED_REQUESTS = 1024
@@ -85,7 +86,7 @@ class Kind(ABC):
         self.pipes = dependencies.pipes
         self.policy = spec.manifest.policy
         self.steps = spec.steps
-        self.warning: str | None = None  # about its manifest
+        self.warning: str | None = None  # the latest
         self.live = False  # every member has joined the current epoch
         self.queue: deque[RunTask | RunExport] = deque()
         self.tickets: Tickets[Any] = Tickets(spec.size, self.actions)
@@ -159,6 +160,14 @@ class Kind(ABC):
     def uncommitted(self) -> Progress:
         """What was acknowledged beyond `commit`, which a successor must run again."""
         return self.origin.progress
+
+    def leading_to_failure(self) -> Progress:
+        """The same for a group that has failed, with the tasks that were under way."""
+        return self.origin.progress
+
+    def waits(self) -> dict[int, list[WaitingCall]]:
+        """The calls in which each rank has last reported a stall. It may have left them since."""
+        return {}
 
     def tasks_done(self, samples: Sequence[Sample]) -> float:
         return sum(edges // 2 for edges in samples[0].task_edges) if samples else 0
@@ -241,6 +250,16 @@ class Kind(ABC):
             raise Error(message, Code.BUSY)
         self.queue.append(request)
 
+    def may_admit(self, running: bool) -> bool:
+        """Whether the next request has room for what it may push. A group that is being stopped
+        refuses those that have none, since it could not come to rest."""
+        while self.queue and isinstance(self.queue[0], RunTask) and self.pipes.is_overfull:
+            if running:
+                return False
+            text = f"{self.spec.name} was stopped while the task waited for room for its records"
+            self.actions.append(Reply(self.queue.popleft().call, Error(text, Code.BUSY)))
+        return bool(self.queue)
+
     def await_fresh(self, call: Call) -> None:
         """Reply once a reader would see everything that has been acknowledged."""
         self.actions.append(Reply(call))
@@ -262,6 +281,10 @@ class Kind(ABC):
 
     def saved(self, event: Saved, now_s: float) -> None:  # noqa: B027
         """Only a kind that asks for saves hears of them."""
+
+    def save_after_failure(self, now_s: float) -> bool:
+        """Returns whether its last commit is still on its way to the disk."""
+        return False
 
     def files_lost(self) -> bool:
         """Its checkpoints have been deleted. Returns whether it will save another."""

@@ -31,6 +31,7 @@ from meshd.core.tickets import OpenTicket
 from meshd.errors import Error
 from meshd.mailbox.tickets import OP_RECORDS, U32_MAX, TicketStatus
 from meshd.program.spec import MAX_STEPS
+from meshd.relay.stall import WaitingCall
 
 _CHEAP_COMMIT_BYTES = 1 << 20  # with a view this small, `advance` commits before it returns
 
@@ -57,8 +58,9 @@ class CommittedKind(Kind):
         if self.steps is None:
             self.steps = ready.default_steps
         self._commits = CommitTracker(
-            origin, dependencies.persistence, self.durability, self.actions
-        )
+            origin, dependencies.persistence, self.durability, self.actions,
+            self.spec.options.checkpoint_every,
+        )  # fmt: skip
         self._tasks = TasksAtHolds(origin, self.durability, self.actions)
         self._log = self._tasks.log
         self._stalls = StallReports(self.spec.size)
@@ -110,6 +112,17 @@ class CommittedKind(Kind):
         step = max(self.furthest_step, self._piping.newest_step)
         return Progress(step, self.commit.tasks if self.commit else 0, self._tasks.ended())
 
+    def leading_to_failure(self) -> Progress:
+        tasks = self.commit.tasks if self.commit else 0
+        return Progress(self._grants.horizon, tasks, self._tasks.abandoned)
+
+    def waits(self) -> dict[int, list[WaitingCall]]:
+        return self._stalls.calls()
+
+    def save_after_failure(self, now_s: float) -> bool:
+        self._commits.save_if_due(now_s, urgent=True)
+        return not self._commits.all_saved
+
     @property
     def _dirty(self) -> bool:
         last, position = self.commit, (self._grants.limit, self._tasks.published, self._finished)
@@ -154,6 +167,8 @@ class CommittedKind(Kind):
 
     def blame_caller(self, fault: Fault) -> bool:
         entry = self.tickets.current(fault.rank)
+        if isinstance(entry, Grant):
+            self._commits.step_failed(fault.step)
         if not isinstance(entry, Entry) or not self._tasks.has_caller(entry):
             return self.blame_export(fault.rank, Error(f"the export failed: {fault}"))
         error = Error(f"the task failed, and its effects were rolled back: {fault}")
@@ -239,6 +254,8 @@ class CommittedKind(Kind):
         pipes, end = self._piping.position, self._grants.end
         if not (commit := self._commits.accept(tasks, completions, pipes, end, now_s)):
             return
+        while self._commits.warnings:
+            self.warn(self._commits.warnings.pop(0))
         self._piping.committed(commit)
         if commit.finished:
             self._finish()
@@ -257,7 +274,11 @@ class CommittedKind(Kind):
         if is_new:
             call, self._waiters.promised = self._tasks.end(entry), (entry.step, entry.serial)
             self._grants.task_ended(now_s)
-        pushes = self._piping.count_pushes(number, entry.serial, in_steps=False)
+        try:
+            pushes = self._piping.count_pushes(number, entry.serial, in_steps=False)
+        except Error as error:
+            self.actions += [] if call is None else [Reply(call, error)]
+            raise
         if entry.op == OP_RECORDS:
             self._piping.consumed(entry.arg, pushes, now_s, is_new=is_new)
         if call is not None:

@@ -19,7 +19,7 @@ from meshd.core.kinds.base import KindDependencies, Verdict
 from meshd.core.kinds.task import TaskKind, is_exclusive
 from meshd.errors import Error
 from meshd.mailbox.tickets import OP_LEASE, TicketStatus
-from meshd.worker.leases import MARK_SHIFT, LeaseReport
+from meshd.worker.leases import MARK_OF_RETRY, MARK_SHIFT, LeaseReport
 from meshd.worker.messages import ProgramKind
 
 MAX_IDLE_CRASHES = 5  # in a row, of a worker that is at no item
@@ -72,7 +72,7 @@ class JobKind(TaskKind):
         unwanted = {}
         for rank, member in enumerate(members):
             for node, mark in enumerate(member.marks):
-                self._marks[rank, node] = mark
+                self._marks[rank, node] = mark % MARK_OF_RETRY
                 held, begun = self._lease_at((rank, node))
                 if not held or (rank, node) in self._away:
                     continue

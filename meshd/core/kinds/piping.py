@@ -47,6 +47,7 @@ class Piping:
         self._batch = pacing.GrantSize()
         self._is_consuming = False  # a batch has been admitted, and has not ended in any epoch
         self._pushes_per_record = 0.0  # in the last batch
+        self._overdrawn = 0  # records consumed in a cycle of full inboxes
 
     def begin(self, commit: Commit | None) -> None:
         start = commit.pipes if commit else self._ends.start
@@ -136,20 +137,26 @@ class Piping:
 
     def batch_size(self) -> int:
         """How many records it may consume next. Without room it goes on only while that pushes
-        nothing, as in a loop of a plant and its controller."""
+        nothing, as in a loop of a plant and its controller. In a cycle of full inboxes it tries
+        a whole inbox's records, since later ones may push nothing."""
         inbox, ratio = self._ends.inbox, self._pushes_per_record
         if not inbox or self._is_consuming or inbox.secured == inbox.consumed:
             return 0
         if self._ends.is_frozen:
             return 0
         count = min(inbox.secured - inbox.consumed, inbox.shape.capacity // 2, self._batch.steps)
-        if ratio:
+        may_overdraw = self._ends.is_in_full_cycle and self._overdrawn < inbox.shape.capacity
+        if ratio and (self._room > 0 or not may_overdraw):
             return min(count, math.ceil(max(0, self._room) / max(1.0, ratio)))
         return count if self._room > 0 else min(count, max(1, inbox.shape.capacity // 8))
 
     def take_batch(self, now_s: float) -> tuple[int, bytes]:
         count, inbox, self._is_consuming = self.batch_size(), self._ends.inbox, True
         self._batch.started(now_s)
+        if self._room > 0:
+            self._overdrawn, self._ends.is_in_full_cycle = 0, False
+        elif self._ends.is_in_full_cycle:
+            self._overdrawn += count
         return count, inbox.oldest(count) if inbox else b""
 
     def consumed(self, count: int, pushes: int, now_s: float, *, is_new: bool) -> None:

@@ -140,6 +140,8 @@ class StepKind(CommittedKind):
         self._beat(now_s, running)
         if self.live:
             self._commits.trial.plan(self.commit, grants.end, now_s)
+        if self._commits.is_owed:
+            self._commits.save(now_s)
         while self._may_publish and self._publish_next(now_s, running):
             pass
         if (tasks := self._awaited_tasks) is not None and holds(self.commit, 0, tasks):
@@ -179,7 +181,7 @@ class StepKind(CommittedKind):
         grants, replay = self._grants, self._tasks.replay
         endless = running and self.has_steps and self.policy is Policy.CONTINUOUS
         is_own = self._has_own_task(running) and not self._log.full
-        is_clients = bool(self.queue) and not self._held_back and not self.pipes.is_overfull
+        is_clients = self.may_admit(running) and not self._held_back
         has_request = (is_own or is_clients) and not replay
         due = now_s + grants.ahead_s >= self._commits.due_s
         if self._commits.must_stop_at((grants.limit, self._tasks.published)) and self._dirty:
@@ -187,7 +189,10 @@ class StepKind(CommittedKind):
                 return False
             due = True
         elif has_request and self.initialised and grants.admits(now_s, endless=endless):
-            if not (self._can_commit and now_s >= self._commits.due_s):
+            # An export takes the ranks' histories from a commit, which must be of the same step.
+            is_export = not is_own and isinstance(self.queue[0], RunExport)
+            due |= is_export
+            if not (self._can_commit and (is_export or now_s >= self._commits.due_s)):
                 self._admit(None if is_own else self.queue.popleft(), now_s)
                 return self.has_steps or bool(self.queue)  # the rest can wait for its end
         elif self._request_hold(now_s, running, has_request):
@@ -242,7 +247,8 @@ class StepKind(CommittedKind):
 
     @property
     def _can_commit(self) -> bool:
-        return self._dirty and not self.tickets.has_open(CommitOf) and self._may_publish
+        is_free = not self.tickets.has_open(CommitOf) and not self._commits.is_owed
+        return self._dirty and is_free and self._may_publish
 
     def _winding_up(self, running: bool) -> bool:
         return self._grants.limit == (self._grants.end if running else self._grants.goal)

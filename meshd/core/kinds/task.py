@@ -5,7 +5,16 @@ from dataclasses import dataclass
 
 from meshd.core.actions import Keep, Reply, TaskResult, Ticket, WriteLog
 from meshd.core.commits import Commit
-from meshd.core.events import Call, ClientRequest, Completed, Ready, RunExport, RunSteps, RunTask
+from meshd.core.events import (
+    Call,
+    ClientRequest,
+    Completed,
+    Pushed,
+    Ready,
+    RunExport,
+    RunSteps,
+    RunTask,
+)
 from meshd.core.kinds.base import (
     Init,
     Kind,
@@ -50,6 +59,8 @@ class TaskKind(Kind):
         self._initialised = False
         self._finished = False
         self._resting_until_s = math.inf  # or not resting at all
+        self._pushed_in_init: list[Pushed] = []
+        self.pipes.checkpointed = math.inf  # no later daemon pushes its records again
 
     @property
     def commit(self) -> Commit | None:
@@ -84,7 +95,15 @@ class TaskKind(Kind):
 
     def suspend(self) -> None:
         self._initialised = False
+        self._pushed_in_init.clear()
         super().suspend()
+
+    def pushed(self, event: Pushed) -> None:
+        """Only init may be run again."""
+        if self._initialised:
+            super().pushed(event)
+        else:
+            self._pushed_in_init.append(event)
 
     def abandon_calls(self) -> list[Call]:
         return self._open_calls() + super().abandon_calls()
@@ -121,6 +140,8 @@ class TaskKind(Kind):
         match ticket.purpose:
             case Init():
                 self._initialised = True
+                while self._pushed_in_init:
+                    self.pushed(self._pushed_in_init.pop(0))
             case _Beat() if error and self._resting_until_s == math.inf and not self._finished:
                 self.actions.append(WriteLog(f"a beat failed: {error}"))
                 self._resting_until_s = now_s + _REST_AFTER_FAILED_BEAT_S
@@ -142,7 +163,7 @@ class TaskKind(Kind):
         if self._inherited:  # only now has the group loaded, so that a loss keeps the mailboxes
             self._inherited = None
             self.actions.append(Keep(None))
-        while self.queue and self._can_publish(self.queue[0]) and not self.pipes.is_overfull:
+        while self.may_admit(running) and self._can_publish(self.queue[0]):
             request = self.queue.popleft()
             if isinstance(request, RunExport):
                 self.tickets.publish(request, Ticket.export(request.folder))

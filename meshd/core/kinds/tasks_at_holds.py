@@ -18,6 +18,7 @@ class TasksAtHolds:
         self.log = TaskLog(origin.progress, origin.commit)
         self.replay: deque[Entry] = deque()  # those that this epoch has yet to publish
         self.published = self.closed = 0  # the last one's serial number, in this epoch
+        self.abandoned: tuple[Entry, ...] = ()  # all that no commit held when the group failed
         # By serial number, those that have not ended in any epoch. Records have no caller.
         self._callers: dict[int, Call | None] = {}
         self._durability = durability
@@ -67,6 +68,7 @@ class TasksAtHolds:
 
     def abandon_calls(self) -> list[Call]:
         callers, self._callers = self._callers, {}
+        self.abandoned = tuple(self.log.uncommitted.values())
         for serial in callers:
             self.log.drop(serial)
         return [call for call in callers.values() if call is not None]

@@ -22,8 +22,9 @@ from meshd.core.pipe_records import PipePosition, PipeRecords, PipeState, Run, a
 from meshd.core.pipes.inbox import Inbox, Sources
 from meshd.core.pipes.outbox import Outbox
 from meshd.core.status import PipeStatus
-from meshd.errors import Error
+from meshd.errors import Error, InputError
 from meshd.mailbox.tickets import OP_RECORDS
+from meshd.program.manifest import Manifest
 from meshd.program.pushes import PushedRun
 from meshd.program.spec import Spec
 from meshd.text import name_bytes
@@ -49,6 +50,7 @@ class PipeEnds:
             consumed = position.consumed + sum(it.arg for it in later if it.op == OP_RECORDS)
             self.inbox = Inbox(spec.name, shape, saved, consumed)
         self.is_frozen = False  # a successor has been given all that it holds
+        self.is_in_full_cycle = False  # of inboxes. It may then push past their room, for a while
         self.is_used = bool(self.inbox or self.outbox.feeds or self.outbox.last)
         # The records after these may be pushed again: by a recovery, and by the next daemon.
         self.committed: float = math.inf
@@ -88,6 +90,11 @@ class PipeEnds:
         return max([self._unreleased_bytes, *backlogs]) >= MAX_BACKLOG_BYTES
 
     @property
+    def waiting_records(self) -> int:
+        in_inbox = self.inbox.received - self.inbox.consumed if self.inbox else 0
+        return in_inbox + max((it.on_their_way for it in self.outbox.feeds.values()), default=0)
+
+    @property
     def full_consumers(self) -> list[str]:
         feeds = self.outbox.feeds.items()
         return [name for name, it in feeds if it.receipt and it.receipt.room <= 0]
@@ -121,12 +128,17 @@ class PipeEnds:
             },
         )
 
-    def for_successor(self) -> PipeRecords:
-        inbox = self.inbox
-        return PipeRecords(
-            self._state(PipePosition(self.outbox.last, inbox.consumed if inbox else 0)),
-            *self._all_runs(),
-        )
+    def for_successor(self, manifest: Manifest) -> PipeRecords:
+        """Raises if a waiting record would have nowhere to go."""
+        inbox, shape = self.inbox, manifest.inbox_shape
+        if inbox and inbox.runs and not (shape and shape.takes_the_same(inbox.shape)):
+            raise InputError(
+                f"{inbox.received - inbox.consumed:,} records wait in the inbox of {inbox.name}, "
+                "and the new code has none of that type and size; let them be consumed first"
+            )
+        state = self._state(PipePosition(self.outbox.last, inbox.consumed if inbox else 0))
+        delivered = self.outbox.delivered_for(manifest.feed_shapes)
+        return PipeRecords(replace(state, delivered=delivered), *self._all_runs())
 
     # What happens.
 
@@ -143,6 +155,8 @@ class PipeEnds:
         finally:
             if new:
                 self._write(tuple(new), (), step)
+            if new and self.is_frozen:
+                self._durability.withhold()
         if self.outbox.size_bytes > MAX_OUTBOX_BYTES:
             raise too_much_pushed()
         return after
@@ -157,8 +171,9 @@ class PipeEnds:
             case events.Wired(producers, receipts):
                 if self.inbox and producers is not None:
                     self.inbox.producers = producers
-                for consumer, first_receipt in receipts.items():
-                    self.outbox.connect(consumer, first_receipt)
+                self.outbox.connect(receipts)
+            case events.InFullCycle():
+                self.is_in_full_cycle = True
             case events.Freeze():
                 self.is_frozen = True
 
@@ -221,6 +236,7 @@ class PipeEnds:
                 self._write((), ())  # for a later consumer of the same name
         if self._is_unsecured:
             self._secure()
+            self._durability.decide()  # the journal may have it all already, and nothing else waits
 
     def send(self) -> None:
         if not self.is_frozen:

@@ -94,7 +94,8 @@ class Outbox:
             run = run.part(self.last, run.last)
         feeds = [feed for feed in self.feeds.values() if feed.takes(run.peer)]
         for feed in feeds:
-            _check_size(feed, run)
+            if feed.record_bytes not in (None, run.record_bytes):
+                raise _wrong_size(feed, run.record_bytes)
         for feed in feeds:
             feed.on_their_way += run.count
             feed.on_their_way_bytes += _cost(run)
@@ -111,12 +112,35 @@ class Outbox:
 
     # Consumers.
 
-    def connect(self, consumer: str, receipt: Receipt | None) -> None:
-        """Whatever was sent before may have been lost."""
-        if feed := self.feeds.get(consumer):
+    def connect(self, receipts: dict[str, Receipt | None]) -> None:
+        """Whatever was sent before may have been lost. A consumer that a waiting record does not
+        fit is left out, and that is raised."""
+        misfit = None
+        for consumer in filter(self.feeds.__contains__, receipts):
+            feed, receipt = self.feeds[consumer], receipts[consumer]
             feed.receipt, feed.sent = receipt, feed.delivered
             if receipt:
                 self.take_receipt(receipt)
+                if (size := self.odd_size_for(consumer, feed.record_bytes)) is not None:
+                    misfit, feed.receipt = _wrong_size(feed, size), None
+        if misfit:
+            raise misfit
+
+    def delivered_for(self, shapes: list[FeedShape]) -> dict[str, int]:
+        """For new code with these feeds. If it has only renamed one, its records go with it."""
+        delivered = {name: feed.delivered for name, feed in self.feeds.items()}
+        added = [shape.consumer for shape in shapes if shape.consumer not in self.feeds]
+        for name in sorted(self.feeds.keys() - {shape.consumer for shape in shapes}):
+            if not (feed := self.feeds[name]).on_their_way:
+                continue
+            is_named = any(run.peer == name for run in self.between(feed.delivered, self.last))
+            if is_named or len(added) != 1:
+                raise InputError(
+                    f"{feed.on_their_way:,} records of {self.name} wait for {name}, which the new "
+                    f"code does not feed; let {name} take them first, or unload {self.name}"
+                )
+            delivered[added.pop()] = feed.delivered
+        return delivered
 
     def take_receipt(self, receipt: Receipt) -> None:
         if (feed := self.feeds.get(receipt.consumer)) and feed.receipt:
@@ -141,11 +165,12 @@ class Outbox:
                     feed.sent = runs[-1].last
                     yield consumer, Delivery(self.name, self.id, feed.delivered, after, runs)
 
-    def odd_size_for(self, consumer: str, record_bytes: int) -> int | None:
+    def odd_size_for(self, consumer: str, record_bytes: int | None) -> int | None:
         """That of a record which waits for it, and would not fit."""
         feed = self.feeds[consumer]
         runs = (run for run in self.between(feed.delivered, self.last) if feed.takes(run.peer))
-        return next((it.record_bytes for it in runs if it.record_bytes != record_bytes), None)
+        sizes = (run.record_bytes for run in runs)
+        return next((size for size in sizes if record_bytes not in (None, size)), None)
 
     # Followers.
 
@@ -184,12 +209,11 @@ def _cost(run: Run) -> int:
     return len(run.data) + _RUN_BYTES
 
 
-def _check_size(feed: Feed, run: Run) -> None:
-    if (wanted := feed.record_bytes) not in (None, run.record_bytes):
-        raise Error(
-            f"it pushed a record of the wrong size: {run.record_bytes} bytes, where the inbox of "
-            f"{feed.shape.consumer} takes {wanted}"
-        )
+def _wrong_size(feed: Feed, record_bytes: int) -> Error:
+    return Error(
+        f"it pushed a record of the wrong size: {record_bytes} bytes, where the inbox of "
+        f"{feed.shape.consumer} takes {feed.record_bytes}"
+    )
 
 
 def changed_in_a_recovery(what: str) -> Error:

@@ -53,8 +53,8 @@ def find_deadlock(stuck_behind: Mapping[str, Collection[str]]) -> tuple[list[str
         cycle: list[str] = error.args[1][::-1]
         waits = ", which waits for ".join(cycle[1:])
         return cycle[1:], (
-            f"deadlock: a cycle of full inboxes: {cycle[0]} waits for {waits}. None can consume a "
-            "record without pushing another; put fewer records into the cycle, or make an `inbox` "
+            f"deadlock: a cycle of full inboxes: {cycle[0]} waits for {waits}. What they consume "
+            "makes them push as much again; put fewer records into the cycle, or make an `inbox` "
             "larger"
         )
     return None

@@ -26,8 +26,10 @@ from meshd.daemon.scripts.processes import Child, FrozenCopy, RankProcess
 from meshd.daemon.scripts.stdin import Stdin
 from meshd.daemon.scripts.transcript import Transcript
 from meshd.daemon.scripts.undo import Undo
+from meshd.daemon.terminal import Prompts, Terminal
 from meshd.daemon.workers.interface import Subreaper
-from meshd.daemon.workers.output import LAST_WORDS_BYTES
+from meshd.daemon.workers.output import CRASH_REPORT_BYTES, last_words_in
+from meshd.daemon.workers.peering import Dump, dump_stacks
 from meshd.daemon.workers.poller import Poller
 from meshd.errors import Error
 from meshd.mailbox.gauges import STEP
@@ -67,6 +69,7 @@ class ScriptDependencies:
     is_listed: bool  # in a state file, so that it outlasts the daemon
     log: Callable[[str], None]
     on_news: Callable[[], None]  # there is something to gather
+    terminal: Terminal | None = None
 
 
 class ScriptRanks:
@@ -76,6 +79,7 @@ class ScriptRanks:
         self._screens = dependencies.streams.stdout, dependencies.streams.stderr
         self._stdin = Stdin(dependencies.streams.read_stdin)
         self._transcripts = [(Transcript(), Transcript()) for _ in range(spec.size)]
+        self._prompts = Prompts(dependencies.terminal, self._stdin.open_for_a_prompt)
         self._undo = Undo()
         self._poller = Poller()
         self._news: list[events.Event] = []
@@ -202,6 +206,7 @@ class ScriptRanks:
         self._calls = [sample.step for sample in self.samples().values()] or self._calls
         while self._ranks:
             self._dismiss(self._ranks.popitem()[1])
+        self._prompts.withdraw()
         self._stdin.close()
         self._memory.close()
         self._links, self._mailboxes, self._nudges = None, [], {}
@@ -364,6 +369,7 @@ class ScriptRanks:
             assignment = messages.Assignment(
                 rank, links.geometry, should_spin(self._spec), options.snapshots, options.order,
                 options.sync_sends, self._folder, snapshot, options.checks_redo,
+                self._prompts.has_terminal, self._spec.options.trace_folder,
             )  # fmt: skip
             fds = [self._mailboxes[rank].control.fd, self._logs[rank].fd, *links.fds_for(rank)]
             self._ranks[rank].send(assignment, fds)
@@ -385,8 +391,17 @@ class ScriptRanks:
             raise ValueError("it reports a stall in a group of another size")
         if isinstance(message, messages.Joined):
             self._news.append(events.Ready((rank, 0), ProgramKind.SCRIPT, 0))
+        elif isinstance(message, messages.Debugging):
+            self._prompt(rank, message)
         elif counters := self._counters(rank):
             self._news.append(events.Said(rank, message, counters))
+
+    def _prompt(self, rank: int, asked: messages.Debugging) -> None:
+        (process := self._ranks[rank]).drain_output()
+        if error := self._prompts.ask(
+            (rank, 0), *asked, lambda it: process.send(messages.Typed(it))
+        ):
+            self._news.append(events.Abort(error))
 
     def _counters(self, rank: int) -> events.Counters | None:
         if not self._links:
@@ -407,7 +422,7 @@ class ScriptRanks:
                     screen.show(rank, rest, trio.current_time())
         else:
             with suppress(OSError), open(os.path.join(self._folder, CRASH % rank), "r+b") as crash:
-                last_words = crash.read(LAST_WORDS_BYTES).decode(errors="replace").strip()
+                last_words = last_words_in(crash.read(CRASH_REPORT_BYTES))
                 crash.truncate(0)
         self._news.append(events.Exited((rank, 0), status, last_words, None, self._counters(rank)))
 
@@ -427,6 +442,9 @@ class ScriptRanks:
 
     def pids(self) -> dict[int, int]:
         return {rank: it.pid for rank, it in self._ranks.items() if it.pid is not None}
+
+    async def dump_stacks(self) -> dict[int, Dump]:
+        return await dump_stacks(self.pids())
 
     def hosts(self) -> dict[int, str]:
         return {}

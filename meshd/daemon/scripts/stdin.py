@@ -39,6 +39,11 @@ class Stdin:
         self._news.set()
         return os.dup(self._ends[0])
 
+    def open_for_a_prompt(self) -> int:
+        """What a debugger reads, rank 0 does not get. Unlike the rank's, this end never blocks."""
+        path = f"/proc/self/fd/{self._ends[0]}" if self._ends else os.devnull
+        return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+
     def keep(self) -> None:
         """While the rank is paused."""
         if self._ends:

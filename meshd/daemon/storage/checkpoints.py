@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from meshd import limits
 from meshd.core.commits import Commit
 from meshd.core.events import Saved
+from meshd.core.finite import is_finite
 from meshd.daemon.commit_store import CommitStore, Draft, Pin, pieces_of
 from meshd.daemon.resizing import at_size
 from meshd.daemon.storage.checkpoint_format import (
@@ -29,7 +30,7 @@ from meshd.program.resumed_settings import ResumedSettings
 from meshd.program.settings import flatten
 from meshd.program.spec import Spec
 
-KEPT = 3
+_JOURNALED = 3  # the journal has the tasks since the oldest of this many checkpoints
 _NAME = re.compile(r"step-(\d+)(?:-tasks-(\d+))?\.npz")
 
 
@@ -38,6 +39,34 @@ def _found_in(folder: Path) -> dict[Path, int]:
     found = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
     in_order = sorted((int(m[1]), int(m[2] or 0), path) for m, path in found if m)
     return {path: tasks for _, tasks, path in in_order}
+
+
+def newest_in(folder: Path) -> list[Path]:
+    """The newest first."""
+    return list(reversed(_found_in(folder))) if folder.is_dir() else []
+
+
+def _is_finite(path: Path) -> bool:
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        return is_finite(CheckpointReader(archive).contents.members)
+    return False
+
+
+async def read_commit(
+    path: Path, draft: Draft, disk: Disk, check: Callable[[CheckpointContents], None]
+) -> Commit:
+    with await disk.offload(partial(zipfile.ZipFile, path)) as archive:
+        reader = await disk.offload(partial(CheckpointReader, archive))
+        check(reader.contents)
+        members = reader.contents.members
+        stored = stored_entries(members)
+        with Pin(draft.store) as room:
+            room.reserve(sum(piece.size_bytes for piece in pieces_of(members)))
+            for it in stored:
+                for piece in it.pieces:
+                    draft.allot(piece, varies=it.varies)
+        await disk.offload(partial(_fill, draft, reader, stored))
+    return Commit(reader.contents.tasks, members, reader.contents.pipes)
 
 
 def resumed_settings(folder: Path) -> ResumedSettings | None:
@@ -63,6 +92,7 @@ class Checkpoints:
             reason = limits.explain(error)
             raise InputError(f"cannot keep checkpoints in {folder}: {reason}") from None
         self._kept = _found_in(folder)
+        self._last_finite: Path | None = None  # it stays, however old
 
     def close(self) -> None:
         self._folder.close()
@@ -92,20 +122,28 @@ class Checkpoints:
                 f"cannot write the checkpoint {path}: {reason}; the run goes on, and older "
                 "checkpoints are kept"
             )
-        in_order = [*(it for it in self._kept.items() if it[0] != path), (path, commit.tasks)]
-        count = 1 if alone else KEPT
-        self._kept = dict(in_order[-count:])
-        for old, _ in in_order[:-count]:
-            with suppress(OSError):
-                old.unlink()
-        return Saved(None, min(self._kept.values()))
+        self._kept.pop(path, None)
+        self._kept[path] = commit.tasks
+        if is_finite(commit.snapshots):
+            self._last_finite = path
+        elif self._last_finite is None:
+            self._last_finite = next(filter(_is_finite, reversed(self._kept)), path)
+        count = 1 if alone else spec.options.keep
+        for old in list(self._kept)[:-count]:
+            if old != self._last_finite:
+                del self._kept[old]
+                with suppress(OSError):
+                    old.unlink()
+        return Saved(None, min(list(self._kept.values())[-min(count, _JOURNALED) :]))
 
     async def load(self, kept: Pin, warn: Callable[[str], None]) -> Commit | None:
         """Read the newest sound checkpoint into the commit store."""
         for path in reversed(list(self._kept)):
             draft = Draft(kept.store)
             try:
-                commit = await self._read(path, draft, warn)
+                commit = await read_commit(
+                    path, draft, self._disk, partial(self._check, path, warn)
+                )
             except (Error, MemoryError):
                 raise
             except Exception as error:
@@ -119,20 +157,8 @@ class Checkpoints:
                 draft.discard()
         return None
 
-    async def _read(self, path: Path, draft: Draft, warn: Callable[[str], None]) -> Commit:
-        offload = self._disk.offload
-        with await offload(partial(zipfile.ZipFile, path)) as archive:
-            reader = await offload(partial(CheckpointReader, archive))
-            self._check_fit(self._modernised(reader.contents, warn), path)
-            members = reader.contents.members
-            stored = stored_entries(members)
-            with Pin(draft.store) as room:
-                room.reserve(sum(piece.size_bytes for piece in pieces_of(members)))
-                for it in stored:
-                    for piece in it.pieces:
-                        draft.allot(piece, varies=it.varies)
-            await offload(partial(_fill, draft, reader, stored))
-        return Commit(reader.contents.tasks, members, reader.contents.pipes)
+    def _check(self, path: Path, warn: Callable[[str], None], old: CheckpointContents) -> None:
+        self._check_fit(self._modernised(old, warn), path)
 
     def _modernised(
         self, old: CheckpointContents, warn: Callable[[str], None]
@@ -172,7 +198,8 @@ class Checkpoints:
         if differences:
             raise InputError(
                 f"{path} belongs to another run: {'; '.join(differences[:10])}\n"
-                "Run as before, or give --checkpoints another folder.",
+                "Run as before, or give --checkpoints another folder. To go on from it all the "
+                f"same, add --from {path}",
                 Code.WRONG_STATE,
             )
 

@@ -12,7 +12,15 @@ from pathlib import Path
 from msgspec import msgpack
 
 from meshd.core.jobs.job import Job
-from meshd.core.jobs.records import ItemLines, JobRecord, Outcomes, Submitted
+from meshd.core.jobs.records import (
+    Ended,
+    ItemLines,
+    JobOptions,
+    JobRecord,
+    JobState,
+    Outcomes,
+    Submitted,
+)
 from meshd.daemon.storage.disk import Disk
 from meshd.daemon.storage.segments import Location, Segments
 from meshd.errors import Error
@@ -110,7 +118,9 @@ class JobFile:
         if job:
             job.resume(now_s)
         elif has_outcomes:
-            raise Error(f"the start of the job in {self.segments.folder} is missing or damaged")
+            warn(reason := f"the start of the job in {self.segments.folder} is missing or damaged")
+            job = Job(number, Submitted(1, None, JobOptions()), now_s)
+            job.apply(Ended(JobState.CANCELLED, reason, 0.0))
         return job
 
 
@@ -139,11 +149,10 @@ class JobFolder:
 
     def read(self, now_s: float, warn: Callable[[str], None]) -> list[tuple[Job, JobFile]]:
         """Also clears away what a submission or a `forget` that was cut short has left."""
-        found = []
-        for path in self.path.iterdir() if self.path.is_dir() else ():
-            if not path.stem.isdecimal():
-                continue
-            self.last_number = max(self.last_number, number := int(path.stem))
+        found, listed = [], self.path.iterdir() if self.path.is_dir() else ()
+        numbers = {path: int(path.stem) for path in listed if path.stem.isdecimal()}
+        self.last_number = max([self.last_number, *numbers.values()])  # even if reading fails
+        for path, number in numbers.items():
             if path.is_dir():
                 file = self.file_of(number)
                 is_forgotten = path.with_suffix(_FORGOTTEN).exists()

@@ -11,6 +11,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 import trio
 
 from meshd import native
+from meshd.daemon.workers.peering import has_debugger
 from meshd.program.spec import Spec
 from meshd.worker import messages
 from meshd.worker.channel import Channel, close_all
@@ -112,10 +113,10 @@ class ForkServers:
     def for_program(self, spec: Spec) -> "_ProgramForkServer":
         return _ProgramForkServer(self, spec, self._nursery)
 
-    def fork_server_for(self, image: str) -> _Requests:
+    def fork_server_for(self, spec: Spec) -> _Requests:
         first = self._first[1] if self._first and self._first[1].open else self.start_first()
         near_end, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        first.send(messages.ForkServerFor(image), [far_end.detach()])
+        first.send(messages.ForkServerFor(spec.image, spec.options.sanitize), [far_end.detach()])
         return _Requests(near_end, self._nursery)
 
     def claim(self, pid: int) -> None:
@@ -162,7 +163,7 @@ class _ProgramForkServer:
 
     def __init__(self, servers: ForkServers, spec: Spec, nursery: trio.Nursery) -> None:
         self._servers = servers
-        self._image = spec.image
+        self._spec = spec
         self._nursery = nursery
         self._requests: _Requests | None = None
         self._libraries: dict[str, messages.LibraryImport] = {}
@@ -176,7 +177,7 @@ class _ProgramForkServer:
 
     def _fork(self) -> "_ForkedWorker":
         if not (self._requests and self._requests.open):
-            self._requests = self._servers.fork_server_for(self._image)
+            self._requests = self._servers.fork_server_for(self._spec)
             if self._libraries:
                 self._requests.send(messages.Imported([*self._libraries.values()], [*self._own]))
         return _ForkedWorker(self._servers, self._requests.send, self._refill_soon)
@@ -249,6 +250,9 @@ class _ForkedWorker:
         self._cleanup.callback(os.close, exit_fd)
         self._on_start()
         return exit_fd
+
+    def has_debugger(self) -> bool:
+        return self._pid is not None and has_debugger(self._pid)
 
     def kill(self) -> None:
         if self._pid is not None:

@@ -4,6 +4,7 @@ from typing import Protocol, runtime_checkable
 
 from meshd.core.actions import WorkerAction
 from meshd.core.events import Event, Sample
+from meshd.daemon.workers.peering import Dump
 from meshd.program.spec import Spec
 from meshd.worker import messages
 from meshd.worker.channel import Channel
@@ -23,6 +24,8 @@ class WorkerSet(Protocol):
     def pids(self) -> dict[int, int]: ...
     def hosts(self) -> dict[int, str]: ...
 
+    async def dump_stacks(self) -> dict[int, Dump]: ...
+
     async def aclose(self) -> None:
         """End the workers."""
 
@@ -37,6 +40,7 @@ class WorkerProcess(Protocol):
         """It has said that it has started. Returns a descriptor that is readable once it has
         ended, or raises ChildProcessError if it is gone already."""
 
+    def has_debugger(self) -> bool: ...
     def kill(self) -> None: ...
 
     def close(self) -> int:

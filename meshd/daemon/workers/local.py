@@ -18,8 +18,10 @@ from msgspec.structs import replace
 from meshd.core import actions, events
 from meshd.core.events import Place
 from meshd.daemon.commit_store import Draft, Pin, pieces_of
+from meshd.daemon.terminal import Prompts, Terminal
 from meshd.daemon.workers.interface import Spawner
 from meshd.daemon.workers.member import LocalMember, ViewLayout
+from meshd.daemon.workers.peering import Dump, dump_stacks
 from meshd.daemon.workers.poller import Poller
 from meshd.daemon.workers.processes import Processes
 from meshd.errors import InputError
@@ -35,6 +37,7 @@ from meshd.worker.assignment import assignment_for
 from meshd.worker.snapshot import MAX_BLOB_BYTES, Piece
 
 _DYING_S = 10.0  # how long closing waits for killed workers to be gone
+_DEBUGGERS_SOUGHT_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class WorkerDependencies:
     make_links: Callable[[Spec, Budget, int, Sequence[int]], Links]
     on_lines: Callable[[int, list[str]], None]
     look_up: Callable[[str], ViewCopy | None]  # another group's view, for a program that reads it
+    terminal: Terminal | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,9 @@ class LocalWorkers:
         self._unassigned: dict[Place, bool] = {}  # whether its mailbox is fresh
         self._constructing: set[Place] = set()
         self._news: list[events.Event] = []
+        self._prompts = Prompts(dependencies.terminal, lambda: os.dup(0))
+        self._debuggers_sought_s = time.monotonic()
+        self._debugged: set[int] = set()  # ranks
         with ExitStack() as cleanup:
             self._poller = cleanup.enter_context(closing(Poller()))
             self._processes = Processes(dependencies.spawner.for_program(spec), self._poller, self)
@@ -159,6 +166,7 @@ class LocalWorkers:
         self._memory.close()
         self._links, self.members, self._unassigned = None, {}, {}
         self._constructing.clear()
+        self._prompts.withdraw()
         self._news.clear()
         self._old_drafts.append(self.draft)
         self.draft = Draft(self.kept.store)
@@ -193,6 +201,7 @@ class LocalWorkers:
             offsets={it.digest: store.offset_of(it) for it in pieces_of([saved] if saved else [])},
             counters=order.counters[rank] if order.counters and is_fresh else {},
             check_inputs=not is_first_launch,  # the load has just read them
+            has_terminal=self._prompts.has_terminal,
         )
         with ExitStack() as stack:
             fds = [mailbox.control.fd, mailbox.view.fd, self._completion_fd]
@@ -243,6 +252,9 @@ class LocalWorkers:
             return {}
         links, names = self._links, self._spec.manifest.counter_names
         links.charge_for_channels()
+        if time.monotonic() > self._debuggers_sought_s + _DEBUGGERS_SOUGHT_S:
+            self._debuggers_sought_s = time.monotonic()
+            self._debugged = set(filter(self._processes.has_debugger, self.members))
         return {
             rank: events.Sample(
                 round=links.relay.released(rank),
@@ -252,6 +264,7 @@ class LocalWorkers:
                 metrics=member.mailbox.metrics(),
                 round_wait_s=links.slept_s(rank),
                 marks=tuple(node.words[MARK] for node in member.mailbox.gauges),
+                is_debugged=rank in self._debugged or self._prompts.any_waiting,
             )
             for rank, member in self.members.items()
         }
@@ -259,8 +272,15 @@ class LocalWorkers:
     def pids(self) -> dict[int, int]:
         return {rank: pid for (rank, node), pid in self._processes.pids().items() if node == 0}
 
+    async def dump_stacks(self) -> dict[int, Dump]:
+        return await dump_stacks(self.pids())
+
     def hosts(self) -> dict[int, str]:
         return {}
+
+    @property
+    def libraries(self) -> set[str]:
+        return self._processes.libraries
 
     def read_output(self) -> None:
         self._processes.read_output()
@@ -302,6 +322,12 @@ class LocalWorkers:
                 if not len(stall.released) == len(stall.seen) == self._spec.size:
                     raise ValueError("it reports a stall in a group of another size")
                 self._news.append(events.Stuck(member.rank, stall))
+            case messages.Debugging(text, wish):
+                self.read_output()
+                if error := self._prompts.ask(
+                    place, text, wish, lambda it: tell(place, messages.Typed(it))
+                ):
+                    self._news.append(events.Abort(error))
             case messages.Reserve(view_bytes):
                 tell(place, messages.Reserved(member.mailbox.grow(view_bytes)))
             case messages.ReadView(group):
@@ -356,9 +382,12 @@ class LocalWorkers:
         had_joined = place not in self._constructing and place not in self._unassigned
         self._constructing.discard(place)
         self._unassigned.pop(place, None)
+        self._prompts.withdraw(place)
         self._collect(member)
-        self.last_exit = status
-        self._news.append(events.Exited(place, status, last_output))
+        self.last_exit, spec = status, self._spec
+        self._news.append(
+            events.Exited(place, status, last_output.replace(spec.image, spec.source))
+        )
         text = (
             f"rank {rank} {messages.name_exit(status)} during the task, which may have run in part"
         )

@@ -48,6 +48,7 @@ class _Worker:
 
 class Processes:
     def __init__(self, spawner: ProgramSpawner, poller: Poller, listener: ProcessListener) -> None:
+        self.libraries: set[str] = set()  # that workers have imported
         self._spawner = spawner
         self._listener = listener
         self._workers: dict[Place, _Worker] = {}
@@ -68,6 +69,11 @@ class Processes:
 
     def pids(self) -> dict[Place, int]:
         return {place: it.pid for place, it in self._workers.items() if it.pid is not None}
+
+    def has_debugger(self, rank: int) -> bool:
+        return any(
+            it.process.has_debugger() for it in self._workers.values() if it.place[0] == rank
+        )
 
     # Starting and ending.
 
@@ -181,6 +187,7 @@ class Processes:
             self._poller.watch(worker.exit_fd, partial(self._reap, worker))
         elif isinstance(message, messages.Imported):
             self._spawner.learn(message)
+            self.libraries.update(it.module.partition(".")[0] for it in message.libraries)
         else:
             self._listener.on_message(worker.place, message)
 

@@ -64,6 +64,9 @@ class SimulatedWorker:
     def adopt(self, pid: int) -> int:
         return self._exit_fd
 
+    def has_debugger(self) -> bool:
+        return False
+
     def kill(self) -> None:
         self._process.kill()
 

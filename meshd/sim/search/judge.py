@@ -6,6 +6,7 @@ from functools import cached_property
 from msgspec import msgpack
 
 from meshd.mailbox.tickets import OP_RECORDS
+from meshd.program.curves import SavedCurve
 from meshd.sim.host.ambient import CLOCK
 from meshd.sim.plan import Pace, Plan
 from meshd.sim.play import play
@@ -132,10 +133,14 @@ def first_difference(record: Record, expected: dict[Moment, Digests]) -> Moment 
     return min(differing, key=_order, default=None)
 
 
+def _without_times(curve: SavedCurve | None) -> bytes:
+    return msgpack.encode(curve and [curve.steps, curve.values, [it[:2] for it in curve.points()]])
+
+
 def _differing_metrics(record: Record, calm: Record) -> list[str]:
     return [
         name
         for ours, theirs in zip(record.final, calm.final, strict=False)
         for name in {**theirs.curves, **ours.curves}
-        if msgpack.encode(ours.curves.get(name)) != msgpack.encode(theirs.curves.get(name))
+        if _without_times(ours.curves.get(name)) != _without_times(theirs.curves.get(name))
     ]

@@ -31,6 +31,7 @@ from meshd.core.kinds.script.standings import Standings
 from meshd.core.status import ScriptStatus
 from meshd.errors import Code, Error, InputError
 from meshd.program.script import Outcome
+from meshd.relay.stall import WaitingCall
 from meshd.script import messages
 from meshd.worker.messages import ProgramKind, name_exit
 
@@ -116,6 +117,12 @@ class ScriptKind(Kind):
         kept = snapshots.kept if exit_status is None else None
         age_s = round(self._now_s - kept.taken_s, 2) if kept else None
         return ScriptStatus(exit_status, snapshots.count, age_s, snapshots.obstacle)
+
+    def waits(self) -> dict[int, list[WaitingCall]]:
+        return {
+            rank: [WaitingCall(text, where, stall.in_collective) for text, where in stall.calls]
+            for rank, stall in self._standings.stalls.items()
+        }
 
     # Epochs.
 
