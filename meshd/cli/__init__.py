@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import click
 
-from meshd.cli import commands, exec_command, job_commands, tools  # noqa: F401 (they add commands)
+from meshd.cli import commands, exec_command, job_commands, looking, tools  # noqa: F401 (commands)
 from meshd.cli.options import meshd
 from meshd.cli.show import complain, lost_output
 from meshd.errors import Error, InputError

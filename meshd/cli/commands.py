@@ -15,6 +15,7 @@ from meshd.cli.options import (
     group_name,
     program_options,
     report,
+    run_options,
     subcommand,
 )
 from meshd.cli.plot import plot_metrics
@@ -26,6 +27,7 @@ from meshd.cli.show import (
     hex_text,
     reader_has_gone,
     record_speller,
+    replay_hint,
 )
 from meshd.errors import Code, Error
 from meshd.text import log_line
@@ -33,6 +35,7 @@ from meshd.text import log_line
 
 @subcommand("meshd load train -n 2 --name first")
 @program_options
+@run_options
 @click.option("--name", metavar="NAME", help="The group's name. [default: the program's]")
 def load(program: str, **options: Any) -> None:
     """Load a group and start it.
@@ -69,7 +72,7 @@ def wait(name: str) -> int:
     result = connect().wait(name)
     report(result, group_text(result, with_complaints=False))
     if result["error"]:
-        complain(f"{name} failed: {result['error']}")
+        complain(f"{name} failed: {result['error']}{replay_hint(result)}")
     return int(result["state"] == "failed")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from meshd.cli.launch_line import split_launch_line
-from meshd.cli.options import connect, link_option, report, subcommand
+from meshd.cli.options import connect, link_option, report, subcommand, watcher_options
 from meshd.errors import InputError
 
 # These choose hosts, cores or transports, and one host needs none of that. Each has its arity.
@@ -65,13 +65,14 @@ def _count_ranks(text: str) -> int:
 @click.option("-H", "-host", "--host", "hosts", default="localhost", hidden=True)
 @click.option("--nnodes", default="1", hidden=True)
 @click.option("--master-port", "--master_port", type=click.IntRange(0, 65535), hidden=True)
+@watcher_options
 @_accept_needless
 @click.argument("words", metavar="[python] SCRIPT [ARG]...", nargs=-1, type=click.UNPROCESSED)
 def execute(
     n: str, module: bool, variables: tuple[str, ...], link: str, chaos: int | None,
     order: int | None, sync_sends: bool, no_snapshots: bool, tag_output: bool, status: Path | None,
     detach: bool, name: str | None, hosts: str, nnodes: str,
-    master_port: int | None, words: tuple[str, ...],
+    master_port: int | None, words: tuple[str, ...], **watched: Any,
 ) -> int:  # fmt: skip
     """Run an mpi4py or PyTorch script as it is, in place of mpirun or torchrun."""
     if nnodes not in ("1", "1:1"):
@@ -99,6 +100,8 @@ def execute(
     if detach:
         if chaos is not None or status or tag_output:
             raise InputError("--chaos, --status and --tag-output do not go with --detach")
+        if any(watched.values()):
+            raise InputError("--trace, --tensorboard and --http do not go with --detach")
         report(connect().exec(
             command[0], command[1], os.getcwdb(),
             environment=[b"=".join(item) for item in environment.items()], n=size, name=name,
@@ -110,6 +113,7 @@ def execute(
 
     with quick_imports():
         from meshd.cli.execute import Execution
+        from meshd.cli.watchers import Watchers
         from meshd.program.script import Command, ScriptRequest
         from meshd.program.spec import ScriptOptions
 
@@ -117,4 +121,4 @@ def execute(
     request = ScriptRequest(
         Command(command[0], command[1], os.getcwdb(), environment), size, options, name, link
     )
-    return Execution(request, chaos, status, tags=tag_output).main()
+    return Execution(request, chaos, status, Watchers(**watched), tags=tag_output).main()

@@ -2,12 +2,14 @@
 
 import errno
 import json
+import math
 import os
 import select
 import signal
 import sys
 import traceback
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,15 +17,17 @@ import msgspec
 import trio
 
 from meshd import limits
-from meshd.cli.loop import ending_signals, run_trio
+from meshd.cli.loop import ending_signals, run_trio, show_stacks_on_request
 from meshd.cli.show import complain, lost_output, say, silence
+from meshd.cli.watchers import Watchers
 from meshd.core import events
 from meshd.daemon.chaos import Chaos
 from meshd.daemon.driver import Driver
 from meshd.daemon.machine import Machine
-from meshd.daemon.scripts.console import SharedScreen
+from meshd.daemon.scripts.console import CopiedScreen, LogScreen, Screen, SharedScreen
 from meshd.daemon.scripts.ranks import Streams
 from meshd.daemon.service import Daemon, Options, open_daemon
+from meshd.daemon.terminal import Terminal
 from meshd.errors import Error, InputError
 from meshd.program.script import ScriptRequest
 
@@ -36,12 +40,16 @@ class Execution:
         request: ScriptRequest,
         chaos_seed: int | None,
         status_file: Path | None,
+        watchers: Watchers,
         *,
         tags: bool,
     ) -> None:
         self._request = request
+        self._name = ""
         self._chaos_seed = chaos_seed
         self._status_file = status_file
+        self._watchers = watchers
+        self._terminal = Terminal(self._show_prompt)
         self._stdout = SharedScreen(partial(_write, 1), tags=tags)
         self._stderr = SharedScreen(partial(_write, 2), tags=tags)
 
@@ -49,7 +57,9 @@ class Execution:
         """Returns the exit status."""
         self._write_status("")  # now, not after hours of training
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # in the background, stdin is just not ready
-        return run_trio(self._main)
+        with self._watchers.opened() as trace_folder:
+            self._request = replace(self._request, trace_folder=trace_folder)
+            return run_trio(self._main)
 
     def _write_status(self, text: str) -> None:
         try:
@@ -62,6 +72,7 @@ class Execution:
 
     def log(self, group: str, text: str) -> None:
         self._stderr.end_line()
+        self._watchers.log(group, text)
         complain(text)
 
     def output(self, group: str, rank: int, lines: list[str]) -> None:
@@ -74,14 +85,26 @@ class Execution:
         self.log(group, f"internal error:\n{traceback.format_exc()}")
 
     async def _main(self) -> int:
-        streams = Streams(self._stdout, self._stderr, _read_stdin)
-        options = Options(machine=Machine(warms_up=False), streams=streams)
+        streams = Streams(self._watched(self._stdout), self._watched(self._stderr), _read_stdin)
+        options = Options(machine=Machine(warms_up=False), streams=streams, terminal=self._terminal)
         with trio.open_signal_receiver(*ending_signals()) as signals:
-            async with open_daemon(self, options) as daemon:
+            async with open_daemon(self, options) as daemon, self._watchers.watching(daemon):
                 return await self._run(daemon, signals)
 
+    def _watched(self, screen: Screen) -> Screen:
+        def on_lines(rank: int, lines: list[str]) -> None:
+            self._watchers.output(self._name, rank, lines)
+
+        return CopiedScreen(screen, LogScreen(on_lines)) if self._watchers.http else screen
+
+    def _show_prompt(self, text: str) -> None:
+        for screen in (self._stdout, self._stderr):
+            screen.flush(math.inf)
+            screen.end_line()
+        say(text, sys.stdout, end="")
+
     async def _run(self, daemon: Daemon, signals: AsyncIterator[int]) -> int:
-        name = (await daemon.execute(self._request)).name
+        name = self._name = (await daemon.execute(self._request)).name
         driver = daemon.driver(name)
         chaos = (
             None if self._chaos_seed is None else Chaos(driver, self._chaos_seed, self._say_chaos)
@@ -90,7 +113,8 @@ class Execution:
             if chaos:
                 await chaos.begin()
             blows = trio.CancelScope()
-            nursery.start_soon(_heed, signals, driver, blows)
+            nursery.start_soon(_heed, signals, driver, blows, self._terminal)
+            nursery.start_soon(show_stacks_on_request, daemon, partial(self.log, name))
             with blows:
                 async with trio.open_nursery() as inner:
                     if chaos:
@@ -113,11 +137,14 @@ class Execution:
         say(f"chaos: {text}", sys.stderr)
 
 
-async def _heed(signals: AsyncIterator[int], driver: Driver, blows: trio.CancelScope) -> None:
+async def _heed(
+    signals: AsyncIterator[int], driver: Driver, blows: trio.CancelScope, terminal: Terminal
+) -> None:
     """A terminal that closes sends SIGHUP itself, and again through its shell."""
     last = None
     async for number in signals:
         blows.cancel()
+        terminal.interrupt()
         if not number == last == signal.SIGHUP:
             driver.feed([events.Interrupt(number)])
         last = number

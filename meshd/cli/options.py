@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from glob import escape, glob
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -68,6 +69,29 @@ program_options = _all(
     link_option,
     settings_options,
 )  # fmt: skip
+
+
+run_options = _all(
+    click.option(
+        "--from", "start_from", type=Path, metavar="PATH",
+        help="Start from a checkpoint, or a folder's newest, under any code and settings.",
+    ),
+    click.option(
+        "--checkpoint-every", type=click.IntRange(1, 2**63), metavar="STEPS",
+        help="Save at exactly these steps. [default: by the clock]",
+    ),
+    click.option(
+        "--keep", type=click.IntRange(1, 10**6), default=3, metavar="K",
+        help="How many checkpoints stay. [default: 3]",
+    ),
+    click.option("--stop-on-nan", is_flag=True, help="Fail at the first value that is not finite."),
+    click.option("--sanitize", is_flag=True, help="Build a C program with the address sanitizer."),
+)  # fmt: skip
+watcher_options = _all(
+    click.option("--trace", type=Path, metavar="FILE", help="Write a timeline for Perfetto."),
+    click.option("--tensorboard", type=Path, metavar="DIR", help="Write event files here."),
+    click.option("--http", metavar="HOST:PORT", help="Serve a live page meanwhile."),
+)
 
 
 def _complete_group(context: click.Context, param: click.Parameter, start: str) -> list[str]:

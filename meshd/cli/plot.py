@@ -15,13 +15,19 @@ _MAX_PANELS = 12
 _LARGEST_DRAWN = 1e100  # matplotlib overflows before a float does
 
 
+def metric_named(cell: str) -> str:
+    """Without the quote that keeps a spreadsheet from taking it for a formula."""
+    return cell[1:] if as_cell(cell[1:]) == cell else cell
+
+
 def read_history(folder: Path) -> dict[tuple[int, str], Curve]:
     """By rank and metric."""
     curves: dict[tuple[int, str], Curve] = {}
     with (folder / "history.csv").open(newline="", encoding="utf-8-sig") as file:
         for row in csv.DictReader(file):
-            name = row["name"][1:] if as_cell(row["name"][1:]) == row["name"] else row["name"]
-            steps, values = curves.setdefault((int(row["rank"]), name), ([], []))
+            steps, values = curves.setdefault(
+                (int(row["rank"]), metric_named(row["name"])), ([], [])
+            )
             steps.append(int(row["step"]))
             values.append(float(row["value"]))
     return curves

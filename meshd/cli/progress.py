@@ -14,6 +14,8 @@ from meshd.cli.show import Result, metrics_text, silence
 from meshd.text import name_ranks, printable
 
 if TYPE_CHECKING:
+    import trio
+
     from meshd.control.client import Client
     from meshd.core.status import GroupStatus
 
@@ -59,13 +61,18 @@ def progress_bar(first: Reading, rate_period_s: float = 3) -> Iterator[Callable[
         silence(sys.stderr)
 
 
-async def keep_drawing(read: Callable[[], Reading], rate_period_s: float = 3) -> None:
+async def keep_drawing(
+    read: Callable[[], Reading], terminal: "trio.Lock", rate_period_s: float = 3
+) -> None:
+    """It leaves the terminal to whoever else asks for it."""
     import trio
 
-    with progress_bar(read(), rate_period_s) as draw:
-        while True:
-            draw(read())
-            await trio.sleep(_REFRESH_S)
+    while True:
+        async with terminal:
+            with progress_bar(read(), rate_period_s) as draw:
+                while not terminal.statistics().tasks_waiting:
+                    draw(read())
+                    await trio.sleep(_REFRESH_S)
 
 
 def reading_of_group(status: "GroupStatus") -> Reading:

@@ -1,26 +1,31 @@
 """`meshd run`: one group on a daemon of its own, inside this process."""
 
+import shlex
 import signal
 import sys
 import traceback
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TextIO
 
 import msgspec
 import trio
 
-from meshd.cli.loop import ending_signals, run_trio
+from meshd.cli.loop import ending_signals, run_trio, show_stacks_on_request
 from meshd.cli.plot import plot_metrics
 from meshd.cli.show import Result, array_text, complain, group_text, say, show
+from meshd.cli.watchers import Watchers
 from meshd.core.status import State
 from meshd.daemon.chaos import Chaos
 from meshd.daemon.driver import Driver
+from meshd.daemon.exports import REPLAY, keep_replay
 from meshd.daemon.machine import Machine
 from meshd.daemon.registry import DRAIN_S
 from meshd.daemon.service import Daemon, Options, open_daemon
 from meshd.daemon.storage.disk import make_output_folder
+from meshd.daemon.terminal import Terminal
 from meshd.errors import Error, InputError
 from meshd.program.manifest import Policy
 from meshd.program.spec import LoadRequest
@@ -37,7 +42,10 @@ class Run:
     chaos_seed: int | None
     as_json: bool
     fork_server: Interpreter | None
+    watchers: Watchers
     _signal: int | None = None
+    _terminal: Terminal = field(init=False)
+    _replay: Path | None = None
 
     def main(self) -> int:
         """Returns the exit status."""
@@ -46,17 +54,27 @@ class Run:
             for path in (self.out / "state.npz", self.out / "metrics.csv"):
                 if path.is_dir():
                     raise InputError(f"cannot write to {path}: it is a folder")
-        return run_trio(self._main)
+        self._terminal = Terminal(lambda text: say(text, self._programs_stream, end=""))
+        with self.watchers.opened() as trace_folder:
+            options = msgspec.structs.replace(self.request.options, trace_folder=trace_folder)
+            self.request = replace(self.request, options=options)
+            return run_trio(self._main)
+
+    @property
+    def _programs_stream(self) -> TextIO:
+        return sys.stderr if self.as_json else sys.stdout
 
     # As the daemon's reporter.
 
     def log(self, group: str, text: str) -> None:
+        self.watchers.log(group, text)
         complain(text)
 
     def output(self, group: str, rank: int, lines: list[str]) -> None:
         prefix = f"[{rank}] " if self.request.size > 1 else ""
         text = "\n".join(prefix + line for line in lines)
-        say(text, sys.stderr if self.as_json else sys.stdout)
+        self.watchers.output(group, rank, lines)
+        say(text, self._programs_stream)
 
     def failed(self, group: str, error: Error) -> None:
         """Said once, at the end."""
@@ -65,12 +83,15 @@ class Run:
         complain(f"internal error:\n{traceback.format_exc()}")
 
     async def _main(self) -> int:
+        options = Options(machine=Machine(started=self.fork_server), terminal=self._terminal)
         with trio.open_signal_receiver(*ending_signals()) as signals:
             async with (
-                open_daemon(self, Options(machine=Machine(started=self.fork_server))) as daemon,
+                open_daemon(self, options) as daemon,
+                self.watchers.watching(daemon),
                 trio.open_nursery() as nursery,
             ):
                 nursery.start_soon(self._heed, signals, daemon, nursery.cancel_scope)
+                nursery.start_soon(show_stacks_on_request, daemon, complain)
                 status = await self._run(daemon)
                 nursery.cancel_scope.cancel()
                 return status
@@ -82,6 +103,7 @@ class Run:
     ) -> None:
         """The first signal stops the group between two steps. A second, or a long wait, ends it."""
         self._signal = await anext(signals)
+        self._terminal.interrupt()
         groups = [group for group in daemon.statuses() if group.state is not State.STARTING]
 
         async def stop(name: str) -> None:
@@ -115,7 +137,9 @@ class Run:
             if sys.stderr.isatty():
                 from meshd.cli.progress import keep_drawing, reading_of_group
 
-                nursery.start_soon(keep_drawing, lambda: reading_of_group(driver.status()))
+                nursery.start_soon(
+                    keep_drawing, lambda: reading_of_group(driver.status()), self._terminal.lock
+                )
             if chaos:
                 await chaos.begin()
                 nursery.start_soon(chaos.run)
@@ -136,6 +160,8 @@ class Run:
 
         if error:
             complain(f"{name} failed: {error}")
+            if self._replay:
+                say(f"To replay it: meshd replay {shlex.quote(str(self._replay))}", sys.stderr)
             return 2 if isinstance(error, InputError) else 1
         return 128 + self._signal if self._signal and status.state is not State.DONE else 0
 
@@ -145,11 +171,16 @@ class Run:
     async def _export(self, daemon: Daemon, driver: Driver) -> Error | None:
         """Returns what failed the group, or else the export."""
         try:
-            if self.out and not driver.group.error:
+            if self.out and (driver.group.commit or not driver.group.error):
                 await daemon.export(driver.spec.name, self.out.absolute())
+                self._replay = self.out / REPLAY if driver.can_be_replayed else None
                 plot_metrics(self.out)
+            elif driver.can_be_replayed:
+                self._replay = await keep_replay(driver)
         except Error as error:
-            return error
+            if not driver.group.error:
+                return error
+            complain(str(error))
         finally:
             driver.local.read_output()
         return driver.group.error

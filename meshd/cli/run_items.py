@@ -118,7 +118,10 @@ class RunItems(Run):
 
                 status = partial(_status, daemon, entry, job)
                 nursery.start_soon(
-                    keep_drawing, lambda: reading_of_job(status()), ITEM_RATE_PERIOD_S
+                    keep_drawing,
+                    lambda: reading_of_job(status()),
+                    self._terminal.lock,
+                    ITEM_RATE_PERIOD_S,
                 )
             if chaos:
                 await chaos.begin()

@@ -142,8 +142,15 @@ def group_text(status: Result, *, with_complaints: bool = True) -> str:
         lines.append(status["checkpoint_error"])
     if status.get("warning") and with_complaints:
         lines.append(status["warning"])
-    error = [status["error"]] if status["error"] and with_complaints else []
+    error = [status["error"] + replay_hint(status)] if status["error"] and with_complaints else []
     return "\n".join([head, *(f"  {line}" for line in lines), *error])
+
+
+def replay_hint(status: Result) -> str:
+    if not status.get("digest"):
+        return ""
+    name = status["name"]
+    return f"\nTo replay it: meshd export {name} {name}-failed && meshd replay {name}-failed"
 
 
 def _state_lines(status: Result) -> list[str]:
@@ -222,3 +229,17 @@ def _float32_text(value: float) -> str:
     """With as few digits as tell it from its neighbours."""
     spellings = (f"{value:.{digits}g}" for digits in range(1, 10))
     return repr(float(next((s for s in spellings if array("f", [float(s)])[0] == value), value)))
+
+
+def stacks_text(stacks: list[Result]) -> str:
+    import linecache
+
+    lines = []
+    for stack in stacks:
+        each = "each of " if len(stack["ranks"]) > 1 else ""
+        lines.append(f"{each}{name_ranks(stack['ranks'])} {stack['doing']}")
+        for frame in stack["frames"]:
+            lines.append(f'  File "{frame["file"]}", line {frame["line"]}, in {frame["function"]}')
+            if os.path.isfile(frame["file"]):
+                lines.append(f"    {linecache.getline(frame['file'], frame['line']).strip()}")
+    return "\n".join(filter(str.strip, lines))

@@ -16,8 +16,10 @@ from meshd.cli.options import (
     program_argument,
     program_options,
     report,
+    run_options,
     settings_options,
     subcommand,
+    watcher_options,
 )
 from meshd.errors import InputError
 
@@ -36,10 +38,13 @@ from meshd.errors import InputError
     "--items", metavar="ITEMS", help="For a job program: a count, a set, or a .jsonl file."
 )
 @click.option("--attempts", type=click.IntRange(1, 100), help="Tries for each item. [default: 3]")
+@run_options
+@watcher_options
 def run(
     program: str, n: int, steps: int | None, link: str, config: str | None, set: tuple[str, ...],
     out: Path | None, checkpoints: Path | None, chaos: int | None, items: str | None,
-    attempts: int | None,
+    attempts: int | None, start_from: Path | None, trace: Path | None, tensorboard: Path | None,
+    http: str | None, **options: Any,
 ) -> int:  # fmt: skip
     """Run one group to its end, on a daemon of its own.
 
@@ -49,10 +54,15 @@ def run(
         raise InputError("--attempts needs --items")
     with head_start() as fork_server:
         from meshd.cli.run import Run
-        from meshd.program.spec import LoadRequest
+        from meshd.cli.watchers import Watchers
+        from meshd.program.spec import LoadRequest, RunOptions
 
-    request = LoadRequest(program, Path.cwd(), n, steps, None, link, config, list(set))
-    common = request, out, checkpoints, chaos, bool(chosen("json")), fork_server
+    request = LoadRequest(
+        program, Path.cwd(), n, steps, None, link, config, list(set), RunOptions(**options),
+        start_from,
+    )  # fmt: skip
+    watchers = Watchers(trace, tensorboard, http)
+    common = request, out, checkpoints, chaos, bool(chosen("json")), fork_server, watchers
     if items is None:
         return Run(*common).main()
     from meshd.cli.run_items import RunItems
@@ -78,10 +88,12 @@ def run(
 )  # fmt: skip
 @click.option("--lowest", metavar="METRIC", help="What is best. [default: from the names]")
 @click.option("--highest", metavar="METRIC", help="Likewise.")
+@run_options
 def sweep(
     program: str, n: int, steps: int | None, link: str, config: str | None, set: tuple[str, ...],
     more: tuple[str, ...], grid: tuple[str, ...], out: Path, checkpoints: Path | None,
     chaos: int | None, at_once: int | None, lowest: str | None, highest: str | None,
+    start_from: Path | None, **options: Any,
 ) -> int:  # fmt: skip
     """Run a step program once for each combination of settings, and say which was best.
 
@@ -92,9 +104,12 @@ def sweep(
     from meshd.cli.sweep.command import Sweep
     from meshd.cli.sweep.grid import combinations_of
     from meshd.cli.sweep.summary import Goal
-    from meshd.program.spec import LoadRequest
+    from meshd.program.spec import LoadRequest, RunOptions
 
-    request = LoadRequest(program, Path.cwd(), n, steps, None, link, config, list(set))
+    request = LoadRequest(
+        program, Path.cwd(), n, steps, None, link, config, list(set), RunOptions(**options),
+        start_from,
+    )  # fmt: skip
     goal = Goal(metric, is_highest=bool(highest)) if (metric := lowest or highest) else None
     combinations, as_json = combinations_of([*grid, *more], set), bool(chosen("json"))
     return Sweep(request, combinations, out, checkpoints, chaos, at_once, goal, as_json).main()
@@ -171,7 +186,7 @@ def sim(
 @click.option("--state", type=Path, metavar="FILE", help="Bring groups back after a restart.")
 @click.option("--control", metavar="HOST:PORT", help="Open the text port, on loopback.")
 @click.option("--control-open", is_flag=True, help="Let any user and host use the text port.")
-@click.option("--http", metavar="HOST:PORT", help="Serve /healthz, /status and /metrics.")
+@click.option("--http", metavar="HOST:PORT", help="Serve a live page, /status and /metrics.")
 @click.option("--logs", type=Path, metavar="DIR", help="Write workers' output to DIR/NAME.log.")
 @click.option(
     "--log-format", type=click.Choice(["text", "json"]), default="text", help="[default: text]"

@@ -1,10 +1,13 @@
-"""The HTTP port. It only reads: /healthz, /status and /metrics."""
+"""The HTTP port. It only reads: the live page, /healthz, /status and /metrics."""
 
+import ipaddress
 import logging
+import re
 import socket
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
+from urllib.parse import parse_qs
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -20,13 +23,18 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from meshd.control import page
 from meshd.control.dispatch import Dispatcher
 from meshd.core.status import State
 from meshd.daemon.entry import GroupEntry
 from meshd.daemon.latency import BOUNDS_S
+from meshd.errors import Error
 
 _RESTART_S = 0.1
 _TEXT = b"text/plain; charset=utf-8"
+_JSON = b"application/json"
+# Any other name for a loopback port may be that of a web site, which would then read the logs.
+_LOCAL_HOST = re.compile(rb"(localhost|[0-9.]+|\[[0-9a-f:]+\])(:[0-9]+)?", re.IGNORECASE)
 
 
 class _Shown(NamedTuple):
@@ -107,33 +115,46 @@ async def serve(dispatcher: Dispatcher, listener: socket.socket) -> None:
     registry.register(_Groups(dispatcher))
     ProcessCollector(registry=registry)
 
-    def respond(method: str, path: str) -> tuple[int, bytes, bytes]:
+    is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+    async def live(scope: Any) -> tuple[int, bytes, bytes]:
+        if is_private and not _LOCAL_HOST.fullmatch(dict(scope["headers"]).get(b"host", b"")):
+            return 403, _TEXT, b"Open this page as localhost, or by its IP address.\n"
+        detailed = parse_qs(scope["query_string"].decode("latin-1")).get("group", [])
+        try:
+            return 200, _JSON, msgspec.json.encode(await page.news(dispatcher, detailed))
+        except Error as error:
+            return 503, _TEXT, f"{error}\n".encode(errors="replace")
+
+    async def respond(scope: Any) -> tuple[int, bytes, bytes]:
+        method, path = scope["method"], scope["path"]
         if method not in ("GET", "HEAD"):
             return 405, _TEXT, b"this port only reads; use the control socket\n"
+        if found := page.file_at(path):
+            return 200, *found
+        if path == "/live":
+            return await live(scope)
         if path == "/healthz":
             return 200, _TEXT, b"ok\n"
         if path == "/status":
-            return (
-                200,
-                b"application/json",
-                msgspec.json.encode(
-                    {"groups": [entry.driver.status() for entry in dispatcher.entries()]}
-                ),
-            )
+            groups = [entry.driver.status() for entry in dispatcher.entries()]
+            return 200, _JSON, msgspec.json.encode({"groups": groups})
         if path == "/metrics":
             return 200, b"text/plain; version=0.0.4; charset=utf-8", generate_latest(registry)
-        return 404, _TEXT, b"there is /healthz, /status and /metrics\n"
+        return 404, _TEXT, b"there is /, /healthz, /status and /metrics\n"
 
     async def app(scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
             while True:
                 await send({"type": f"{(await receive())['type']}.complete"})
         if scope["type"] == "http":
-            status, kind, body = respond(scope["method"], scope["path"])
+            status, kind, body = await respond(scope)
             headers = [
                 (b"content-type", kind),
                 (b"content-length", b"%d" % len(body)),
                 (b"x-content-type-options", b"nosniff"),
+                (b"content-security-policy", page.POLICY),
+                (b"cache-control", b"no-cache"),
                 (b"allow", b"GET, HEAD"),
             ]
             await send({"type": "http.response.start", "status": status, "headers": headers})

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import platform
 import shutil
 import time
@@ -25,10 +26,12 @@ from meshd.daemon.storage.checkpoints import Checkpoints
 from meshd.daemon.storage.disk import PARTIAL, Disk
 from meshd.errors import Error, InputError
 from meshd.program.history import write_history
+from meshd.program.scratch import cache_folder
 from meshd.program.spec import RunOptions, Spec
 
 VERSION = 1  # of both JSON files
 REPLAY, REPLAY_FILE, RUN_FILE = "replay", "replay.json", "run.json"
+_CACHED_REPLAYS = 3
 _MAX_SOURCES_BYTES = 1 << 20
 _SOURCE_SUFFIXES = {".py", ".c", ".h", ".toml"}
 _DISTRIBUTIONS = {"sklearn": "scikit-learn", "yaml": "PyYAML", "PIL": "pillow"}
@@ -140,6 +143,35 @@ async def write_replay(driver: Driver, commit: Commit, folder: Path, disk: Disk)
             await disk.offload(partial(write, pin))
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {limits.explain(error)}") from None
+
+
+async def keep_replay(driver: Driver) -> Path | None:
+    """For a run without --out. The user's cache keeps the last few."""
+    if not (cache := cache_folder()) or not (commit := driver.group.commit):
+        return None
+    folder = cache / "replays" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    await write_replay(driver, commit, folder, Disk())
+    for old in sorted(folder.parent.iterdir())[:-_CACHED_REPLAYS]:
+        remove_replay(old)
+    return folder
+
+
+def read_replay(folder: Path) -> Replay:
+    """Its spec names the copy of the program that lies beside it."""
+    try:
+        fields = json.loads((path := folder / REPLAY_FILE).read_bytes())
+        if (version := fields["version"]) != VERSION:
+            raise InputError(f"{path} has format version {version}; upgrade meshd")
+        replay = msgspec.convert(fields, Replay)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(
+            f"{folder} holds nothing to replay. A step program that fails leaves a `replay` in its "
+            "--out, and so does `meshd export` of a failed group"
+        ) from None
+    except (OSError, ValueError, TypeError, LookupError) as error:
+        raise InputError(f"cannot read {path}: {error!r}") from None
+    program = str((folder / "program").absolute())
+    return replace(replay, spec=replace(replay.spec, image=program, source=program))
 
 
 def remove_replay(folder: Path) -> None:

@@ -75,6 +75,10 @@ def _to_stderr(group: str, data: bytes) -> None:
         data = data[os.write(2, data) :]
 
 
+def _to_nowhere(group: str, data: bytes) -> None:
+    pass
+
+
 def _to_file(path: Path, data: bytes) -> None:
     if path.exists() and path.stat().st_size + len(data) > FILE_BYTES:
         names = [path, *(Path(f"{path}.{age}") for age in range(1, OLD_FILES + 1))]
@@ -86,11 +90,14 @@ def _to_file(path: Path, data: bytes) -> None:
 
 
 class Log:
-    def __init__(self, folder: Path | None = None, *, as_json: bool = False) -> None:
+    def __init__(
+        self, folder: Path | None = None, *, as_json: bool = False, is_silent: bool = False
+    ) -> None:
+        """A silent one only remembers."""
         self._recent: deque[LogLine] = deque(maxlen=RECENT_LINES)
         self._count = 0
         self._news = trio.Event()
-        self._stderr = self._output = _Writer(_to_stderr, as_json)
+        self._stderr = self._output = _Writer(_to_nowhere if is_silent else _to_stderr, as_json)
         if folder:
             self._output = _Writer(
                 lambda name, data: _to_file(folder / f"{name}.log", data), as_json

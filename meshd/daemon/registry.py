@@ -108,6 +108,9 @@ class GroupRegistry:
         spec, entry = image.spec, None
         jobs = self._jobs_in(job_folder or self.home.jobs_of(spec.name), spec.name)
         files = self.home.files_for(image, checkpoints)
+        if spec.options.checkpoint_every and not files.has_checkpoints:
+            await self.home.discard(image)
+            raise InputError("--checkpoint-every needs `run --checkpoints`, or `serve --state`")
         supply_first = running and bool(spec.manifest.reads) and not unattended
         held = paused or supply_first
         paused = held or start_from is not None

@@ -14,6 +14,7 @@ import xxhash
 
 from meshd.errors import InputError
 from meshd.program.image import digest_of
+from meshd.program.scratch import cache_folder
 
 INCLUDE = Path(__file__).parent.parent / "native/include"
 KEPT = 64
@@ -58,7 +59,7 @@ def build(image: str, source: str, macros: list[str], sanitize: bool) -> bytes:
     name = xxhash.xxh3_128_hexdigest(repr((recipe, made.st_size, made.st_mtime_ns)).encode())
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder = _cache_folder() or Path(scratch)
+        folder = cache_folder() or Path(scratch)
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # a group's members all come at once
             if not (library := folder / f"{name}.so").exists():
@@ -67,17 +68,6 @@ def build(image: str, source: str, macros: list[str], sanitize: bool) -> bytes:
                 for old in sorted(folder.glob("*.so"), key=os.path.getmtime)[:-KEPT]:
                     old.unlink()
             return library.read_bytes()
-
-
-def _cache_folder() -> Path | None:
-    """None if there is no place for one that only this user can write to."""
-    with suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "meshd")
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        found = folder.stat()
-        if found.st_uid == os.getuid() and not found.st_mode & 0o022 and os.access(folder, os.W_OK):
-            return folder
-    return None
 
 
 def _compile(compiler: list[str], image: str, source: str, output: Path) -> None:

@@ -67,3 +67,14 @@ def _locked_if_free(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(fd)
+
+
+def cache_folder() -> Path | None:
+    """None if there is no place for one that only this user can write to."""
+    with suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "meshd")
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        found = folder.stat()
+        if found.st_uid == os.getuid() and not found.st_mode & 0o022 and os.access(folder, os.W_OK):
+            return folder
+    return None

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from meshd.errors import Error
 from meshd.program.manifest import Manifest
-from meshd.program.spec import AUTO_LINK, LoadRequest, ScriptOptions, Spec, check
+from meshd.program.spec import AUTO_LINK, LoadRequest, RunOptions, ScriptOptions, Spec, check
 from meshd.relay.links import Link
 
 _COMMAND = "command.json"
@@ -51,6 +51,7 @@ class ScriptRequest:
     options: ScriptOptions
     name: str | None = None
     link: str = AUTO_LINK
+    trace_folder: str | None = None
 
     def check(self) -> None:
         check(LoadRequest("", Path(), self.size, None, self.name, self.link))
@@ -74,6 +75,7 @@ class ScriptRequest:
             files={},
             inputs={},
             script=self.options,
+            options=RunOptions(trace_folder=self.trace_folder),
         )
 
 

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from meshd import native
 from meshd.debugging.prompt import Wish, serve_breakpoints
+from meshd.debugging.spans import Spans
 from meshd.debugging.stacks import write_stack_when_asked
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.lifeline import arm_lifeline
@@ -24,6 +25,7 @@ from meshd.script.requests import ANY, OF_COLLECTIVES, RECEIPTS
 from meshd.script.snapshot import process
 from meshd.script.snapshot.changes import journal
 from meshd.script.snapshot.entries import CRASH
+from meshd.script.tracing import trace_calls
 
 _LETTERS_SHOWN = 4
 
@@ -44,7 +46,10 @@ class Rank:
         self._crash_fd = os.open(crash, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         if not faulthandler.is_enabled():
             faulthandler.enable(self._crash_fd, all_threads=False)
-        self._stack_fd = write_stack_when_asked()
+        self._own_fds = [self._crash_fd, write_stack_when_asked()]
+        if folder := self.assignment.trace_folder:
+            trace_calls(spans := Spans(folder, engine.rank, engine.size))
+            self._own_fds.append(spans.fd)
         serve_breakpoints(engine.rank, self._ask_user if self.assignment.has_terminal else None)
 
     def _join(self, channel_fd: int, lifeline_fd: int) -> None:
@@ -139,7 +144,7 @@ class Rank:
         try:
             if not engine.take_in(order.last_round, order.sent):
                 raise process.Obstacle("a long message that has not been received")
-            ours = {*self._fds, self._channel.fileno(), journal.fd, self._crash_fd, self._stack_fd}
+            ours = {*self._fds, self._channel.fileno(), journal.fd, *self._own_fds}
             outcome = self._snapshots.take(
                 order.number, ours, self._leave_epoch, self.assignment.folder
             )

@@ -13,7 +13,8 @@ from meshd.mailbox.lifeline import arm_lifeline
 from meshd.worker import messages
 from meshd.worker.channel import Channel
 from meshd.worker.imports import ImportLog
-from meshd.worker.session import Owner, WorkerSession, run_epoch
+from meshd.worker.session import Owner, run_epoch
+from meshd.worker.tracing import make_session
 
 
 def work(channel_fd: int, lifeline_fd: int) -> NoReturn:
@@ -25,7 +26,7 @@ def work(channel_fd: int, lifeline_fd: int) -> NoReturn:
         write_stack_when_asked()
         sys.meta_path.insert(0, imports := ImportLog())
         owner = Owner(Channel(socket.socket(fileno=channel_fd), messages.ToWorker), imports)
-        run_epoch(owner, os.getpid(), WorkerSession)
+        run_epoch(owner, os.getpid(), make_session)
         status = 0
     except SystemExit as leaving:
         status = exit_status(leaving)

@@ -22,9 +22,11 @@ from meshd.cli.plot import read_curves
 from meshd.cli.show import complain, metrics_text, say, show
 from meshd.cli.sweep.grid import Combination
 from meshd.cli.sweep.summary import Goal, Outcome, Summary, guess_goal, metrics_of
+from meshd.daemon.adoption import checkpoints_at
 from meshd.daemon.storage.disk import PARTIAL, ClaimedFolder, Disk, make_output_folder
 from meshd.errors import Error, InputError
 from meshd.mailbox.lifeline import arm_lifeline
+from meshd.program.image import digest_of
 from meshd.program.scratch import Scratch
 from meshd.program.spec import LoadRequest, prepare
 from meshd.text import suggest
@@ -77,7 +79,9 @@ class Sweep:
         if (files := self._files or spec.files) != spec.files:
             raise InputError("the program was changed during the sweep; give the command again")
         self._files = files
-        return spec.fingerprint() | {"-n": str(spec.size)}
+        start = self.request.start_from
+        origin = {"--from": digest_of(checkpoints_at(start)[0])} if start else {}
+        return spec.fingerprint() | {"-n": str(spec.size)} | origin
 
     def _check_that_any_can_load(self) -> None:
         """A misspelt key would fail them all."""
@@ -155,14 +159,16 @@ class Sweep:
             complain(f"{', '.join(changed[:5])} changed, so the earlier run is now in {aside}")
 
     def _command(self, outcome: Outcome) -> list[str]:
-        request = self.request
+        request, options = self.request, self.request.options
         flags = [
             ("--out", outcome.folder), ("--checkpoints", self._checkpoints_of(outcome)),
             ("--link", request.link), ("--steps", request.steps), ("--config", request.config),
-            ("--chaos", self.chaos_seed),
+            ("--chaos", self.chaos_seed), ("--from", request.start_from),
+            ("--checkpoint-every", options.checkpoint_every), ("--keep", options.keep),
             *(("--set", it) for it in (*request.assignments, *outcome.combination.assignments)),
         ]  # fmt: skip
         words = [f"{flag}={value}" for flag, value in flags if value is not None]
+        words += ["--stop-on-nan"] * options.stop_on_nan + ["--sanitize"] * options.sanitize
         meshd = [sys.executable, "-P", "-m", "meshd"]
         return [*meshd, "run", "--json", f"-n{request.size}", *words, "--", request.program]
 

@@ -41,6 +41,25 @@ class LogScreen:
                 self._on_lines(rank, lines)
 
 
+class CopiedScreen:
+    """A screen, and a log that gets the same."""
+
+    def __init__(self, screen: Screen, log: LogScreen) -> None:
+        self._both = screen, log
+
+    @property
+    def due_s(self) -> float:
+        return self._both[0].due_s
+
+    def show(self, rank: int, data: bytes, now_s: float) -> None:
+        for screen in self._both:
+            screen.show(rank, data, now_s)
+
+    def flush(self, now_s: float) -> None:
+        for screen in self._both:
+            screen.flush(now_s)
+
+
 class SharedScreen:
     """The bytes are the ranks' own, in whole lines. A prompt or a progress bar leaves a line
     *open*, and a newline is added only if another rank's output then has to follow it."""
