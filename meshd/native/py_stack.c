@@ -12,12 +12,14 @@
 
 #define MAX_FRAMES 96
 #define MAX_SHOWN 24
+#define MAX_COPIES 64
 #define INTERRUPTED_FRAME 3 /* after write_frames, the handler, and the kernel's way back */
 #define HANDLER_STACK_BYTES (128 << 10)
 
 static struct {
     char path[LIBRARY_PATH_BYTES];
-    uintptr_t base, size;
+    uintptr_t size, bases[MAX_COPIES]; /* a replay loads one copy for each rank */
+    unsigned loads;
 } program;
 
 static int stack_fd = -1;
@@ -27,6 +29,14 @@ static void spell_in_hex(uintptr_t number, char text[17]) {
     text[16] = 0;
 }
 
+/* Within the nearest copy below it. */
+static uintptr_t offset_of(uintptr_t address) {
+    uintptr_t offset = UINTPTR_MAX;
+    for (int copy = 0; copy < MAX_COPIES; copy++)
+        if (address - program.bases[copy] < offset) offset = address - program.bases[copy];
+    return offset;
+}
+
 static __attribute__((noinline)) void write_frames(int fd) {
     if (!program.size) return;
     void *frames[MAX_FRAMES];
@@ -34,7 +44,7 @@ static __attribute__((noinline)) void write_frames(int fd) {
     int depth = backtrace(frames, MAX_FRAMES), shown = 0;
     for (int at = 0; at < depth && shown < MAX_SHOWN; at++) {
         /* A return address lies just past its call. */
-        uintptr_t offset = (uintptr_t)frames[at] - program.base - (at != INTERRUPTED_FRAME);
+        uintptr_t offset = offset_of((uintptr_t)frames[at] - (at != INTERRUPTED_FRAME));
         if (offset < program.size) {
             spell_in_hex(offset, offsets[shown]);
             words[3 + shown] = offsets[shown];
@@ -74,17 +84,16 @@ void watch_program(void *library, int fd, const char *path) {
     if (dlinfo(library, RTLD_DI_LINKMAP, &map) || fstat(fd, &file)) return;
     backtrace(&(void *){0}, 1); /* its first call loads a library, which a handler must not */
     snprintf(program.path, sizeof program.path, "%s", path);
-    program.base = map->l_addr;
+    program.bases[program.loads++ % MAX_COPIES] = map->l_addr;
     program.size = (uintptr_t)file.st_size;
 
     static char handler_stack[HANDLER_STACK_BYTES]; /* the program may have used up its own */
     static const int crashes[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP};
     struct sigaction was, ours = {.sa_handler = on_crash, .sa_flags = SA_ONSTACK | SA_RESETHAND};
-    for (size_t at = 0; at < sizeof crashes / sizeof *crashes; at++) {
-        if (sigaction(crashes[at], NULL, &was) || was.sa_handler != SIG_DFL) continue;
-        sigaltstack(&(stack_t){.ss_sp = handler_stack, .ss_size = sizeof handler_stack}, NULL);
+    if (sigaction(SIGSEGV, NULL, &was) || was.sa_handler != SIG_DFL) return; /* as a sanitizer's */
+    sigaltstack(&(stack_t){.ss_sp = handler_stack, .ss_size = sizeof handler_stack}, NULL);
+    for (size_t at = 0; at < sizeof crashes / sizeof *crashes; at++)
         sigaction(crashes[at], &ours, NULL);
-    }
 }
 
 static PyObject *end_stack_on(PyObject *module, PyObject *args) {

@@ -25,9 +25,10 @@ _FLAGS = (
     "-shared", "-fPIC", "-Wl,-Bsymbolic,--no-undefined", "-g", "-fno-optimize-sibling-calls",
 )  # fmt: skip
 _SANITIZING = "-O1", "-fsanitize=address", "-fno-omit-frame-pointer"
-# With the second, C's arrays lie off the stack, which greenlet copies without regard for them.
 _SANITIZER_OPTIONS = (
-    "detect_leaks=0:detect_stack_use_after_return=1:print_legend=0:abort_on_error=1"
+    "detect_leaks=0:abort_on_error=1"
+    ":detect_stack_use_after_return=1"  # arrays then lie off the stack, which greenlet copies whole
+    ":fast_unwind_on_fatal=1:malloc_context_size=4:print_legend=0"  # it leaves out Python's frames
 )
 
 

@@ -31,9 +31,7 @@ def _replay(folder: Path, opens_debugger: bool) -> int:
     if "program.py" in replay.spec.files:
         faulthandler.enable(all_threads=False)
     commit: Commit = trio.run(read_any, checkpoints_at(folder), kept, Disk(), _say)
-    _say(
-        f"replaying {replay.spec.name} from step {commit.step}, with {replay.spec.image}"
-    )
+    _say(f"replaying {replay.spec.name} from step {commit.step}, with {replay.spec.image}")
     group = ReplayedGroup(replay, commit, kept.store)
     try:
         group.run()

@@ -15,7 +15,9 @@ def trace_calls(spans: Spans) -> None:
     def traced_enter(*, counts: bool = True) -> None:
         if not (depth := depths.get(get_ident(), 0)) and not engine.refusal:
             text, where = places.describe_call(sys._getframe(1))
-            spans.begin(0, text.partition("(")[0], f"{text} at {where}")
+            spans.begin(
+                0, text.partition("(")[0].replace("exec_module", "import"), f"{text} at {where}"
+            )
         depths[get_ident()] = depth + 1
         enter(counts=counts)
 

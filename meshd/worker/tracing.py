@@ -83,8 +83,8 @@ class _TracedExchange:
     def transfer(
         self, step: int, context: int, tag: int, x: object, to: int, source: int, out: object, /
     ) -> int:
-        name = "recv" if x is None else "send" if source < 0 else "sendrecv"
-        peers = [f"to {to}"] * (x is not None) + [f"from {source}"] * (source >= 0)
+        name = "recv" if to < 0 else "send" if source < 0 else "sendrecv"
+        peers = [f"to {to}"] * (to >= 0) + [f"from {source}"] * (source >= 0)
         self._spans.begin(_CALL, _collective_of(context, tag) or name, ", ".join(peers))
         return self._ended(self._exchange.transfer(step, context, tag, x, to, source, out))
 

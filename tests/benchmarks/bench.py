@@ -62,12 +62,12 @@ def until(condition, timeout_s=60):
 
 
 @contextmanager
-def daemon(prelude="", state=None, settle_s=0.5):
+def daemon(prelude="", state=None, settle_s=0.5, flags=()):
     """Gives a client and the daemon's pid. `prelude` is Python that the daemon runs first."""
     with tempfile.TemporaryDirectory() as folder:
         socket = Path(folder, "socket")
         code = f"{prelude}\nfrom meshd.cli import main; main()"
-        command = [sys.executable, "-c", code, "serve", "--socket", socket]
+        command = [sys.executable, "-c", code, "serve", "--socket", socket, *flags]
         command += ["--state", state] if state else []
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
             try:

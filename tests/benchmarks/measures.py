@@ -17,6 +17,7 @@ from fine_tuning import fine_tuning
 from fit import fit
 from hosts import hosts
 from jobs import job_memory, jobs
+from looking import history, history_memory, page
 from messages import alltoall, channels, crowded, heat, holds, sendrecv
 from ppo import ppo
 from rans import rans
@@ -216,6 +217,9 @@ MEASURES = (
     job_memory,
     pipe_hop,
     pipe_rate,
+    history,
+    history_memory,
+    page,
     sim,
     fit,
     fine_tuning,

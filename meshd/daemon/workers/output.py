@@ -10,7 +10,7 @@ LAST_WORDS_BYTES = 2048
 CRASH_REPORT_BYTES = 16 << 10
 _CRASH = re.compile(r"^(Fatal Python error: |The program crashed in:|==\d+==ERROR: )", re.MULTILINE)
 _PYTHON_FRAME = re.compile(r'  File "(.*)", line ')
-_NOISE = re.compile(r"Extension modules: |$| +#\d+ 0x(?!.* \S+\.[ch]:\d+)")
+_NOISE = re.compile(r"Extension modules: |$| +#\d+ 0x(?!.* /.*\.[ch]:\d+)")
 
 
 def last_words_in(tail: bytes) -> str:
