@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from mmap import mmap
-from typing import Any, Final, Self, final
+from typing import Any, Final, Self, SupportsFloat, final
 
 from numpy.typing import NDArray
 
@@ -380,3 +380,18 @@ class Compiled:
     ) -> int:
         """`step` runs one step, and more up to the one given while `node` allows it. It keeps the
         step word and the first counter."""
+
+MAX_EVEN_POINTS: int
+MAX_HISTORY_POINTS: int
+
+class Curve:
+    """A metric's points. `gauge` gets its latest value. With NaN for `began_s` they have no times."""
+
+    def __new__(cls, gauge: memoryview, began_s: float, history_points: int, /) -> Curve: ...
+    def add(self, step: int, value: SupportsFloat, /) -> bool:
+        """Returns whether the value is finite."""
+    def add_many(self, steps: bytes, values: bytes, /) -> None: ...
+    def save(self) -> tuple[Any, ...]:
+        """The arguments of `restore_even` as a tuple, and then those of `restore_history`."""
+    def restore_even(self, steps: bytes, values: bytes, seen: int, stride: int, /) -> None: ...
+    def restore_history(self, *saved: Any) -> None: ...

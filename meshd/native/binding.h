@@ -10,12 +10,15 @@
 #include "ring.h"
 
 extern PyType_Spec publisher_spec, node_spec, exchange_spec, relay_spec, compiled_spec;
-extern PyType_Spec endpoint_spec, memory_spec;
+extern PyType_Spec endpoint_spec, memory_spec, curve_spec;
 extern PyMethodDef system_functions[], memory_functions[], process_functions[], stack_functions[];
 
 /* From now on a crash shows the frames that lie in this program.c, and so does `meshd stacks`. */
 #define LIBRARY_PATH_BYTES 48
 void watch_program(void *library, int fd, const char *path);
+
+#define MAX_EVEN_POINTS 1024 /* of a metric */
+#define MAX_HISTORY_POINTS 2048
 
 /* On a sum, a minimum or a maximum: gather the slots, and leave the folding to the caller. */
 #define UNFOLDED 0x100u

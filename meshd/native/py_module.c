@@ -82,13 +82,14 @@ static const struct {
     NAMED(GRANT_OVER), NAMED(MAY_STEP), NAMED(HELD),
     NAMED(SUM), NAMED(MIN), NAMED(MAX), NAMED(GATHER), NAMED(BROADCAST), NAMED(BARRIER),
     NAMED(UNFOLDED), NAMED(STAMP_ONLY), NAMED(DOOR_BYTES),
+    NAMED(MAX_EVEN_POINTS), NAMED(MAX_HISTORY_POINTS),
     NAMED(MARKED_DTYPE), NAMED(MARKED_AS_ROWS),
     NAMED(MAX_SUMMED_BY_ALL_BYTES), NAMED(MAX_SUMMED_BY_ALL_RANKS),
 };
 
 static int add_names(PyObject *module) {
     PyType_Spec *specs[] = {&publisher_spec, &node_spec, &exchange_spec, &relay_spec,
-                            &compiled_spec, &endpoint_spec, &memory_spec};
+                            &compiled_spec, &endpoint_spec, &memory_spec, &curve_spec};
     for (size_t i = 0; i < sizeof specs / sizeof *specs; i++) {
         PyObject *type = PyType_FromSpec(specs[i]);
         int error = !type || PyModule_AddType(module, (PyTypeObject *)type) < 0;

@@ -215,7 +215,11 @@ class WorkerSession:
             reserve=self._reserve,
             layout=Layout(manifest.view_bytes, manifest.progress),
             gauges=self._gauges,
-            curves=Curves(self._gauges, saved.curves if saved else {}, self._clock()),
+            curves=Curves(
+                self._gauges,
+                saved.curves if saved else {},
+                is_timed=self._clock() is time.monotonic,
+            ),
             look_up=self._look_up,
         )
         self._reserve(max(self._reserved_bytes, state.layout.size_bytes))

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from meshd import native
 from meshd.mailbox.gauges import Gauges, control_bytes
-from meshd.program import history
 from meshd.program.curves import Curves
 from support.daemons import cli, run_json
 
@@ -29,7 +29,7 @@ def points_of(it):
 def test_what_stays_depends_only_on_the_points(values, data):
     cut = data.draw(st.integers(0, len(values)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(history, "MAX_POINTS", 4)
+        patch.setattr(native, "MAX_HISTORY_POINTS", 4)
         straight, resumed = curves(), curves()
         for step, value in enumerate(values):
             straight.record("m", step, value)
@@ -52,7 +52,7 @@ def test_each_spike_of_a_long_run_stays():
     values[list(spikes)] = list(spikes.values())
     (it := curves()).record_many("m", np.arange(len(values)), values)
     kept = {step: value for step, value, _ in it.save()["m"].points()}
-    assert spikes.items() <= kept.items() and len(kept) <= history.MAX_POINTS + 4
+    assert spikes.items() <= kept.items() and len(kept) <= native.MAX_HISTORY_POINTS + 4
 
 
 def test_diff_shows_settings_code_and_the_step_where_curves_part(write_program, tmp_path):

@@ -116,7 +116,9 @@ def test_the_simulator_sees_state_in_a_static_variable(write_c):
 
 
 def test_recording_many_points_is_recording_each():
-    one, many = (Curves(Gauges(bytearray(control_bytes(1)), 0), {}) for _ in range(2))
+    one, many = (
+        Curves(Gauges(bytearray(control_bytes(1)), 0), {}, is_timed=False) for _ in range(2)
+    )
     steps = np.arange(9000)
     for step in steps.tolist():
         one.record("x", step, step / 2)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import meshd
-from meshd.program.curves import MAX_POINTS
+from meshd.native import MAX_EVEN_POINTS
 from meshd.testing import launch
 from support.daemons import run_json
 
@@ -104,7 +104,10 @@ def test_an_export_has_the_arrays_thinned_metrics_and_the_programs_files(
         assert state["v"].tolist() == [5000] * 4
     head, *rows = csv.reader((tmp_path / "out/metrics.csv").read_text().splitlines())
     assert head == ["step", "'=cmd()"]
-    assert MAX_POINTS / 2 <= len(rows) <= MAX_POINTS + 1 and rows[-1] == ["4999", "4999.0"]
+    assert MAX_EVEN_POINTS / 2 <= len(rows) <= MAX_EVEN_POINTS + 1 and rows[-1] == [
+        "4999",
+        "4999.0",
+    ]
     assert [(tmp_path / f"out/rank{rank}").read_text() for rank in range(3)] == ["3"] * 3
 
 
