@@ -381,13 +381,13 @@ class Compiled:
         """`step` runs one step, and more up to the one given while `node` allows it. It keeps the
         step word and the first counter."""
 
-MAX_EVEN_POINTS: int
-MAX_HISTORY_POINTS: int
+MAX_EVEN_POINTS: Final[int]
+MAX_HISTORY_POINTS: Final[int]
 
 class Curve:
-    """A metric's points. `gauge` gets its latest value. With NaN for `began_s` they have no times."""
+    """A metric's points. `gauge` gets the latest value. A `began_s` of NaN gives no times."""
 
-    def __new__(cls, gauge: memoryview, began_s: float, history_points: int, /) -> Curve: ...
+    def __new__(cls, gauge: memoryview[float], began_s: float, history_points: int, /) -> Curve: ...
     def add(self, step: int, value: SupportsFloat, /) -> bool:
         """Returns whether the value is finite."""
     def add_many(self, steps: bytes, values: bytes, /) -> None: ...

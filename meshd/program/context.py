@@ -166,7 +166,11 @@ class Context(Rounds):
 
     def metric(self, name: str, value: SupportsFloat) -> None:
         """Add a point to a curve, at this step."""
-        self._state.curves.record(name, self._step, float(value))
+        curves = self._state.curves
+        if name in curves.by_name and not curves.on_not_finite:
+            curves.by_name[name].add(self._step, float(value))  # one call less, in most steps
+        else:
+            curves.record(name, self._step, float(value))
 
     def count(self, name: str, n: int = 1) -> int:
         """Add to one of the manifest's counters, which are u64. Returns its new value."""

@@ -57,22 +57,22 @@ class Curves:
             time.clock_gettime(time.CLOCK_MONOTONIC) - before_s if is_timed else math.nan
         )
         self._gauges = gauges
-        self._curves: dict[str, native.Curve] = {}
+        self.by_name: dict[str, native.Curve] = {}
         for name, curve in saved.items():
             _restore(self._add(name, curve.last_value), curve)
 
     def _add(self, name: str, value: float) -> native.Curve:
         if not isinstance(name, str) or not 0 < len(name.encode()) <= METRIC_NAME_BYTES:
             raise ValueError(f"a metric's name is text of 1 to {METRIC_NAME_BYTES} bytes: {name!r}")
-        if (index := len(self._curves)) == MAX_METRICS:
+        if (index := len(self.by_name)) == MAX_METRICS:
             raise ValueError(f"metric {name!r} is one more than the limit of {MAX_METRICS}")
         self._gauges.add_metric(index, name, value)
         gauge = self._gauges.metric_values[index : index + 1]
-        self._curves[name] = native.Curve(gauge, self._began_s, native.MAX_HISTORY_POINTS)
-        return self._curves[name]
+        self.by_name[name] = native.Curve(gauge, self._began_s, native.MAX_HISTORY_POINTS)
+        return self.by_name[name]
 
     def record(self, name: str, step: int, value: float) -> None:
-        curve = self._curves.get(name) or self._add(name, value)
+        curve = self.by_name.get(name) or self._add(name, value)
         if not curve.add(step, value) and self.on_not_finite:
             self.on_not_finite(name, step, value)
 
@@ -82,11 +82,11 @@ class Curves:
             for step, value in zip(steps.tolist(), values.tolist(), strict=True):
                 self.record(name, step, value)
         elif len(steps):
-            curve = self._curves.get(name) or self._add(name, float(values[0]))
+            curve = self.by_name.get(name) or self._add(name, float(values[0]))
             curve.add_many(steps.astype("u8").tobytes(), values.astype("f8").tobytes())
 
     def save(self) -> dict[str, SavedCurve]:
-        return {name: _saved(curve) for name, curve in self._curves.items()}
+        return {name: _saved(curve) for name, curve in self.by_name.items()}
 
 
 def _saved(curve: native.Curve) -> SavedCurve:
@@ -94,8 +94,8 @@ def _saved(curve: native.Curve) -> SavedCurve:
     history = SavedHistory(
         *columns, tuple(map(Point._make, extremes)) if is_open else (), Point(*first), Point(*last),
         Point(*not_finite) if has_not_finite else None,
-    )  # type: ignore[call-arg, misc]  # fmt: skip
-    return SavedCurve(*even, *last[:2], history)  # type: ignore[call-arg, misc]
+    )  # type: ignore[call-arg]  # fmt: skip
+    return SavedCurve(*even, *last[:2], history)  # type: ignore[call-arg]
 
 
 def _restore(curve: native.Curve, saved: SavedCurve) -> None:
