@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from meshd import native
+from meshd.errors import InputError
 from meshd.mailbox.region import map_whole
 from meshd.relay.links import ROUND_BOUND_S, Geometry
 from meshd.relay.stall import MAX_INBOX_BYTES
@@ -58,6 +59,26 @@ class Exchange(Protocol):
     def message_counts(self) -> tuple[tuple[int, ...], tuple[int, ...]]: ...
 
 
+class CutOff:
+    """The exchange of a job's worker that has no lines to the other hosts."""
+
+    _exchange: Exchange
+
+    @classmethod
+    def of(cls, exchange: Exchange) -> Any:
+        (it := cls())._exchange = exchange
+        return it
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._exchange, name)
+
+    def run(self, *call: object) -> int:
+        raise InputError(
+            "across hosts, a job program has collectives only with `nodes` = 1, and only until one "
+            "of its workers is replaced"
+        )
+
+
 def join(
     fds: list[int], rank: int, geometry: Geometry, epoch: int, *, spin: bool,
     bound_s: float = ROUND_BOUND_S, max_inbox_bytes: int = MAX_INBOX_BYTES,
@@ -66,8 +87,8 @@ def join(
     if geometry.relayed:
         pages, page_fd, relay_fd = [map_whole(fds[0])] * geometry.size, fds[0], fds[1]
     else:
-        pages, page_fd, relay_fd = [map_whole(fd) for fd in fds[:-1]], fds[rank], -1
-    doors = map_whole(fds[-1])
+        pages, page_fd, relay_fd = [map_whole(fd) for fd in fds[: geometry.size]], fds[rank], -1
+    doors = map_whole(fds[2 if geometry.relayed else geometry.size])
     return native.Exchange(
         pages, doors, geometry, rank, epoch, page_fd, relay_fd, max_inbox_bytes, bound_s, spin
     )

@@ -87,6 +87,10 @@ run_options = _all(
     click.option("--stop-on-nan", is_flag=True, help="Fail at the first value that is not finite."),
     click.option("--sanitize", is_flag=True, help="Build a C program with the address sanitizer."),
 )  # fmt: skip
+unencrypted_option = click.option(
+    "--unencrypted", is_flag=True,
+    help="On a trusted network: members prove who they are, and then send their data as it is.",
+)  # fmt: skip
 watcher_options = _all(
     click.option("--trace", type=Path, metavar="FILE", help="Write a timeline for Perfetto."),
     click.option("--tensorboard", type=Path, metavar="DIR", help="Write event files here."),

@@ -13,7 +13,7 @@ from pathlib import Path
 from meshd.cli.show import Result, complain, say, show
 from meshd.errors import InputError
 from meshd.program.spec import LoadRequest
-from meshd.text import finding_text, suggest
+from meshd.text import finding_text, name_bytes, suggest
 from meshd.worker.process import ENVIRONMENT
 
 _UNITS = {"step": "step", "task": "task", "job": "item", "consumer": "record"}
@@ -94,7 +94,9 @@ class Sim:
             "steps": search.judge.steps,
             "digest": calm.digest,
             "metrics": {n: c.last_value for s in calm.final[:1] for n, c in s.curves.items()},
-            "step_s": step_s if self.pace and step_s and self.hosts == 1 else None,
+            "step_s": step_s if self.pace and step_s else None,
+            "rounds_per_step": calm.final[0].round / search.judge.steps if calm.final else None,
+            "bytes_per_step": calm.bytes_between_hosts // max(1, search.judge.steps),
         }
         show(result, self._text(result, spec.name, _UNITS[subject.kind]), self.as_json)
         return 1 if report.findings else 0
@@ -115,6 +117,11 @@ class Sim:
             share = Pace(**self.pace).step_s / step_s
             lines.append(
                 f"  a step without faults takes {step_s * 1e3:.4g} ms, {share:.0%} computing"
+            )
+        if step_s and (size_bytes := result["bytes_per_step"]):
+            lines.append(
+                f"  it has {result['rounds_per_step']:.3g} rounds, and each host sends "
+                f"{name_bytes(size_bytes // self.hosts)}"
             )
         return "\n".join([*lines, *map(finding_text, findings)])
 

@@ -19,6 +19,7 @@ from meshd.cli.options import (
     run_options,
     settings_options,
     subcommand,
+    unencrypted_option,
     watcher_options,
 )
 from meshd.errors import InputError
@@ -140,7 +141,7 @@ def sweep(
 @click.option("--trace", type=Path, metavar="FILE", help="Write a timeline for Perfetto.")
 @click.option("--step-ms", type=Between(1e-6, 1e4), help="How long a step computes.")
 @click.option("--latency-us", type=Between(0, 1e7), help="How long a link takes to cross.")
-@click.option("--bandwidth-gbps", type=Between(1e-3, 1e6), help="Of each member's link, in Gbit/s.")
+@click.option("--bandwidth-gbps", type=Between(1e-3, 1e6), help="Of a member's or host's link.")
 def sim(
     program: str, n: int, steps: int | None, config: str | None, set: tuple[str, ...],
     seeds: int | None, seed: int | None, hosts: int | None, faults: str | None, trace: Path | None,
@@ -150,8 +151,6 @@ def sim(
     """Look for bugs: run a program under simulated faults, drawn from seeds."""
     if seeds is not None and seed is not None:
         raise InputError("give --seeds to search, or --seed to replay one, but not both")
-    if (hosts or 1) > 1 and bandwidth_gbps is not None:
-        raise InputError("--bandwidth-gbps is for one host's links, so leave it or --hosts out")
     from meshd.cli.sim import Sim
     from meshd.program.spec import LoadRequest
 
@@ -200,6 +199,7 @@ def sim(
 @click.option("--peer-listen", metavar="HOST:PORT", help="Where to listen for other hosts.")
 @click.option("--advertise", metavar="HOST:PORT", help="What they dial. [default: --peer-listen]")
 @click.option("--tls", type=Path, metavar="DIR", help="The folder from `meshd certs`.")
+@unencrypted_option
 @click.option("--etcd-ca", type=Path, metavar="FILE", help="The authority of etcd's certificate.")
 @click.option("--etcd-cert", type=Path, metavar="FILE", help="A client certificate for etcd.")
 @click.option("--etcd-key", type=Path, metavar="FILE", help="That certificate's key.")

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from meshd.core.cluster.state import HostId
+from meshd.program.manifest import FeedShape
 
 Files = dict[str, bytes]  # by relative path
 Tail = tuple[int, bytes]  # an offset, and all of a file from there on
@@ -40,6 +41,16 @@ class GetStacks(PeerMessage, frozen=True):
     group_id: str
 
 
+class GetPipeFacts(PeerMessage, frozen=True):
+    group: str
+
+
+class GetLog(PeerMessage, frozen=True):
+    boot: str  # of the daemon that `after` is a position of
+    after: int
+    waits: bool
+
+
 class FolderChanges(Struct, frozen=True):
     names: list[bytes]  # every file that the folder should have
     tails: dict[bytes, Tail]  # of those that have changed
@@ -73,10 +84,16 @@ class OpenWorkers(PeerMessage, frozen=True):
     received: int | None  # None the first time
 
 
-class OpenRounds(PeerMessage, frozen=True):
-    epoch_id: str
-    host: str
+class OpenPipe(PeerMessage, frozen=True):
+    """From a producer's leader to its consumer's. The answer is the first receipt."""
+
+    producer: str
+    feed: FeedShape
 
 
-PeerCall = ForwardedCall | GetImage | GetView | GetStacks | UpdateCopy
-Opening = PeerCall | OpenWorkers | OpenRounds
+class OpenWatch(PeerMessage, frozen=True):
+    """It stays idle. Its end says that the two hosts may have lost each other."""
+
+
+PeerCall = ForwardedCall | GetImage | GetView | GetStacks | GetPipeFacts | GetLog | UpdateCopy
+Opening = PeerCall | OpenWorkers | OpenPipe | OpenWatch

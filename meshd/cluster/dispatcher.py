@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -15,15 +16,18 @@ from meshd.cluster import files
 from meshd.cluster.calls import ForwardedCall
 from meshd.cluster.leading.groups import ClusterGroups
 from meshd.cluster.leading.leader import Leader
+from meshd.cluster.leading.pipes import ask_about_pipes
+from meshd.cluster.logs import ClusterLogs
 from meshd.cluster.membership.membership import LEASE_S
 from meshd.cluster.membership.store import EtcdAway
 from meshd.cluster.network.interface import Unreachable
 from meshd.cluster.peers import Deposed, NotSent
 from meshd.control import methods
-from meshd.control.dispatch import Dispatcher, load_request_of, parse, upgraded
+from meshd.control.dispatch import Dispatcher, load_request_of, parse, script_request_of, upgraded
 from meshd.control.job_calls import item_file_of
 from meshd.core import events
-from meshd.core.cluster.state import VERSION, ClusterState, GroupRecord, place_ranks
+from meshd.core.cluster.state import VERSION, ClusterState, GroupRecord, HostRecord, place_ranks
+from meshd.core.pipes.topology import find_misfit
 from meshd.core.status import GroupStatus, MemberStatus, State
 from meshd.daemon.driver import Driver
 from meshd.daemon.entry import GroupEntry
@@ -32,7 +36,7 @@ from meshd.daemon.registry import MAX_GROUPS, no_such_group
 from meshd.daemon.storage.disk import make_output_folder
 from meshd.errors import Code, Error, InputError
 from meshd.program import catalog, spec
-from meshd.program.manifest import read_manifest
+from meshd.program.manifest import Manifest, read_manifest
 
 Result = dict[str, Any]
 
@@ -42,16 +46,17 @@ _JOINING_S = 3.0
 _RETRY_S = 0.1
 _WATCH_S = 0.4
 _REPEATABLE = (
-    methods.Status, methods.Wait, methods.Get, methods.Peek, methods.Logs, methods.Export,
+    methods.Status, methods.Wait, methods.Get, methods.Peek, methods.Export,
     methods.Start, methods.Stop, methods.Resize, methods.Jobs, methods.JobStatus, methods.JobWait,
-    methods.JobResults, methods.Records,
+    methods.JobResults, methods.Records, methods.Stacks, methods.History,
 )  # fmt: skip
 _WORK = methods.Task, methods.Req, methods.Input, methods.Advance
 
 
 class ClusterDispatcher(Dispatcher):
-    def __init__(self, groups: ClusterGroups) -> None:
+    def __init__(self, groups: ClusterGroups, logs: ClusterLogs) -> None:
         super().__init__(groups.host.daemon, groups.host.log)
+        self.logs = logs
         self._groups = groups
         self._host = groups.host
         self._membership = groups.host.membership
@@ -66,7 +71,9 @@ class ClusterDispatcher(Dispatcher):
             case methods.Load():
                 return await self._load(call, running)
             case methods.Exec():
-                raise InputError("a cluster runs no scripts; leave --detach out")
+                request = script_request_of(call)
+                request.check()
+                return await self._found(request.group_name, request.size, (), call, running)
             case methods.Unload(name):
                 return await self._unload(name)
             case methods.Hosts():
@@ -75,6 +82,13 @@ class ClusterDispatcher(Dispatcher):
                 return {"groups": await self._statuses(await self._state())}
             case methods.Changes():
                 return await super().carry_out(call, running)
+            case methods.Logs(name, lines, after):
+                if after is None:
+                    await self.logs.catch_up()
+                found, position = await self.log.read(name, lines, after)
+                if name is not None and not found and name != "meshd":
+                    _record(await self._state(), name)  # a misspelt name is no empty log
+                return {"lines": msgspec.to_builtins(found), "next": position}
             case methods.Jobs():
                 return {"jobs": await self._jobs(await self._state())}
             case _ if isinstance(call, methods.AboutAJob):
@@ -85,7 +99,7 @@ class ClusterDispatcher(Dispatcher):
                 spec.check_size(size, "resize")
                 await self._state_for_a_change()
         group = getattr(call, "name", None)
-        if group is None or (isinstance(call, methods.Logs) and group == "meshd"):
+        if group is None:
             return await super().carry_out(call, running)
         return await self._route(group, call)
 
@@ -119,7 +133,7 @@ class ClusterDispatcher(Dispatcher):
                 "address": host.address,
                 "members": busy[name],
                 "numpy": host.build.numpy,
-                "differs": host.differences(me),
+                "differs": host.differences(me) + host.other_libraries(me),
             }
             for name, host in sorted(state.hosts.items())
         ]
@@ -167,22 +181,29 @@ class ClusterDispatcher(Dispatcher):
         spec.check(request := load_request_of(call))
         manifest = read_manifest(catalog.find(request.program, request.cwd, self.daemon.programs))
         if manifest.inbox or manifest.feeds:
-            raise InputError("pipes connect the groups of one daemon, and not those of a cluster")
+            await self._check_pipes(request.name or manifest.name, manifest)
+        name = request.name or manifest.name
+        return await self._found(name, request.size, manifest.reads, call, running)
+
+    async def _check_pipes(self, name: str, manifest: Manifest) -> None:
+        others = {it: facts.manifest for it, facts in (await ask_about_pipes(self._host)).items()}
+        if reason := find_misfit(name, others | {name: manifest}):
+            raise InputError(reason)
+
+    async def _found(
+        self, name: str, size: int, reads: Sequence[str], call: methods.Params, running: bool
+    ) -> Result:
+        """Make a record for a new group, and have its daemon carry out the call that loads it."""
         state = await self._state_for_a_change()
         if len(state.groups) >= MAX_GROUPS:
             raise Error(f"the cluster holds {MAX_GROUPS} groups; unload one", Code.BUSY)
-        record = self._first_record(state, request.name or manifest.name, request.size)
+        record = self._first_record(state, name, size)
         leader = await self._groups.found(record)
-        warnings = [
-            f"host {host['name']} gets no rank, since its bits could differ: "
-            + "; ".join(host["differs"])
-            for host in self._hosts(state)
-            if host["differs"]
-        ]
+        warnings = list(_differences(state, self._membership.me, record))
         try:
             for warning in warnings:
                 self.log.log(record.name, warning)
-            await self._groups.readings.fetch(manifest.reads)
+            await self._groups.readings.fetch(reads)
             await leader.opened.wait()
             with leader.serving() as dispatcher:
                 status = await dispatcher.carry_out(call, running)
@@ -303,6 +324,14 @@ class ClusterDispatcher(Dispatcher):
     async def _confirm_if_in_doubt(self, driver: Driver) -> None:
         if self._membership.in_doubt:  # a deputy that has taken over will say so
             await driver.ask(events.Confirm)
+
+
+def _differences(state: ClusterState, me: HostRecord, record: GroupRecord) -> Iterator[str]:
+    for name, host in sorted(state.hosts.items()):
+        if found := host.differences(me):
+            yield f"host {name} gets no rank, since its bits could differ: {'; '.join(found)}"
+        elif name in record.placement and (found := host.other_libraries(me)):
+            yield f"on host {name}, {'; '.join(found)}; a program that uses that may get other bits"
 
 
 def _with_record(status: Result, record: GroupRecord) -> Result:

@@ -9,6 +9,7 @@ import trio
 
 from meshd.cluster.dispatcher import ClusterDispatcher
 from meshd.cluster.leading.groups import ClusterGroups
+from meshd.cluster.logs import ClusterLogs
 from meshd.cluster.membership.membership import Membership
 from meshd.cluster.membership.store import Store
 from meshd.cluster.network.interface import Network
@@ -62,11 +63,14 @@ class ClusterHost:
         )  # fmt: skip
         hosted = HostedGroups(dependencies)
         self.groups = ClusterGroups(dependencies, hosted.end_terms_before)
-        self.dispatcher = ClusterDispatcher(self.groups)
+        logs = ClusterLogs(log, site.boot, membership, peers)
+        self.dispatcher = ClusterDispatcher(self.groups, logs)
         server = PeerServer(self.groups, hosted, self.dispatcher)
         nursery.start_soon(membership.run)
-        nursery.start_soon(site.network.serve, server.serve)
+        nursery.start_soon(site.network.serve, server.serve, peer_links.answer_line)
         nursery.start_soon(self.groups.follow)
+        if isinstance(log, Log):  # the simulator keeps none
+            nursery.start_soon(logs.follow)
 
     async def drain(self) -> None:
         """Hand its groups over, and let the other hosts know at once."""

@@ -4,8 +4,9 @@ import ipaddress
 import os
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -23,6 +24,7 @@ from meshd.program.manifest import check_name
 from meshd.program.scratch import Scratch
 
 PASSWORD = "MESHD_ETCD_PASSWORD"
+_COMPARED_LIBRARIES = "torch", "gymnasium"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Flags:
     etcd_cert: Path | None = None
     etcd_key: Path | None = None
     etcd_user: str | None = None
+    unencrypted: bool = False
 
 
 class _TransientDisk(Disk):
@@ -69,7 +72,7 @@ class _ClusterFolder:
 @asynccontextmanager
 async def open_site(flags: Flags, state: Path | None) -> AsyncIterator[Site]:
     check_name(flags.host, "--host")
-    server, client = (certs.context(flags.tls, server_side=side) for side in (True, False))
+    certs.context(flags.tls, server_side=True)  # a bad folder is refused first
     async with AsyncExitStack() as stack:
         store = await stack.enter_async_context(aclosing(_etcd(flags)))
         listener = stack.enter_context(tcp.listen(flags.peer_listen, "--peer-listen"))
@@ -87,8 +90,9 @@ async def open_site(flags: Flags, state: Path | None) -> AsyncIterator[Site]:
             disk, disk_id = Disk(), kept.id
         else:
             folder, disk, disk_id = stack.enter_context(Scratch()), _TransientDisk(), boot
-        me = HostRecord(HostId(flags.host, disk_id), address, this_build(), VERSION, PROTOCOL)
-        yield Site(me, boot, folder, store, TcpNetwork(listener, server, client), Machine(disk))
+        me = this_host(HostId(flags.host, disk_id), address)
+        network = TcpNetwork(listener, flags.tls, encrypts=not flags.unencrypted)
+        yield Site(me, boot, folder, store, stack.enter_context(closing(network)), Machine(disk))
 
 
 def _claim(state: Path, boot: str) -> _ClusterFolder:
@@ -116,6 +120,7 @@ def _etcd(flags: Flags) -> Etcd:
     if any(urlsplit(url).scheme == "https" for url in urls):
         try:
             tls = ssl.create_default_context(cafile=flags.etcd_ca)
+            tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13's; etcd's own client is not
             if flags.etcd_cert:
                 tls.load_cert_chain(flags.etcd_cert, flags.etcd_key, password=b"")
         except OSError as error:
@@ -126,6 +131,14 @@ def _etcd(flags: Flags) -> Etcd:
     if flags.etcd_user and password is None:
         raise InputError(f"--etcd-user needs its password in ${PASSWORD}")
     return Etcd(urls, tls, (flags.etcd_user, password or "") if flags.etcd_user else None)
+
+
+def this_host(holder: HostId, address: str) -> HostRecord:
+    libraries = {}
+    for name in _COMPARED_LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            libraries[name] = metadata.version(name)
+    return HostRecord(holder, address, this_build(), VERSION, PROTOCOL, tuple(libraries.items()))
 
 
 def this_build() -> Build:

@@ -8,7 +8,7 @@ from msgspec import msgpack
 
 from meshd.cluster import calls
 from meshd.cluster.membership.membership import Membership
-from meshd.cluster.network.interface import Connection, Network, Unreachable
+from meshd.cluster.network.interface import Connection, Line, LineId, Network, Unreachable
 from meshd.errors import Code, Error, error_for
 
 _KEPT_CONNECTIONS = 4  # to each host
@@ -31,6 +31,10 @@ class Peers:
     async def dial(self, name: str) -> Connection:
         with self._membership.relying_on(name) as host:
             return await self._network.dial(host.address)
+
+    async def dial_line(self, name: str, line_id: LineId) -> Line:
+        with self._membership.relying_on(name) as host:
+            return await self._network.dial_line(host.address, line_id)
 
     async def call(self, name: str, message: calls.PeerCall) -> Any:
         """It lasts as long as the host takes, or stays in the cluster."""

@@ -12,13 +12,15 @@ from msgspec import msgpack
 from meshd.cluster import calls, files
 from meshd.cluster.dispatcher import ClusterDispatcher
 from meshd.cluster.leading.groups import ClusterGroups
+from meshd.cluster.leading.pipes import FarPipes
 from meshd.cluster.network.interface import Connection, Unreachable
-from meshd.cluster.peers import answer_for
+from meshd.cluster.peers import Deposed, answer_for
 from meshd.cluster.ranks.hosted import HostedGroups
+from meshd.daemon.driver import Driver
 from meshd.errors import Error
 
 _OPENINGS = msgpack.Decoder(calls.Opening)
-_WAITING_METHODS = "wait", "logs", "records", "job_wait", "job_results"
+_WAITING_METHODS = "wait", "records", "job_wait", "job_results"
 
 
 class PeerServer:
@@ -41,8 +43,10 @@ class PeerServer:
     async def _converse(self, connection: Connection) -> None:
         while True:
             match _OPENINGS.decode(await connection.receive()):
-                case calls.OpenRounds() as opening:
-                    return await self._host.peer_links.answer(connection, opening)
+                case calls.OpenWatch():
+                    await connection.receive()
+                case calls.OpenPipe() as opening:
+                    return await self._open_pipe(connection, opening)
                 case calls.OpenWorkers() as opening:
                     return await self._open_workers(connection, opening)
                 case call:
@@ -57,6 +61,18 @@ class PeerServer:
         else:
             await workers.answer(connection, opening.received or 0)
 
+    def _led(self, name: str) -> tuple[FarPipes, Driver]:
+        if not (leader := self._groups.leader_of(name)) or not leader.dispatcher:
+            raise Deposed(f"host {self._host.name} does not lead {name}")
+        return leader.pipes, leader.dispatcher.daemon.driver(name)
+
+    async def _open_pipe(self, connection: Connection, opening: calls.OpenPipe) -> None:
+        try:
+            pipes, driver = self._led(opening.feed.consumer)
+            await pipes.take_records(connection, opening, driver)
+        except Error as error:
+            await connection.send(msgpack.encode(answer_for(error)))
+
     async def _answer(self, connection: Connection, call: calls.PeerCall) -> calls.Answer:
         """A caller that goes away, as one that waits for a group may, takes its call with it."""
 
@@ -67,7 +83,7 @@ class PeerServer:
 
         answer = answer_for(Error("the caller has gone"))
         async with trio.open_nursery() as nursery:
-            if isinstance(call, calls.ForwardedCall) and call.method in _WAITING_METHODS:
+            if isinstance(call, calls.GetLog) or getattr(call, "method", "") in _WAITING_METHODS:
                 nursery.start_soon(watch)
             try:
                 answer = calls.Answer(await self._result(call))
@@ -88,6 +104,11 @@ class PeerServer:
                 return self._groups.readings.view_of(name)
             case calls.GetStacks(group_id):
                 return await self._hosted.dump_stacks(group_id)
+            case calls.GetPipeFacts(name):
+                pipes, driver = self._led(name)
+                return pipes.facts_of(driver)
+            case calls.GetLog():
+                return await self._dispatcher.logs.answer(call)
             case calls.GetImage(digest):
                 specs = (spec for leader in self._groups.leaders for spec in leader.specs)
                 if not (spec := next((it for it in specs if it.image_digest == digest), None)):

@@ -145,7 +145,7 @@ class Dispatcher:
             case methods.Load():
                 return await daemon.load(load_request_of(call), running=running)
             case methods.Exec():
-                return await daemon.execute(_script_request_of(call))
+                return await daemon.execute(script_request_of(call))
             case methods.Wait(name):
                 return await daemon.wait(name)
             case methods.Advance(name, count):
@@ -168,7 +168,7 @@ def load_request_of(load: methods.Load) -> LoadRequest:
     )  # fmt: skip
 
 
-def _script_request_of(call: methods.Exec) -> ScriptRequest:
+def script_request_of(call: methods.Exec) -> ScriptRequest:
     if call.words == [b"-m"] or b"\0" in b"".join(
         [*call.interpreter, *call.words, *call.environment]
     ):

@@ -23,9 +23,9 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from meshd.control import page
+from meshd.control import methods, page
 from meshd.control.dispatch import Dispatcher
-from meshd.core.status import State
+from meshd.core.status import GroupStatus, State
 from meshd.daemon.entry import GroupEntry
 from meshd.daemon.latency import BOUNDS_S
 from meshd.errors import Error
@@ -47,11 +47,16 @@ class _Groups(Collector):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._shown: WeakKeyDictionary[GroupEntry, dict[object, _Shown]] = WeakKeyDictionary()
+        self._shown_of_others: dict[str, dict[object, _Shown]] = {}  # groups that other hosts lead
+        self.statuses: list[Any] = []  # for the next `collect`
 
-    def _never_falling(self, entry: GroupEntry, series: object, count: float) -> float:
+    def _never_falling(
+        self, entry: GroupEntry | None, group: str, series: object, count: float
+    ) -> float:
         """Prometheus takes a fall for a restart, and counts everything again. So a counter waits
         while a recovery repeats steps, and after a reset or an upgrade it goes on from there."""
-        all_shown, began_s = self._shown.setdefault(entry, {}), entry.driver.opened_s
+        all_shown = self._shown.setdefault(entry, {}) if entry else self._shown_of_others[group]
+        began_s = entry.driver.opened_s if entry else 0.0
         shown = all_shown.get(series, _Shown(began_s, 0, 0))
         offset = shown.offset if shown.began_s == began_s else max(0, shown.value - count)
         all_shown[series] = _Shown(began_s, offset, max(shown.value, offset + count))
@@ -59,14 +64,17 @@ class _Groups(Collector):
 
     def collect(self) -> Iterator[Metric]:
         entries = {entry.driver.spec.name: entry for entry in self._dispatcher.entries()}
-        groups = [entry.driver.status() for entry in entries.values()]
+        groups = [_as_status(status) for status in self.statuses]
+        self._shown_of_others = {it.name: self._shown_of_others.get(it.name, {}) for it in groups}
         members = [((g.name, str(m.rank)), g, m) for g in groups for m in g.members]
 
         def family(kind: Any, name: str, meaning: str, labels: str, rows: Any) -> Metric:
             metric: Metric = kind(f"meshd_{name}", meaning, labels=labels.split())
             for values, number in rows:
                 if kind is CounterMetricFamily:
-                    number = self._never_falling(entries[values[0]], (name, *values), number)
+                    number = self._never_falling(
+                        entries.get(values[0]), values[0], (name, *values), number
+                    )
                 kind.add_metric(metric, values, number)
             return metric
 
@@ -110,9 +118,13 @@ class _Groups(Collector):
         yield latency
 
 
+def _as_status(status: dict[str, Any]) -> GroupStatus:
+    return msgspec.convert(status, GroupStatus)
+
+
 async def serve(dispatcher: Dispatcher, listener: socket.socket) -> None:
     registry = CollectorRegistry()
-    registry.register(_Groups(dispatcher))
+    registry.register(groups := _Groups(dispatcher))
     ProcessCollector(registry=registry)
 
     is_private = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
@@ -121,10 +133,7 @@ async def serve(dispatcher: Dispatcher, listener: socket.socket) -> None:
         if is_private and not _LOCAL_HOST.fullmatch(dict(scope["headers"]).get(b"host", b"")):
             return 403, _TEXT, b"Open this page as localhost, or by its IP address.\n"
         detailed = parse_qs(scope["query_string"].decode("latin-1")).get("group", [])
-        try:
-            return 200, _JSON, msgspec.json.encode(await page.news(dispatcher, detailed))
-        except Error as error:
-            return 503, _TEXT, f"{error}\n".encode(errors="replace")
+        return 200, _JSON, msgspec.json.encode(await page.news(dispatcher, detailed))
 
     async def respond(scope: Any) -> tuple[int, bytes, bytes]:
         method, path = scope["method"], scope["path"]
@@ -137,9 +146,9 @@ async def serve(dispatcher: Dispatcher, listener: socket.socket) -> None:
         if path == "/healthz":
             return 200, _TEXT, b"ok\n"
         if path == "/status":
-            groups = [entry.driver.status() for entry in dispatcher.entries()]
-            return 200, _JSON, msgspec.json.encode({"groups": groups})
+            return 200, _JSON, msgspec.json.encode(await dispatcher.perform(methods.Status()))
         if path == "/metrics":
+            groups.statuses = (await dispatcher.perform(methods.Status()))["groups"]
             return 200, b"text/plain; version=0.0.4; charset=utf-8", generate_latest(registry)
         return 404, _TEXT, b"there is /, /healthz, /status and /metrics\n"
 
@@ -148,7 +157,10 @@ async def serve(dispatcher: Dispatcher, listener: socket.socket) -> None:
             while True:
                 await send({"type": f"{(await receive())['type']}.complete"})
         if scope["type"] == "http":
-            status, kind, body = await respond(scope)
+            try:
+                status, kind, body = await respond(scope)
+            except Error as error:
+                status, kind, body = 503, _TEXT, f"{error}\n".encode(errors="replace")
             headers = [
                 (b"content-type", kind),
                 (b"content-length", b"%d" % len(body)),

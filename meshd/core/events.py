@@ -202,6 +202,19 @@ class ProtocolViolation:
     text: str
 
 
+@dataclass(frozen=True)
+class LineBroke:
+    """The connection between two members on different hosts. What was on its way may be lost."""
+
+    rank: int
+    other: int
+
+
+@dataclass(frozen=True)
+class Moved:
+    """Some ranks have been given other hosts, to even things out."""
+
+
 # From other groups.
 
 
@@ -248,6 +261,7 @@ class Sample:
     round_wait_s: float = 0.0  # asleep, waiting for other members, in this epoch
     marks: tuple[int, ...] = ()  # by node: which item or record it is at
     is_debugged: bool = False  # it is at a breakpoint, or a debugger is attached to it
+    is_stale: bool = False  # its host has not been heard for a while
 
 
 @dataclass(frozen=True)
@@ -287,14 +301,22 @@ class Abort:
 
 ClientRequest = RunTask | RunSteps | RunExport
 Command = Await | SetRunning | Pause | Confirm | RunTrial | ClientRequest
-WorkerEvent = Ready | LaunchFailed | Completed | Pushed | Held | Stuck | Exited | ProtocolViolation
-NewsOfWorkers = WorkerEvent | Sampled
+WorkerEvent = (
+    Ready
+    | LaunchFailed
+    | Completed
+    | Pushed
+    | Held
+    | Stuck
+    | Exited
+    | ProtocolViolation
+    | LineBroke
+)
+NewsOfWorkers = WorkerEvent | Sampled | Moved
 DiskEvent = Saved | Appended | Replicated | FilesLost
 ScriptEvent = Said | SnapshotLost | Interrupt
 PipeEvent = Delivered | Receipted | Wired | InFullCycle | Freeze
-Event = (
-    Command | Forget | Resume | WorkerEvent | ScriptEvent | PipeEvent | Sampled | DiskEvent | Abort
-)
+Event = Command | Forget | Resume | NewsOfWorkers | ScriptEvent | PipeEvent | DiskEvent | Abort
 
 
 def is_passive(request: ClientRequest) -> bool:

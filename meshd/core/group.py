@@ -42,7 +42,7 @@ class Group:
         self.has_program_failed = False  # so the error came from its workers
         self._paused = origin.paused
         self._origin = origin
-        self._in_cluster = persistence.replicated
+        self._in_cluster = persistence.is_spread or persistence.replicated
         self._actions: list[Action] = []
         self._durability = Durability(origin, persistence, self._actions)
         self.pipes = PipeEnds(spec, origin, persistence, self._durability, self._actions)
@@ -240,6 +240,12 @@ class Group:
                 self._ready(event)
             case events.LaunchFailed():
                 self._launch_failed(event)
+            case events.LineBroke(rank, other) if not self.kind.is_ending:
+                lost = f"lost its connection to rank {other}"
+                self._recover(Fault(rank, self._step_of(rank), False, lost))
+            case events.Moved():
+                self._actions.append(WriteLog("its ranks move, so that each host has its share"))
+                self._end_epoch(is_recovery=False)
             case events.ProtocolViolation(place, text):
                 self._condemn(place, f"corrupted its mailbox ({text}) and was killed")
 
@@ -381,8 +387,8 @@ class Group:
         self._actions.append(WriteLog(f"{reason}; going back to {self.kind.restart_point}"))
         self._end_epoch()
 
-    def _end_epoch(self) -> None:
-        if not self._joining:
+    def _end_epoch(self, *, is_recovery: bool = True) -> None:
+        if is_recovery and not self._joining:
             self._tally.recoveries += 1
         self._launch_due, self._joining = True, set(self._places)
         self._tally.end_epoch()

@@ -16,6 +16,7 @@ class Persistence:
     journal: bool = False
     replicated: bool = False  # it is in a cluster, where a deputy holds a copy of both
     checkpoint_gap_s: float = CHECKPOINT_GAP_S
+    is_spread: bool = False  # its ranks may be on several hosts
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Watchdog:
         busy: dict[Place, object] = {}
         for rank, member in enumerate(members):
             unclaimed = owed[rank] > sum(edges % 2 for edges in member.task_edges)
-            for node, edges in enumerate(member.task_edges):
+            for node, edges in enumerate(() if member.is_stale else member.task_edges):
                 if (rank, node) in joining:
                     busy[rank, node] = "joining"
                 elif edges % 2 or unclaimed:

@@ -52,7 +52,15 @@ class Reporter(Protocol):
 class OtherHosts(Protocol):
     """What a group's leader in a cluster adds to its daemon."""
 
-    def spread(self, spec: Spec, local: LocalWorkers, on_news: Callable[[], None]) -> WorkerSet:
+    is_replicated: bool  # a deputy has a copy of its files
+
+    def spread(
+        self,
+        spec: Spec,
+        local: LocalWorkers,
+        ranks: ScriptRanks | None,
+        on_news: Callable[[], None],
+    ) -> WorkerSet:
         """All of the group's workers. They call `on_news` when there is something to gather."""
 
     async def replicate(self) -> None:
@@ -131,11 +139,10 @@ class Driver:
             partial(shared.reporter.output, spec.name), shared.look_up, shared.terminal,
         )  # fmt: skip
         self.local = LocalWorkers(spec, self._kept, dependencies)
-        self.workers: WorkerSet = self.local
-        if spec.script:
-            self.workers = self._script_ranks()
-        elif shared.other_hosts:
-            self.workers = shared.other_hosts.spread(spec, self.local, self._hear)
+        self._ranks = self._script_ranks() if spec.script else None
+        self.workers: WorkerSet = self._ranks or self.local
+        if shared.other_hosts:
+            self.workers = shared.other_hosts.spread(spec, self.local, self._ranks, self._hear)
         self.views = Views(lambda: self.group, self.local, shared.machine.disk)
 
         self._calls = itertools.count()
@@ -238,8 +245,8 @@ class Driver:
                     try:
                         self.opened.set()
                         self.feed(first)
-                        if isinstance(self.workers, ScriptRanks):
-                            self._start(self.workers.serve)
+                        if self._ranks:
+                            self._start(self._ranks.serve)
                         await self._serve()
                     finally:
                         self._chores = None
@@ -259,9 +266,16 @@ class Driver:
 
     async def _open(self, find_origin: Callable[[Pin], Awaitable[Origin]]) -> list[events.Event]:
         """Returns the core's first events."""
-        files, replicated = self.files, self._shared.other_hosts is not None
+        files, others = self.files, self._shared.other_hosts
+        replicated = others is not None and others.is_replicated
         gap_s = REPLICATED_CHECKPOINT_GAP_S if replicated else CHECKPOINT_GAP_S
-        persistence = Persistence(files.has_checkpoints, files.has_journal, replicated, gap_s)
+        persistence = Persistence(
+            files.has_checkpoints,
+            files.has_journal,
+            replicated,
+            gap_s,
+            is_spread=others is not None,
+        )
         try:
             await files.open()
             origin = replace(await find_origin(self._kept), jobs=self.jobs.queue)

@@ -10,11 +10,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
-import trio
-
+from meshd.daemon.bell import Bell
 from meshd.daemon.workers.output import MAX_LINE_CHARS
 from meshd.errors import Error
 from meshd.text import log_line
@@ -96,7 +95,8 @@ class Log:
         """A silent one only remembers."""
         self._recent: deque[LogLine] = deque(maxlen=RECENT_LINES)
         self._count = 0
-        self._news = trio.Event()
+        self.changed = Bell()
+        self._own: deque[tuple[int, LogLine]] = deque(maxlen=RECENT_LINES)  # about groups
         self._stderr = self._output = _Writer(_to_nowhere if is_silent else _to_stderr, as_json)
         if folder:
             self._output = _Writer(
@@ -119,11 +119,20 @@ class Log:
     def _add(self, writer: _Writer, group: str, rank: int | None, texts: list[str]) -> None:
         now = time.time()
         writer.put(LogLine(now, group, rank, ""), texts)
-        self._recent += (
-            LogLine(now, group, rank, t[:MAX_LINE_CHARS]) for t in texts[-RECENT_LINES:]
-        )
-        self._count += len(texts)
-        self._news.set()
+        lines = [LogLine(now, group, rank, it[:MAX_LINE_CHARS]) for it in texts[-RECENT_LINES:]]
+        if group != "meshd":
+            self._own += enumerate(lines, self._count + 1)
+        self.add_copies(lines)
+
+    def add_copies(self, lines: list[LogLine]) -> None:
+        """They are only remembered, as another host's are."""
+        self._recent += lines
+        self._count += len(lines)
+        self.changed.ring()
+
+    def own_lines(self, after: int) -> list[tuple[int, LogLine]]:
+        """Those about groups that are no copies, each with its position."""
+        return list(takewhile(lambda it: it[0] > after, reversed(self._own)))[::-1]
 
     async def read(
         self, group: str | None, count: int, after: int | None
@@ -134,12 +143,11 @@ class Log:
             fresh = list(self._recent)[-unseen:] if unseen > 0 else []
             lines = [line for line in fresh if group in (None, line.group)]
             if after is None:
+                lines.sort(key=lambda line: line.time)  # copies may have come late
                 return lines[max(0, len(lines) - count) :], self._count
             if lines:
                 return lines, self._count
-            if self._news.is_set():
-                self._news = trio.Event()
-            await self._news.wait()
+            await self.changed.wait()
 
     def close(self) -> None:
         for writer in {self._output, self._stderr}:

@@ -189,6 +189,10 @@ class Exchange:
         """Wait, emptying the channels meanwhile. DONE only means that something has changed."""
     def await_hold_end(self, node: Any, /) -> int: ...
     def can_act(self) -> bool: ...
+    def connect(self, poll_fd: int, knock_fd: int, hosts: list[int], lines: list[Any], /) -> None:
+        """Give it a wire. `relay/wire.py` makes the arguments."""
+    def note_ready(self, rank: int, /) -> None:
+        """For a line that has no socket: it has bytes, or room for some."""
     def can_drain(self) -> bool: ...
     def drain(self) -> bool:
         """Empty the incoming channels as a wait does. Returns whether there was anything."""
@@ -253,8 +257,13 @@ class Endpoint:
         """Until anything has changed since the last `advance`. One thread at a time may wait."""
     def poke(self) -> None:
         """End another thread's wait."""
-    def stall(self) -> tuple[_ByRank, _ByRank] | None:
-        """As `Exchange.stall`. None if anything has changed since the last `advance`."""
+    def stall(self) -> tuple[_ByRank, _ByRank, _ByRank] | None:
+        """As `Exchange.stall` for the channels, and then each rank's round as it sees that. None if
+        anything has changed since the last `advance`."""
+    def connect(self, poll_fd: int, knock_fd: int, hosts: list[int], lines: list[Any], /) -> None:
+        """As `Exchange.connect`, after `join`."""
+    def is_flushed(self) -> bool:
+        """Whether the system has all that it has released to other hosts."""
 
     # Shortcuts. `ranks` are a communicator's, and `...` stands for no send or no receive.
 
@@ -317,23 +326,20 @@ class Relay:
 
     def __new__(
         cls,
-        pages: list[mmap | None],
+        pages: list[mmap],
         page_fds: list[int],
         doors: mmap,
         geometry: _Geometry,
         round: int,
         wake_fd: int,
+        knock_fd: int,
         /,
     ) -> Relay:
-        """A rank on another host has no page."""
+        """With a `knock_fd`, its thread only wakes the members whose wires have news."""
     def due(self, source: int, /) -> bool: ...
     def copy(self, source: int, /) -> int:
         """Returns the bytes that each other member was sent."""
     def forward(self, source: int, /) -> None: ...
-    def next_slot(self, source: int, /) -> bytes:
-        """What `copy` would copy."""
-    def put(self, source: int, slot: bytes | memoryview, /) -> bool:
-        """`copy`, for another host's `next_slot`. False unless it is of the source's next round."""
     def released(self, rank: int, /) -> int:
         """The last round that a rank claims to have released."""
     def slept_s(self, rank: int, /) -> tuple[float, float]:
@@ -343,9 +349,6 @@ class Relay:
     def copy_flow(self, source: int, target: int, /) -> int:
         """Returns the number of new bytes."""
     def forward_flow(self, source: int, target: int, /) -> None: ...
-    def flow_frame(self, source: int, target: int, most_bytes: int, /) -> bytes | None:
-        """For another host: the counters, and the newest bytes that it may lack. None if unused."""
-    def put_flow(self, source: int, target: int, frame: bytes | memoryview, /) -> None: ...
     def flow_counters(self, rank: int, /) -> tuple[_ByRank, _ByRank]:
         """How many bytes it claims to have sent to each rank, and to have taken from each."""
     def open_channels(self) -> int:

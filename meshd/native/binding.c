@@ -14,7 +14,6 @@ bool hold_region(PyObject *region, Py_buffer *buffer, size_t bytes, bool writabl
 
 bool check_header(const Py_buffer *buffer, uint32_t magic) {
     const struct header *header = buffer->buf;
-    if (!header) return PyErr_Format(PyExc_ValueError, "a page is missing") != NULL;
     if (header->magic == magic && header->version == LAYOUT_VERSION) return true;
     PyErr_Format(PyExc_ValueError,
                  "the region has magic %x and layout version %u, not %x and %u; "
@@ -40,10 +39,8 @@ bool hold_pages(PyObject *list, PyObject *doors, struct geometry geometry, struc
         return false;
     }
     for (uint32_t rank = 0; rank < geometry.size; rank++) {
-        PyObject *page = PyList_GetItem(list, rank); /* None leaves its buffer NULL */
-        if (page != Py_None &&
-            !hold_region(page, &held->buffers[rank], page_span_bytes(geometry), false))
-            return false;
+        PyObject *page = PyList_GetItem(list, rank);
+        if (!hold_region(page, &held->buffers[rank], page_span_bytes(geometry), false)) return false;
         held->count++;
     }
     return hold_region(doors, &held->doors, geometry.size * sizeof(struct door), true);

@@ -56,6 +56,11 @@ static inline long as_small_number(PyObject *object) {
     return overflows || value > INT32_MAX ? LONG_MIN : value;
 }
 
+/* In py_wire.c. */
+PyObject *connect_member(struct member *, PyObject *args);
+void disconnect_member(struct member *);
+PyObject *note_line_ready(struct member *, PyObject *rank);
+
 void release_pages(struct held_pages *);
 void free_object(void *);
 

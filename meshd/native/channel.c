@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include "wire.h"
+
 struct flow *flow_to(struct member *member, uint32_t rank) {
     return &lane_of(own_page(member), rank)->ours;
 }
@@ -13,7 +15,9 @@ struct flow *flow_from(struct member *member, uint32_t rank) {
 
 /* One of our counters towards `rank` has risen. */
 static void announce(struct member *member, uint32_t rank, uint32_t reason) {
-    if (member->geometry.relayed) {
+    if (line_to(member, rank)) {
+        wire_send_to(member, rank);
+    } else if (member->geometry.relayed) {
         /* Pairs with relay_has_traffic: whoever sees this rise also sees that counter. */
         atomic_store_explicit(&own_page(member)->activity, ++member->activity, memory_order_release);
         wake_fence();

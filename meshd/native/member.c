@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 
 #include "inbox.h"
+#include "wire.h"
 
 /* Members that compute side by side finish a little apart, and a core that has gone idle takes long
  * to wake. So one with a core of its own stays awake for this long. */
@@ -28,6 +29,7 @@ void member_wake_relay(struct member *member) {
 }
 
 bool member_shares_core(struct member *member, uint32_t rank) {
+    if (line_to(member, rank)) return false;
     struct lane *lane = lane_of(member->pages[rank], rank);
     return atomic_load_explicit(&lane->core, memory_order_relaxed) == member->core;
 }
@@ -41,17 +43,23 @@ static bool can_drain(struct member *member, struct need need) {
     return !need.leaves_channels && inbox_can_drain(member);
 }
 
+/* Whoever may empty the channels also serves the wire at once. */
+static bool stirs(struct member *member, struct need need) {
+    return member->wire && (need.leaves_channels ? wire_has_news(member) : wire_pump(member));
+}
+
 /* A message that is half in is worth staying awake for. A new one is left in its channel until we
  * would sleep, since its receive may come first and save a copy. */
 static bool has_something_to_do(void *subject) {
     struct waiter *waiter = subject;
-    return !waiter->need.lacking(waiter->need.subject) ||
+    return !waiter->need.lacking(waiter->need.subject) || stirs(waiter->member, waiter->need) ||
            (waiter->member->letters_filling && can_drain(waiter->member, waiter->need));
 }
 
 static bool has_anything_to_do(void *subject) {
     struct waiter *waiter = subject;
-    return !waiter->need.lacking(waiter->need.subject) || can_drain(waiter->member, waiter->need);
+    return !waiter->need.lacking(waiter->need.subject) || stirs(waiter->member, waiter->need) ||
+           can_drain(waiter->member, waiter->need);
 }
 
 static bool stay_awake(struct member *member, struct need need) {
@@ -68,9 +76,10 @@ static enum outcome sleep_at_door(struct member *member, struct need need, int64
         uint32_t heard = bell_read(&door->bell);
         atomic_store_explicit(&door->awaited, reasons | AWAITS_BYTES, memory_order_relaxed);
         wake_fence();
+        wire_ask_for_knock(member);
         if (atomic_load_explicit(&own_page(member)->closed, memory_order_relaxed))
             outcome = CLOSED;
-        else if (can_drain(member, need))
+        else if (can_drain(member, need) || stirs(member, need))
             break;
         else if (need.lacking(need.subject) == reasons)
             outcome = bell_sleep(&door->bell, heard, *deadline_ns);
@@ -93,9 +102,14 @@ static enum outcome sleep_timed(struct member *member, struct need need, int64_t
     return outcome;
 }
 
+bool member_drain(struct member *member) {
+    bool has_news = wire_pump(member);
+    return inbox_drain(member) || has_news;
+}
+
 enum outcome member_await(struct member *member, struct need need, int64_t bound_ns,
                           int64_t *deadline_ns) {
-    if (bound_ns == 0) return inbox_drain(member) ? DONE : TIMED_OUT;
+    if (bound_ns == 0) return member_drain(member) ? DONE : TIMED_OUT;
     enum outcome outcome = DONE;
     if (!stay_awake(member, need)) outcome = sleep_timed(member, need, bound_ns, deadline_ns);
     member->timed_out = outcome == TIMED_OUT;

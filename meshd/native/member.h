@@ -21,6 +21,7 @@ struct member {
     struct door *doors; /* by rank */
     int page_fd;        /* of our own page, to allocate channels in; -1 if all are allocated */
     int relay_fd;       /* the eventfd that wakes the relay, or -1 if the link is direct */
+    struct wire *wire;  /* to the ranks on other hosts, if there are any */
     uint64_t round;     /* the last one that we released */
     int32_t core;       /* where we last said that we run */
     struct patience patience;
@@ -50,6 +51,9 @@ struct need {
     bool at_rest; /* it is not waiting for other members, so the time does not count as that */
     bool leaves_channels; /* its caller empties them, perhaps from another thread */
 };
+
+/* Takes in what its wire and its channels have for it. Returns whether there was anything. */
+bool member_drain(struct member *);
 
 /* Waits, and meanwhile empties our incoming channels. DONE only means "look again".
  * `*deadline_ns` starts at 0 and carries a wait across signals. A bound of 0 never waits. */

@@ -3,6 +3,7 @@
 #include <structmember.h>
 
 #include "channel.h"
+#include "wire.h"
 
 #define UNFROZEN UINT64_MAX
 
@@ -45,6 +46,7 @@ static bool carry_over(Endpoint *self) {
 static PyObject *endpoint_join(Endpoint *self, PyObject *args) {
     struct member *member = &self->member;
     PyObject *pages, *doors, *node;
+    disconnect_member(member);
     release_pages(&self->held);
     PyBuffer_Release(&self->gauge);
     if (!PyArg_ParseTuple(args, "OOO&IiiOw*", &pages, &doors, as_geometry, &member->geometry,
@@ -55,6 +57,14 @@ static PyObject *endpoint_join(Endpoint *self, PyObject *args) {
     self->node_holder = Py_NewRef(node);
     *(uint64_t *)self->gauge.buf = self->calls;
     return carry_over(self) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *endpoint_connect(Endpoint *self, PyObject *args) {
+    return connect_member(&self->member, args);
+}
+
+static PyObject *endpoint_is_flushed(Endpoint *self, PyObject *unused) {
+    return PyBool_FromLong(wire_is_flushed(&self->member));
 }
 
 static PyObject *endpoint_enter(Endpoint *self, PyObject *counts) {
@@ -221,6 +231,7 @@ static bool advance_peer(Endpoint *self, uint32_t rank, bool frozen, PyObject *n
 
 static PyObject *endpoint_advance(Endpoint *self, PyObject *cut) {
     uint64_t last_round = cut == Py_None ? UNFROZEN : as_u64(cut);
+    wire_pump(&self->member);
     self->looked_at = look(self);
     if (last_round == UNFROZEN)
         endpoint_act_on_rounds(self);
@@ -236,6 +247,7 @@ static PyObject *endpoint_advance(Endpoint *self, PyObject *cut) {
 static PyObject *endpoint_has_reached(Endpoint *self, PyObject *const *args, Py_ssize_t count) {
     if (!check_arity(count, 2)) return NULL;
     bool reached = !awaits_fold(self) || self->member.round > as_u64(args[0]);
+    reached &= wire_is_flushed(&self->member);
     for (uint32_t rank = 0; reached && rank < self->member.geometry.size; rank++) {
         PyObject *sent = PyTuple_GetItem(args[1], rank);
         if (!sent) return NULL;
@@ -288,19 +300,22 @@ static PyObject *endpoint_poke(Endpoint *self, PyObject *unused) {
 
 static PyObject *endpoint_stall(Endpoint *self, PyObject *unused) {
     struct member *member = &self->member;
-    uint64_t released[MAX_RANKS] = {0}, seen[MAX_RANKS] = {0};
+    uint64_t released[MAX_RANKS] = {0}, seen[MAX_RANKS] = {0}, rounds[MAX_RANKS];
     for (uint32_t rank = 0; rank < member->geometry.size; rank++) {
+        rounds[rank] = atomic_load(&lane_of(member->pages[rank], rank)->counter);
         if (rank == member->rank) continue;
-        released[rank] = member->round + member->peers[rank].sent + member->peers[rank].taken;
-        seen[rank] = released_by(member, rank);
+        released[rank] = member->peers[rank].sent + member->peers[rank].taken;
+        seen[rank] = released_by(member, rank) - rounds[rank];
     }
     if (look(self) != self->looked_at) Py_RETURN_NONE;
-    return Py_BuildValue("NN", tuple_of(released, member->geometry.size),
-                         tuple_of(seen, member->geometry.size));
+    uint32_t size = member->geometry.size;
+    return Py_BuildValue("NNN", tuple_of(released, size), tuple_of(seen, size), tuple_of(rounds, size));
 }
 
 static PyMethodDef endpoint_methods[] = {
     METHOD("join", endpoint_join, METH_VARARGS),
+    METHOD("connect", endpoint_connect, METH_VARARGS),
+    METHOD("is_flushed", endpoint_is_flushed, METH_NOARGS),
     METHOD("enter", endpoint_enter, METH_O),
     METHOD("send", endpoint_send, METH_FASTCALL),
     METHOD("accept", endpoint_accept, METH_FASTCALL),

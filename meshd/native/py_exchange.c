@@ -1,6 +1,7 @@
 #include "py_exchange.h"
 
 #include "channel.h"
+#include "wire.h"
 
 static bool attach(Exchange *self, PyObject *pages, PyObject *doors) {
     struct member *member = &self->member;
@@ -44,6 +45,7 @@ void exchange_drop_arrays(Exchange *self) {
 static void exchange_dealloc(Exchange *self) {
     exchange_drop_arrays(self);
     if (self->legs) inbox_clear(&self->member);
+    disconnect_member(&self->member);
     PyMem_Free(self->legs);
     release_pages(&self->held);
     free_object(self);
@@ -138,7 +140,7 @@ static PyObject *exchange_can_act(Exchange *self, PyObject *unused) {
 }
 
 static PyObject *exchange_can_drain(Exchange *self, PyObject *unused) {
-    return PyBool_FromLong(inbox_can_drain(&self->member));
+    return PyBool_FromLong(inbox_can_drain(&self->member) || wire_has_news(&self->member));
 }
 
 static PyObject *exchange_stall(Exchange *self, PyObject *unused) {
@@ -158,7 +160,7 @@ static PyObject *exchange_stall(Exchange *self, PyObject *unused) {
 }
 
 static PyObject *exchange_drain(Exchange *self, PyObject *unused) {
-    return PyBool_FromLong(inbox_drain(&self->member));
+    return PyBool_FromLong(member_drain(&self->member));
 }
 
 static PyObject *exchange_inbox_is_full(Exchange *self, PyObject *unused) {
@@ -183,7 +185,17 @@ static PyObject *exchange_place(Exchange *self, PyObject *unused) {
                          geometry.channel_bytes, PyBool_FromLong(geometry.relayed));
 }
 
+static PyObject *exchange_connect(Exchange *self, PyObject *args) {
+    return connect_member(&self->member, args);
+}
+
+static PyObject *exchange_note_ready(Exchange *self, PyObject *rank) {
+    return note_line_ready(&self->member, rank);
+}
+
 static PyMethodDef exchange_methods[] = {
+    METHOD("connect", exchange_connect, METH_VARARGS),
+    METHOD("note_ready", exchange_note_ready, METH_O),
     METHOD("run", exchange_run, METH_FASTCALL),
     METHOD("begin", exchange_begin, METH_FASTCALL),
     METHOD("stamp", exchange_stamp, METH_O),

@@ -8,7 +8,7 @@
 typedef struct {
     PyObject_HEAD
     struct relay relay;
-    bool running, spans_hosts;
+    bool running;
     struct held_pages held;
 } Relay;
 
@@ -17,8 +17,6 @@ static bool format_pages(Relay *self, PyObject *page_fds, uint64_t round) {
     if (!(self->relay.carried = calloc(size * size, sizeof(struct carried))))
         return PyErr_NoMemory() != NULL;
     self->relay.doors = self->held.doors.buf;
-    for (uint32_t rank = 0; rank < self->held.count; rank++)
-        self->spans_hosts |= !self->held.buffers[rank].buf;
     for (uint32_t rank = 0; rank < self->held.count; rank++) {
         if (self->held.buffers[rank].readonly) {
             PyErr_SetString(PyExc_ValueError, "the relay needs writable pages");
@@ -28,10 +26,7 @@ static bool format_pages(Relay *self, PyObject *page_fds, uint64_t round) {
         self->relay.delivered[rank] = round;
         PyObject *fd = PyList_GetItem(page_fds, rank);
         if (!fd || !PyArg_Parse(fd, "i", &self->relay.page_fds[rank])) return false;
-        if (!self->relay.pages[rank]) continue;
         page_format(self->relay.pages[rank], self->relay.geometry, round);
-        /* Whoever drives us by hand waits on `wake_fd`, among sockets, and never lingers. */
-        atomic_store(&self->relay.pages[rank]->relay_asleep, self->spans_hosts);
     }
     return true;
 }
@@ -41,8 +36,8 @@ static PyObject *relay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     PyObject *pages, *page_fds, *doors;
     unsigned long long round;
     if (!self ||
-        !PyArg_ParseTuple(args, "OOOO&Ki", &pages, &page_fds, &doors, as_geometry,
-                          &self->relay.geometry, &round, &self->relay.wake_fd) ||
+        !PyArg_ParseTuple(args, "OOOO&Kii", &pages, &page_fds, &doors, as_geometry,
+                          &self->relay.geometry, &round, &self->relay.wake_fd, &self->relay.knock_fd) ||
         !hold_pages(pages, doors, self->relay.geometry, &self->held) ||
         !format_pages(self, page_fds, round)) {
         Py_XDECREF((PyObject *)self);
@@ -64,7 +59,6 @@ static void relay_dealloc(Relay *self) {
 }
 
 static PyObject *py_start(Relay *self, PyObject *unused) {
-    if (self->spans_hosts) return PyErr_Format(PyExc_ValueError, "the thread needs every page");
     if (!self->running && (errno = relay_start(&self->relay)))
         return PyErr_SetFromErrno(PyExc_OSError);
     self->running = true;
@@ -75,7 +69,6 @@ static PyObject *py_close(Relay *self, PyObject *unused) {
     stop_thread(self);
     for (uint32_t rank = 0; rank < self->held.count; rank++) {
         self->relay.page_fds[rank] = -1; /* their owner is about to close them */
-        if (!self->relay.pages[rank]) continue;
         atomic_store(&self->relay.pages[rank]->closed, 1);
         bell_ring(&self->relay.doors[rank].bell, 1);
     }
@@ -88,22 +81,16 @@ static bool as_rank(Relay *self, PyObject *number, uint32_t *rank) {
     return *rank < self->held.count;
 }
 
-static bool as_local_rank(Relay *self, PyObject *number, uint32_t *rank) {
-    if (!as_rank(self, number, rank)) return false;
-    if (!self->relay.pages[*rank]) PyErr_SetString(PyExc_IndexError, "that rank is on another host");
-    return self->relay.pages[*rank];
-}
-
 static PyObject *py_released(Relay *self, PyObject *number) {
     uint32_t rank;
-    if (!as_local_rank(self, number, &rank)) return NULL;
+    if (!as_rank(self, number, &rank)) return NULL;
     struct lane *lane = lane_of(self->relay.pages[rank], rank);
     return PyLong_FromUnsignedLongLong(atomic_load(&lane->counter));
 }
 
 static PyObject *py_slept_s(Relay *self, PyObject *number) {
     uint32_t rank;
-    if (!as_local_rank(self, number, &rank)) return NULL;
+    if (!as_rank(self, number, &rank)) return NULL;
     struct page *page = self->relay.pages[rank];
     uint64_t slept_ns = atomic_load(&page->slept_ns);
     int64_t since_ns = atomic_load(&page->asleep_since_ns), now = now_ns();
@@ -113,33 +100,14 @@ static PyObject *py_slept_s(Relay *self, PyObject *number) {
 
 static PyObject *py_due(Relay *self, PyObject *number) {
     uint32_t rank;
-    if (!as_local_rank(self, number, &rank)) return NULL;
+    if (!as_rank(self, number, &rank)) return NULL;
     return PyBool_FromLong(relay_due(&self->relay, rank));
 }
 
 static PyObject *py_copy(Relay *self, PyObject *number) {
     uint32_t rank;
-    if (!as_local_rank(self, number, &rank)) return NULL;
+    if (!as_rank(self, number, &rank)) return NULL;
     return PyLong_FromSize_t(relay_copy(&self->relay, rank));
-}
-
-static PyObject *py_next_slot(Relay *self, PyObject *number) {
-    uint32_t rank;
-    size_t bytes;
-    if (!as_local_rank(self, number, &rank)) return NULL;
-    const struct slot *slot = relay_next_slot(&self->relay, rank, &bytes);
-    return PyBytes_FromStringAndSize((const char *)slot, (Py_ssize_t)bytes);
-}
-
-static PyObject *py_put(Relay *self, PyObject *args) {
-    PyObject *number;
-    Py_buffer slot;
-    uint32_t rank;
-    if (!PyArg_ParseTuple(args, "Oy*", &number, &slot)) return NULL;
-    bool known = as_rank(self, number, &rank);
-    bool put = known && relay_put(&self->relay, rank, slot.buf, (size_t)slot.len);
-    PyBuffer_Release(&slot);
-    return known ? PyBool_FromLong(put) : NULL;
 }
 
 static PyObject *py_forward(Relay *self, PyObject *number) {
@@ -152,14 +120,14 @@ static PyObject *py_forward(Relay *self, PyObject *number) {
 /* Channels. */
 
 static bool as_pair(Relay *self, PyObject *const *args, uint32_t *source, uint32_t *target) {
-    return as_local_rank(self, args[0], source) && as_rank(self, args[1], target);
+    return as_rank(self, args[0], source) && as_rank(self, args[1], target);
 }
 
 static PyObject *py_flows_due(Relay *self, PyObject *number) {
     uint32_t source;
     uint64_t targets[MAX_RANKS];
     size_t count = 0;
-    if (!as_local_rank(self, number, &source)) return NULL;
+    if (!as_rank(self, number, &source)) return NULL;
     if (relay_has_traffic(&self->relay, source))
         for (uint32_t target = 0; target < self->held.count; target++)
             if (relay_flow_due(&self->relay, source, target)) targets[count++] = target;
@@ -179,34 +147,10 @@ static PyObject *py_forward_flow(Relay *self, PyObject *const *args, Py_ssize_t 
     Py_RETURN_NONE;
 }
 
-static PyObject *py_flow_frame(Relay *self, PyObject *const *args, Py_ssize_t count) {
-    uint32_t source, target, most_bytes;
-    if (!check_arity(count, 3) || !as_pair(self, args, &source, &target) || !as_u32(args[2], &most_bytes))
-        return NULL;
-    struct carried *carried = carried_of(&self->relay, source, target);
-    if (!carried->sent && !carried->taken) Py_RETURN_NONE;
-    size_t bytes = relay_flow_untaken(&self->relay, source, target);
-    if (bytes > most_bytes) bytes = most_bytes;
-    PyObject *frame = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(sizeof(struct flow_frame) + bytes));
-    if (frame) relay_flow_frame(&self->relay, source, target, bytes, (void *)PyBytes_AsString(frame));
-    return frame;
-}
-
-static PyObject *py_put_flow(Relay *self, PyObject *const *args, Py_ssize_t count) {
-    uint32_t source, target;
-    Py_buffer frame;
-    if (!check_arity(count, 3) || !as_rank(self, args[0], &source) ||
-        !as_local_rank(self, args[1], &target) || PyObject_GetBuffer(args[2], &frame, PyBUF_SIMPLE) < 0)
-        return NULL;
-    relay_flow_put(&self->relay, source, target, frame.buf, (size_t)frame.len);
-    PyBuffer_Release(&frame);
-    Py_RETURN_NONE;
-}
-
 static PyObject *py_flow_counters(Relay *self, PyObject *number) {
     uint32_t rank;
     uint64_t sent[MAX_RANKS], taken[MAX_RANKS];
-    if (!as_local_rank(self, number, &rank)) return NULL;
+    if (!as_rank(self, number, &rank)) return NULL;
     for (uint32_t other = 0; other < self->held.count; other++) {
         struct flow *flow = &lane_of(self->relay.pages[rank], other)->ours;
         sent[other] = atomic_load(&flow->sent);
@@ -219,7 +163,7 @@ static PyObject *py_open_channels(Relay *self, PyObject *unused) {
     if ((errno = atomic_load(&self->relay.refusal))) return PyErr_SetFromErrno(PyExc_OSError);
     long count = 0;
     for (uint32_t rank = 0; rank < self->held.count; rank++)
-        for (uint32_t other = 0; self->relay.pages[rank] && other < self->held.count; other++) {
+        for (uint32_t other = 0; other < self->held.count; other++) {
             struct lane *lane = lane_of(self->relay.pages[rank], other);
             count += (atomic_load(&lane->ours.sent) > 0) + (atomic_load(&lane->theirs.sent) > 0);
         }
@@ -230,13 +174,10 @@ static PyMethodDef relay_methods[] = {
     METHOD("start", py_start, METH_NOARGS),  METHOD("close", py_close, METH_NOARGS),
     METHOD("released", py_released, METH_O), METHOD("due", py_due, METH_O),
     METHOD("copy", py_copy, METH_O),         METHOD("forward", py_forward, METH_O),
-    METHOD("slept_s", py_slept_s, METH_O),   METHOD("next_slot", py_next_slot, METH_O),
-    METHOD("put", py_put, METH_VARARGS),
+    METHOD("slept_s", py_slept_s, METH_O),
     METHOD("flows_due", py_flows_due, METH_O),
     METHOD("copy_flow", py_copy_flow, METH_FASTCALL),
     METHOD("forward_flow", py_forward_flow, METH_FASTCALL),
-    METHOD("flow_frame", py_flow_frame, METH_FASTCALL),
-    METHOD("put_flow", py_put_flow, METH_FASTCALL),
     METHOD("flow_counters", py_flow_counters, METH_O),
     METHOD("open_channels", py_open_channels, METH_NOARGS),
     {0},

@@ -7,6 +7,8 @@
 #include "channel.h"
 #include "py_endpoint.h"
 
+#include "wire.h"
+
 #define ANY_TAG (-1)
 #define PROC_NULL (-2)
 #define ENVELOPE_BYTES (sizeof(struct label) + sizeof(uint64_t))
@@ -41,7 +43,10 @@ static bool is_short(struct member *member, size_t bytes) {
 }
 
 static bool has_room(struct member *member, uint32_t to, size_t bytes) {
-    return to != NOBODY && is_short(member, bytes) && channel_open(member, to) == 0 &&
+    /* A shortcut does not wait for a line, so it sends there only what a socket takes at once. */
+    if (to == NOBODY || (line_to(member, to) && (bytes > STAGING_BYTES || !wire_is_flushed(member))))
+        return false;
+    return is_short(member, bytes) && channel_open(member, to) == 0 &&
            channel_room(member, to, padded(bytes)) >= padded(bytes);
 }
 
@@ -81,6 +86,7 @@ struct awaited {
 
 static bool has_come(void *subject) {
     struct awaited *it = subject;
+    if (line_to(it->member, it->source)) wire_pump(it->member);
     return it->member->peers[it->source].arriving || channel_available(it->member, it->source);
 }
 
@@ -319,7 +325,10 @@ PyObject *endpoint_reduce_among(Endpoint *self, PyObject *const *args, Py_ssize_
     return counted(self, DONE);
 }
 
-static bool round_has_come(void *member) { return !round_lacking(member); }
+static bool round_has_come(void *member) {
+    wire_pump(member);
+    return !round_lacking(member);
+}
 
 PyObject *endpoint_reduce(Endpoint *self, PyObject *const *args, Py_ssize_t count) {
     if (!check_arity(count, 4)) return NULL;

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 static struct lane *lane_in(struct relay *relay, uint32_t page, uint32_t source) {
@@ -18,46 +19,21 @@ bool relay_due(struct relay *relay, uint32_t source) {
     return ahead == 1 || ahead == 2;
 }
 
-static bool is_target(struct relay *relay, uint32_t rank, uint32_t source) {
-    return rank != source && relay->pages[rank];
-}
-
-const struct slot *relay_next_slot(struct relay *relay, uint32_t source, size_t *bytes) {
+size_t relay_copy(struct relay *relay, uint32_t source) {
     struct geometry geometry = relay->geometry;
     uint64_t round = relay->delivered[source] + 1; /* the next one, never simply the newest */
     const struct slot *slot = slot_of(relay->pages[source], geometry, source, round);
     uint32_t claimed = *(const volatile uint32_t *)&slot->stamp.payload_bytes; /* read it once */
-    *bytes = sizeof *slot + (claimed < geometry.slot_bytes ? claimed : geometry.slot_bytes);
-    return slot;
-}
-
-static void spread(struct relay *relay, uint32_t source, const void *slot, size_t bytes) {
-    uint64_t round = relay->delivered[source] + 1;
-    for (uint32_t target = 0; target < relay->geometry.size; target++)
-        if (is_target(relay, target, source))
-            memcpy(slot_of(relay->pages[target], relay->geometry, source, round), slot, bytes);
-}
-
-size_t relay_copy(struct relay *relay, uint32_t source) {
-    size_t bytes;
-    const struct slot *slot = relay_next_slot(relay, source, &bytes);
-    spread(relay, source, slot, bytes);
+    size_t bytes = sizeof *slot + (claimed < geometry.slot_bytes ? claimed : geometry.slot_bytes);
+    for (uint32_t target = 0; target < geometry.size; target++)
+        if (target != source) memcpy(slot_of(relay->pages[target], geometry, source, round), slot, bytes);
     return bytes;
-}
-
-bool relay_put(struct relay *relay, uint32_t source, const void *slot, size_t bytes) {
-    struct stamp stamp;
-    if (bytes < sizeof stamp || bytes > sizeof stamp + relay->geometry.slot_bytes) return false;
-    memcpy(&stamp, slot, sizeof stamp);
-    if (stamp.round != relay->delivered[source] + 1) return false;
-    spread(relay, source, slot, bytes);
-    return true;
 }
 
 void relay_forward(struct relay *relay, uint32_t source) {
     uint64_t round = ++relay->delivered[source];
     for (uint32_t target = 0; target < relay->geometry.size; target++) {
-        if (!is_target(relay, target, source)) continue;
+        if (target == source) continue;
         struct lane *copy = lane_in(relay, target, source);
         /* Pairs with has_released: makes the copied slot visible. */
         atomic_store_explicit(&copy->counter, round, memory_order_release);
@@ -124,12 +100,23 @@ static void *run(void *subject) {
     return NULL;
 }
 
+/* A member sleeps on a futex, and so cannot watch its sockets meanwhile. */
+static void *knock(void *subject) {
+    struct relay *relay = subject;
+    struct epoll_event event = {EPOLLIN, {.u32 = MAX_RANKS}};
+    epoll_ctl(relay->knock_fd, EPOLL_CTL_ADD, relay->wake_fd, &event);
+    while (!atomic_load(&relay->stopping))
+        if (epoll_wait(relay->knock_fd, &event, 1, -1) > 0 && event.data.u32 < relay->geometry.size)
+            door_knock(&relay->doors[event.data.u32], AWAITS_BYTES);
+    return NULL;
+}
+
 int relay_start(struct relay *relay) {
     /* The thread inherits this mask, so signals go to threads that can act on them. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&relay->thread, NULL, run, relay);
+    int error = pthread_create(&relay->thread, NULL, relay->knock_fd < 0 ? run : knock, relay);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (!error) pthread_setname_np(relay->thread, "meshd-relay");
     return error;

@@ -14,7 +14,7 @@ struct carried {
 
 struct relay {
     struct geometry geometry;
-    struct page *pages[MAX_RANKS]; /* NULL for a rank on another host */
+    struct page *pages[MAX_RANKS];
     uint64_t delivered[MAX_RANKS]; /* each rank's last round that has reached every page */
     int page_fds[MAX_RANKS];       /* to allocate channels in; -1 if all are allocated */
     struct door *doors;
@@ -22,6 +22,7 @@ struct relay {
     uint64_t activity[MAX_RANKS]; /* each page's, when its flows were last looked at */
     _Atomic int refusal;          /* the errno with which the system refused a channel's memory */
     int wake_fd;
+    int knock_fd; /* between hosts: an epoll of the sleeping members' wires; or else -1 */
     _Atomic bool stopping;
     pthread_t thread;
 };
@@ -33,34 +34,18 @@ size_t relay_copy(struct relay *, uint32_t source);
 /* Releases that round's counter in every other page. */
 void relay_forward(struct relay *, uint32_t source);
 
-/* For other hosts: the slot that relay_copy would copy, and a copy of one that has come from there.
- * relay_put is false, and does nothing, unless the slot is of the next round. */
-const struct slot *relay_next_slot(struct relay *, uint32_t source, size_t *bytes);
-bool relay_put(struct relay *, uint32_t source, const void *slot, size_t bytes);
-
 /* Channels. Whether any flow of `source` may have changed since this last said so. */
 bool relay_has_traffic(struct relay *, uint32_t source);
 bool relay_flow_due(struct relay *, uint32_t source, uint32_t target);
-/* Copies the new bytes into the target's page if it is here, and returns how many there are. */
+/* Copies the new bytes into the target's page, and returns how many there are. */
 size_t relay_flow_copy(struct relay *, uint32_t source, uint32_t target);
 /* Releases both counters there. */
 void relay_flow_forward(struct relay *, uint32_t source, uint32_t target);
-
-/* For other hosts: a flow's counters, and its bytes from `start` up to `sent`. */
-struct flow_frame {
-    uint64_t start, sent, taken;
-    unsigned char bytes[];
-};
-/* How many of the copied bytes the target is not known to have taken. They are still in the page. */
-size_t relay_flow_untaken(struct relay *, uint32_t source, uint32_t target);
-void relay_flow_frame(struct relay *, uint32_t source, uint32_t target, size_t last_bytes,
-                      struct flow_frame *);
-/* Copies and forwards whatever is new in a frame that has come from there. */
-void relay_flow_put(struct relay *, uint32_t source, uint32_t target, const void *frame, size_t bytes);
 
 static inline struct carried *carried_of(struct relay *relay, uint32_t source, uint32_t target) {
     return &relay->carried[source * relay->geometry.size + target];
 }
 
+/* With a `knock_fd` the thread copies nothing, and only wakes those whose wires have news. */
 int relay_start(struct relay *); /* 0, or an errno */
 void relay_stop(struct relay *);

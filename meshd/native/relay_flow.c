@@ -15,7 +15,7 @@ static unsigned char *incoming(struct relay *relay, uint32_t source, uint32_t ta
 }
 
 static bool allocate(struct relay *relay, uint32_t rank, size_t offset) {
-    if (!relay->pages[rank] || relay->page_fds[rank] < 0) return true;
+    if (relay->page_fds[rank] < 0) return true;
     int error = posix_fallocate(relay->page_fds[rank], (off_t)offset, relay->geometry.channel_bytes);
     if (error) atomic_store(&relay->refusal, error);
     return !error;
@@ -52,18 +52,15 @@ size_t relay_flow_copy(struct relay *relay, uint32_t source, uint32_t target) {
     size_t size = relay->geometry.channel_bytes, count = now.sent - carried->sent;
     carried->taken = now.taken;
     if (!count || !open_channel(relay, source, target)) return 0;
-    if (relay->pages[target]) {
-        size_t offset = carried->sent & (size - 1), first = count < size - offset ? count : size - offset;
-        const unsigned char *from = outgoing(relay, source, target);
-        memcpy(incoming(relay, source, target) + offset, from + offset, first);
-        memcpy(incoming(relay, source, target), from, count - first);
-    }
+    size_t offset = carried->sent & (size - 1), first = count < size - offset ? count : size - offset;
+    const unsigned char *from = outgoing(relay, source, target);
+    memcpy(incoming(relay, source, target) + offset, from + offset, first);
+    memcpy(incoming(relay, source, target), from, count - first);
     carried->sent = now.sent;
     return count;
 }
 
 void relay_flow_forward(struct relay *relay, uint32_t source, uint32_t target) {
-    if (!relay->pages[target]) return;
     struct carried *carried = carried_of(relay, source, target);
     struct flow *copy = &lane_of(relay->pages[target], source)->theirs;
     /* Pairs with channel_available: makes the copied bytes visible. */
@@ -72,36 +69,4 @@ void relay_flow_forward(struct relay *relay, uint32_t source, uint32_t target) {
     atomic_store_explicit(&copy->taken, carried->taken, memory_order_release);
     wake_fence();
     door_knock(&relay->doors[target], AWAITS_BYTES);
-}
-
-size_t relay_flow_untaken(struct relay *relay, uint32_t source, uint32_t target) {
-    uint64_t count = carried_of(relay, source, target)->sent - carried_of(relay, target, source)->taken;
-    return count <= relay->geometry.channel_bytes ? count : 0;
-}
-
-void relay_flow_frame(struct relay *relay, uint32_t source, uint32_t target, size_t last_bytes,
-                      struct flow_frame *frame) {
-    struct carried *carried = carried_of(relay, source, target);
-    *frame = (struct flow_frame){carried->sent - last_bytes, carried->sent, carried->taken};
-    circle_get(outgoing(relay, source, target), relay->geometry.channel_bytes, frame->start,
-               frame->bytes, last_bytes);
-}
-
-void relay_flow_put(struct relay *relay, uint32_t source, uint32_t target, const void *data,
-                    size_t bytes) {
-    struct carried *carried = carried_of(relay, source, target);
-    struct flow_frame frame;
-    size_t size = relay->geometry.channel_bytes;
-    if (bytes < sizeof frame || bytes > sizeof frame + size) return;
-    memcpy(&frame, data, sizeof frame);
-    if (frame.sent - frame.start != bytes - sizeof frame) return;
-
-    bool continues = frame.start <= carried->sent && carried->sent < frame.sent;
-    if (continues && open_channel(relay, source, target)) {
-        const char *news = (const char *)data + sizeof frame + (carried->sent - frame.start);
-        circle_put(incoming(relay, source, target), size, carried->sent, news, frame.sent - carried->sent);
-        carried->sent = frame.sent;
-    }
-    if (frame.taken > carried->taken) carried->taken = frame.taken;
-    relay_flow_forward(relay, source, target);
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "shared_fold.h"
+#include "wire.h"
 
 #define SHARED_FOLD_BYTES (256u << 10) /* of all ranks together; below it, one more round costs more */
 
@@ -34,10 +35,14 @@ static void round_fill(struct member *member, struct collective *collective) {
     struct slot *slot = slot_of(own_page(member), member->geometry, member->rank, stamp->round);
     slot->stamp = *stamp;
     collective->paused = false;
-    if (collective->part_bytes)
+    if (collective->part_bytes) {
         shared_fold_fill(member, collective, slot);
-    else if (stamp->operation != BROADCAST || stamp->root == member->rank)
-        memcpy(slot->payload, collective->in + collective->done_bytes, stamp->payload_bytes);
+        return;
+    }
+    size_t bytes = stamp->operation != BROADCAST || stamp->root == member->rank ? stamp->payload_bytes : 0;
+    if (bytes) memcpy(slot->payload, collective->in + collective->done_bytes, bytes);
+    for (uint32_t rank = 0; member->wire && rank < member->geometry.size; rank++)
+        member->wire->parts[rank] = (struct extent){slot->payload, rank == member->rank ? bytes : 0};
 }
 
 static void round_release(struct member *member) {
@@ -51,6 +56,7 @@ static void round_release(struct member *member) {
         member_wake_relay(member);
     else
         doors_tell_of_round(member->doors, member->geometry.size, member->rank);
+    if (member->wire) wire_send_round(member);
 }
 
 /* We never read our own lane back: that would pull its lines away from those who need them. */
@@ -70,7 +76,8 @@ int round_missing(struct member *member) {
 
 uint32_t round_lacking(void *member) {
     int rank = round_missing(member);
-    return rank < 0 ? 0 : AWAITS_ROUND_OF((uint32_t)rank);
+    /* Nobody would write the rest of our slot once we have gone back to computing. */
+    return rank >= 0 ? AWAITS_ROUND_OF((uint32_t)rank) : wire_is_flushed(member) ? 0 : AWAITS_ROOM;
 }
 
 const struct slot *round_slot(struct member *member, uint32_t rank) {

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "wire.h"
+
 struct part {
     size_t in_array, in_slot, bytes;
 };
@@ -14,10 +16,17 @@ static struct part part_of(struct collective *collective, size_t chunk_start, ui
 }
 
 void shared_fold_fill(struct member *member, struct collective *collective, struct slot *slot) {
+    size_t chunk_bytes = member->geometry.size * collective->part_bytes;
     for (uint32_t rank = 0; rank < member->geometry.size; rank++) {
         struct part part = part_of(collective, collective->done_bytes, rank);
         if (rank != member->rank)
             memcpy(slot->payload + part.in_slot, collective->in + part.in_array, part.bytes);
+        else if (collective->done_bytes) /* our result from the round before is there already */
+            part = part_of(collective, collective->done_bytes - chunk_bytes, rank);
+        else
+            part.bytes = 0;
+        if (member->wire)
+            member->wire->parts[rank] = (struct extent){slot->payload + part.in_slot, part.bytes};
     }
 }
 

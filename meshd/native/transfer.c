@@ -3,11 +3,12 @@
 #include <unistd.h>
 
 #include "channel.h"
+#include "wire.h"
 
 #define LEAST_SWAPPED_LOAN_BYTES (32u << 10) /* below it, a system call costs more than a copy */
 
 static bool may_lend(struct member *member, uint32_t to) {
-    return to != member->rank && !member->geometry.relayed &&
+    return to != member->rank && !member->geometry.relayed && !line_to(member, to) &&
            !atomic_load_explicit(&flow_from(member, to)->cannot_borrow, memory_order_relaxed);
 }
 
@@ -46,10 +47,16 @@ static size_t room_to_fill(struct transfer *transfer) {
     return channel_room(member, transfer->to, wanted) >= wanted ? wanted : 0;
 }
 
+/* A send to another host lasts until the system has all of it, or the rest would wait for us. */
+static bool is_all_released(struct transfer *transfer) {
+    return transfer->begun && !transfer->unreleased && !is_lent(transfer) && !bytes_left(transfer);
+}
+
 static bool can_send(struct transfer *transfer) {
     if (transfer->to == NOBODY) return false;
     if (transfer->to == transfer->member->rank) return !inbox_is_full(transfer->member);
     if (transfer->unreleased) return true;
+    if (is_all_released(transfer)) return line_is_flushed(transfer->member, transfer->to);
     return transfer->begun && is_lent(transfer) ? channel_is_empty(transfer->member, transfer->to)
                                                 : room_to_fill(transfer);
 }
@@ -90,6 +97,10 @@ static enum outcome send_act(struct transfer *transfer) {
         if (may_lend(member, transfer->to)) end_send(transfer); /* or else it must be copied */
         return RELEASED;
     }
+    if (is_all_released(transfer)) {
+        end_send(transfer);
+        return RELEASED;
+    }
     if (!transfer->unreleased) {
         fill(transfer);
         transfer->unreleased = true;
@@ -98,7 +109,7 @@ static enum outcome send_act(struct transfer *transfer) {
     channel_release(member, transfer->to);
     transfer->unreleased = false;
     transfer->receive_is_next = true;
-    if (transfer->written_bytes == transfer->bytes) end_send(transfer);
+    if (is_all_released(transfer) && line_is_flushed(member, transfer->to)) end_send(transfer);
     return RELEASED;
 }
 

@@ -56,21 +56,28 @@ class ScriptRequest:
     def check(self) -> None:
         check(LoadRequest("", Path(), self.size, None, self.name, self.link))
 
+    @property
+    def _program_name(self) -> str:
+        stem = self.command.title.removesuffix(".py")
+        return re.sub(r"[^A-Za-z0-9_.-]+", "-", stem).lstrip("_.-")[:64] or "script"
+
+    @property
+    def group_name(self) -> str:
+        return self.name or self._program_name
+
     def prepare(self, images: Path) -> Spec:
         self.check()
-        title = self.command.title
-        name = re.sub(r"[^A-Za-z0-9_.-]+", "-", title.removesuffix(".py")).lstrip("_.-")[:64]
         folder = tempfile.mkdtemp(prefix="script-", dir=images)  # private, as the environment is
         Path(folder, _COMMAND).write_bytes(msgspec.json.encode(self.command))
         return Spec(
-            name=self.name or name or "script",
-            manifest=Manifest(name or "script"),
+            name=self.group_name,
+            manifest=Manifest(self._program_name),
             size=self.size,
             steps=None,
             link=Link.DIRECT if self.link == AUTO_LINK else Link(self.link),
             settings={},
             given=(),
-            source=title,
+            source=self.command.title,
             image=folder,
             files={},
             inputs={},

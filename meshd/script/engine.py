@@ -58,6 +58,7 @@ class Waiter:
 class Engine:
     rank: int
     size: int
+    host = 0  # a number for it
     supervisor: Supervisor
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 MAX_MESSAGE_BYTES = 128 << 10
 MAX_TEXT_CHARS = 1000
-_MAX_FDS = 128
+_MAX_FDS = 160
 
 # The ops of a script's tickets. A rank completes each at once, and then does what it asks.
 OP_PAUSE = 1
@@ -62,6 +62,7 @@ class Assignment(NamedTuple):
     checks_redo: bool
     has_terminal: bool
     trace_folder: str | None
+    wiring: tuple[Any, ...] | None  # if it has ranks on other hosts
 
 
 class GoOn(NamedTuple):
@@ -119,8 +120,9 @@ class Changed(NamedTuple):
 class Stalled(NamedTuple):
     """Given the counters that it has `seen`, it can do nothing."""
 
-    released: tuple[int, ...]  # by rank: the sum of the counters that it has released to that one
+    released: tuple[int, ...]  # by rank: the sum of its channels' counters towards that one
     seen: tuple[int, ...]
+    rounds: tuple[int, ...]  # by rank: the last that it has seen released
     calls: tuple[tuple[str, str], ...]  # each waiting thread's call, and its file and line
     in_collective: bool
     may_move: bool  # another thread, or a timeout, may yet end the wait

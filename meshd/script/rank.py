@@ -62,9 +62,8 @@ class Rank:
         given, fds = self._receive()
         self.assignment: messages.Assignment = given
         size, _, _, is_relayed = given.geometry
-        control, log, *pages, doors = [
-            _map(fd) for index, fd in enumerate(fds) if not (is_relayed and index == 3)
-        ]
+        mapped = [*fds[:3], fds[4]] if is_relayed else fds[: 2 + size + 1]
+        control, log, *pages, doors = map(_map, mapped)
         self._node = native.Node(control, 0, 0, -1, given.spin)
         engine.rank, engine.size, engine.sync_sends = given.rank, size, given.sync_sends
         engine.endpoint.join(
@@ -72,6 +71,12 @@ class Rank:
             fds[2] if is_relayed else fds[2 + given.rank], fds[3] if is_relayed else -1,
             self._node, Gauges(control, 0).words[STEP : STEP + 1],
         )  # fmt: skip
+        self._wire = None
+        if given.wiring:
+            from meshd.relay.wire import Wire, Wiring
+
+            self._wire = Wire(engine.endpoint, wiring := Wiring(*given.wiring), given.rank, fds[2:])
+            engine.host = wiring.hosts[given.rank]
         engine.choices.seed = given.order
         engine.choices.attach(memoryview(log)[:LOG_BYTES])
         if given.checks_redo:
@@ -145,6 +150,7 @@ class Rank:
             if not engine.take_in(order.last_round, order.sent):
                 raise process.Obstacle("a long message that has not been received")
             ours = {*self._fds, self._channel.fileno(), journal.fd, *self._own_fds}
+            ours.update([self._wire.fd] if self._wire else [])
             outcome = self._snapshots.take(
                 order.number, ours, self._leave_epoch, self.assignment.folder
             )
@@ -165,6 +171,8 @@ class Rank:
     def _leave_epoch(self) -> None:
         """In a frozen copy."""
         self._channel.close()
+        if self._wire:
+            self._wire.close()
         for fd in self._fds:
             os.close(fd)
 
@@ -240,8 +248,8 @@ class Rank:
 
 
 def _finish_sending() -> None:
-    if engine.outbox:
-        engine.wait(lambda: not engine.outbox)
+    if engine.outbox or not engine.endpoint.is_flushed():
+        engine.wait(lambda: not engine.outbox and engine.endpoint.is_flushed())
 
 
 def _map(fd: int) -> mmap.mmap:

@@ -107,3 +107,4 @@ class Record:
     received_through: int = 0
     pushed: list[bytes] = field(default_factory=list)  # the last of them, at the end
     stepping_s: float = 0.0  # from rank 0's first step to its last
+    bytes_between_hosts: int = 0  # that members have sent

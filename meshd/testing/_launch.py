@@ -88,7 +88,7 @@ class Member:
         self._spec = spec
         self._mailbox = Mailbox(
             manifest.nodes, manifest.view_bytes, budget, (links.doors, rank),
-            spin=should_spin(spec), has_inbox=manifest.inbox is not None,
+            spin=should_spin(spec, links), has_inbox=manifest.inbox is not None,
         )  # fmt: skip
         stack.callback(self._mailbox.close)
         self._workers: list[_Worker] = []

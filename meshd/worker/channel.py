@@ -14,7 +14,7 @@ from meshd import native
 MAX_MESSAGE_BYTES = 64 << 20
 _INLINE_BYTES = 64 << 10  # a longer message travels in a memfd, so it always fits the socket
 _KEPT_SPILL_BYTES = 2 << 20  # new pages for each request would hold up the daemon's loop
-_MAX_FDS = 128
+_MAX_FDS = 160
 _SPILLED = b"\0"  # and then the length
 
 Incoming = TypeVar("Incoming")

@@ -14,6 +14,7 @@ from meshd.program.pushes import PushedRun
 from meshd.program.spec import Spec
 from meshd.relay.links import Geometry
 from meshd.relay.stall import Stall
+from meshd.relay.wire import Wiring
 from meshd.worker.snapshot import Piece, Snapshot
 
 # How many messages a member has sent to each rank in its epoch, and received from each.
@@ -63,6 +64,8 @@ class Assignment(Struct, frozen=True, tag=True):
     counters: dict[str, int] = {}  # where they start, if not from `restore`
     check_inputs: bool = False
     has_terminal: bool = False
+    wiring: Wiring | None = None  # if it has lines to other hosts
+    is_cut_off: bool = False  # it has ranks on other hosts, and no lines
 
 
 class Reserved(Struct, frozen=True, tag=True):

@@ -35,7 +35,8 @@ from meshd.program.context import MemberState
 from meshd.program.curves import Curves
 from meshd.program.loader import load_class
 from meshd.program.pushes import PushedRun, Pushes
-from meshd.relay.exchange import Exchange, join
+from meshd.relay.exchange import CutOff, Exchange, join
+from meshd.relay.wire import Wire, Wiring
 from meshd.text import name_bytes
 from meshd.worker import commit, messages
 from meshd.worker.awaiting import DroppedCalls, Work, check_parked
@@ -157,13 +158,16 @@ class WorkerSession:
             if device.stepper:
                 device.stepper.close()
 
-    # Where it meets the machine. The simulator puts its own in place of these seven.
+    # Where it meets the machine. The simulator puts its own in place of these eight.
 
     def _attach(self, node: native.Node) -> Ring:
         return node
 
     def _join(self, exchange: native.Exchange) -> Exchange:
         return exchange
+
+    def _connect(self, exchange: native.Exchange, wiring: Wiring) -> None:
+        self._wire = Wire(exchange, wiring, self._assignment.rank, self._link_fds)
 
     def _confine(self) -> None:
         set_up_process(self._assignment, lambda it: self._owner.ask(it, messages.Typed)[0].line)
@@ -188,13 +192,15 @@ class WorkerSession:
         self._confine()
         if assignment.check_inputs:
             spec.check_inputs()
-        cls = load_class(spec.image, spec.source, sanitize=spec.options.sanitize)
-        state = self._prepare_state()
         exchange = join(
             self._link_fds, assignment.rank, assignment.geometry, assignment.epoch,
             spin=assignment.spin,
         )  # fmt: skip
-        self._exchange = self._join(exchange)
+        if assignment.wiring:
+            self._connect(exchange, assignment.wiring)
+        self._exchange = CutOff.of(exchange) if assignment.is_cut_off else self._join(exchange)
+        cls = load_class(spec.image, spec.source, sanitize=spec.options.sanitize)
+        state = self._prepare_state()
         native.flush_subnormals(spec.manifest.flushes_subnormals)
         try:
             device = self._make_device(cls, self._exchange, state)

@@ -204,7 +204,7 @@ class Proxy(ExitStack):
 
 
 @needs_etcd
-def test_dropped_connections_resume_without_a_recovery_and_strangers_get_nothing(cluster, tmp_path):
+def test_dropped_connections_lose_nothing_and_strangers_get_nothing(cluster, tmp_path):
     port = free_port()
     with Proxy(port) as proxy:
         cluster.start_etcd()
@@ -215,8 +215,8 @@ def test_dropped_connections_resume_without_a_recovery_and_strangers_get_nothing
         for _ in range(5):
             step = a.status_when("chain", lambda status, s=step: status["step"] > s + 200)["step"]
             proxy.drop()
+        step = a.status_when("chain", lambda status: status["step"] > step + 400)["step"]
         status = a.client.stop("chain")
-        assert status["recoveries"] == 0
         assert digests(status) == digests(run_json(CHAIN, "-n", 2, "--steps", status["step"]))
 
     certs.make(tmp_path / "other")

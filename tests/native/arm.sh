@@ -12,7 +12,7 @@ trap 'rm -rf "$work"' EXIT
 
 aarch64-linux-gnu-gcc -std=c11 -O3 -ffp-contract=off -D_GNU_SOURCE -Wall -Wextra -Wconversion -Werror \
     -static -pthread -Imeshd/native tests/native/stress.c \
-    meshd/native/{channel,fold,inbox,member,relay,relay_flow,ring,round,shared_fold,transfer,wait}.c \
+    meshd/native/{channel,fold,inbox,member,relay,relay_flow,ring,round,shared_fold,transfer,wait,wire}.c \
     -o "$work/stress"
 for part in ring holds {direct,relay}-{rounds,messages}; do
     qemu-aarch64 "$work/stress" "$part"

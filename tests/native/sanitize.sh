@@ -10,7 +10,7 @@ build() { # sanitizers, source folder
     "${CC:-cc}" -std=c11 -O1 -g -D_GNU_SOURCE -Wall -Wextra -Wconversion -Werror -pthread \
         -Wno-unknown-warning-option -Wno-tsan -fsanitize="$1" -fno-sanitize-recover=all -I"$2" \
         tests/native/stress.c \
-        "$2"/{channel,fold,inbox,member,relay,relay_flow,ring,round,shared_fold,transfer,wait}.c \
+        "$2"/{channel,fold,inbox,member,relay,relay_flow,ring,round,shared_fold,transfer,wait,wire}.c \
         -o "$work/stress"
 }
 

@@ -164,7 +164,7 @@ static void stress_group(void *(*work)(void *), bool relayed) {
     static struct door doors[THREADS];
     pthread_t threads[THREADS];
     struct geometry geometry = {THREADS, 2 * LINE, CHANNEL_BYTES, relayed}; /* so most take turns */
-    relay = (struct relay){.geometry = geometry, .doors = doors, .carried = carried,
+    relay = (struct relay){.geometry = geometry, .doors = doors, .carried = carried, .knock_fd = -1,
                            .wake_fd = relayed ? eventfd(0, EFD_NONBLOCK) : -1};
     for (int rank = 0; rank < THREADS; rank++) {
         page_format(relay.pages[rank] = zeroed(page_span_bytes(geometry)), geometry, 0);

@@ -1,7 +1,6 @@
 """Messages, uneven collectives and subgroups in one process, stepped by hand."""
 
 import os
-import random
 from contextlib import closing
 
 import numpy as np
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 
 from meshd.mailbox.region import map_whole
 from meshd.relay.exchange import Mismatch
-from meshd.relay.frames import FrameRelay
 from meshd.relay.links import Link, geometry_of
 from support.bench import PENDING, Bench, Stuck, poke
 
@@ -310,7 +308,7 @@ def test_a_full_inbox_holds_the_sender_back_and_still_takes_in_what_is_awaited(l
 
 def test_memory_follows_the_pairs_that_talk(link):
     def allocated():
-        return sum(512 * os.fstat(page.fd).st_blocks for page in bench._pages.values())
+        return sum(512 * os.fstat(page.fd).st_blocks for page in bench._pages)
 
     with closing(Bench(64, link)) as bench:
         before, budgeted = allocated(), bench.budget.used_bytes
@@ -331,27 +329,3 @@ def test_the_relay_survives_any_counters(draw):
                 words[at] = draw.choice([0, 64, CHANNEL_BYTES, CHANNEL_BYTES + 1, 2**63, 2**64 - 1])
             assert bench.relay.copy_flow(0, 1) <= CHANNEL_BYTES
             bench.relay.forward_flow(0, 1)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_channels_between_hosts_outlast_connections_that_lose_and_repeat_frames(seed):
-    draw, ranks = random.Random(seed), ([0, 2], [1])
-    xs = [noise(at, draw.choice([0, 5, 40_000, 150_000]), "d") for at in range(12)]
-
-    async def ring(member):
-        for x in xs:
-            to, source = (member.rank + 1) % 3, (member.rank - 1) % 3
-            assert_same(await member.sendrecv(x + member.rank, to, source), x + source)
-            assert await member.allreduce(1) == 3
-
-    with closing(Bench(3, ranks=ranks[0])) as a, closing(Bench(3, ranks=ranks[1])) as b:
-        relays, wires, breaks = [FrameRelay(a), FrameRelay(b)], [[], []], 0
-        calls = [ring(member) for member in (*a.members, *b.members)]
-        while calls := [call for call in calls if poke(call) is PENDING]:
-            for host, other in ((0, 1), (1, 0)):
-                wires[host] += (it for it in relays[host].collect() if it.is_for(ranks[other]))
-                if draw.random() < 0.2:
-                    wires[host], breaks = relays[host].recent(ranks[other]), breaks + 1
-                for _ in range(draw.randint(0, len(wires[host]))):
-                    relays[other].accept(wires[host].pop(0).data, ranks[host])
-        assert breaks

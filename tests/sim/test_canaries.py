@@ -115,10 +115,10 @@ OF_MESSAGES = {
         "true",
         "result",
     ),
-    "a new connection that does not send the untaken bytes again": (
-        "relay/frames.py",
-        "relay.flow_frame(rank, target, most_bytes)",
-        "relay.flow_frame(rank, target, 0)",
+    "a broken line that nobody reports": (
+        "cluster/ranks/peer_links.py",
+        "self._on_lines(events.LineBroke(rank, far))",
+        "pass",
         "stuck",
         "--hosts=3",
         "--faults=lost_connection",

@@ -64,7 +64,7 @@ class ClusterGroups:
             if not self._has_swept:
                 self._has_swept = True
                 for left in sorted(self._groups_folder.glob("*")):
-                    self._driver_of(left.name)  # which discards it, unless it has a record
+                    self._driver_of(left.name)  # which sets it aside, unless it has a record
             for record in state.groups.values():
                 self._driver_of(record.id)
                 self.fence_off(record.id, record.term)
@@ -140,21 +140,40 @@ class ClusterGroups:
             )
 
     def discard(self, group_id: str) -> None:
+        """Its record has gone."""
+
         async def remove_files() -> None:
             async with lock:
-                remove = partial(shutil.rmtree, self.folder_of(group_id), ignore_errors=True)
-                await self.host.machine.disk.offload(remove)
+                if was_unloaded:
+                    await offload(partial(shutil.rmtree, folder, ignore_errors=True))
+                elif (folder / mirror.STATE).exists():
+                    self.host.log.log("meshd", await offload(partial(self._set_aside, folder)))
 
-        del self._drivers[group_id]
+        folder, offload = self.folder_of(group_id), self.host.machine.disk.offload
+        was_unloaded = self._drivers.pop(group_id).was_unloaded
         self.fence_off(group_id, math.inf)
         self.readings.forget(group_id)
         lock = self.files_lock(group_id)
         self.host.nursery.start_soon(remove_files)
 
+    def _set_aside(self, folder: Path) -> str:
+        aside = self.host.folder.path / "set-aside" / folder.name
+        try:
+            aside.parent.mkdir(exist_ok=True)
+            folder = folder.rename(aside)
+        except OSError:
+            pass  # then they stay where they are
+        return (
+            f"warning: etcd has no record of the group in {folder}, and this host saw no unload. "
+            "If etcd was restored from an older backup, bring the group back with "
+            f"`meshd serve --state {folder / mirror.STATE}`; if it was unloaded, delete that folder"
+        )
+
 
 class _FailoverDriver:
     def __init__(self, group_id: str, groups: ClusterGroups) -> None:
         self.leader: Leader | None = None
+        self.was_unloaded = False
         self._group_id = group_id
         self._groups = groups
         self._host = host = groups.host
@@ -189,6 +208,7 @@ class _FailoverDriver:
     def tell(self, *events: messages.ClusterEvent) -> None:
         """An action may lead straight back here. Its consequences then wait their turn."""
         membership = self._host.membership
+        self.was_unloaded |= self._group_id in membership.state.unloaded
         batch = [messages.Observed(membership.state, membership.settled_at_s), *events]
         if self._groups.draining and not self.leader:
             batch.append(messages.Dismissed(for_good=True))

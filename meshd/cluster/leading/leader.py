@@ -9,6 +9,7 @@ import trio
 
 from meshd.cluster.calls import FolderChanges, UpdateCopy
 from meshd.cluster.leading.mirror import STATE, Mirror
+from meshd.cluster.leading.pipes import FarPipes
 from meshd.cluster.leading.readings import ClusterReadings
 from meshd.cluster.network.interface import Unreachable
 from meshd.cluster.peers import Deposed
@@ -19,6 +20,7 @@ from meshd.core.cluster import messages
 from meshd.core.cluster.leadership import SECOND_HOST_S
 from meshd.core.cluster.state import GroupRecord, HostId
 from meshd.daemon.registry import GroupRegistry
+from meshd.daemon.scripts.ranks import ScriptRanks
 from meshd.daemon.service import Options, open_daemon
 from meshd.daemon.workers.local import LocalWorkers
 from meshd.errors import Error
@@ -30,6 +32,8 @@ _PLACING_S = 2.0
 
 
 class Leader:
+    is_replicated = True
+
     def __init__(
         self, record: GroupRecord, folder: Path, tell: Callable[[messages.ClusterEvent], None],
         readings: ClusterReadings, host: HostDependencies,
@@ -37,6 +41,7 @@ class Leader:
         self.record = record
         self.dispatcher: Dispatcher | None = None
         self.opened, self.ended = trio.Event(), trio.Event()
+        self.pipes = FarPipes(record.name, host)
         self._folder = folder
         self._tell = tell
         self._readings = readings
@@ -58,6 +63,7 @@ class Leader:
         options = Options(
             host.daemon.programs, self._folder / STATE, machine=host.machine, home=host.folder,
             budget=host.daemon.budget, spawner=host.daemon.spawner, other_hosts=self,
+            plumbing=self.pipes,
         )  # fmt: skip
         try:
             with self._scope:
@@ -69,6 +75,7 @@ class Leader:
                     if not loading:
                         self.check_for_group()
                     tasks.start_soon(self._keep_readings_fresh)
+                    tasks.start_soon(self.pipes.run)
                     async for deputy in self._deputies:
                         self.tell(await self._copy_to(deputy, daemon.registry))
         finally:
@@ -130,8 +137,14 @@ class Leader:
     def specs(self) -> list[Spec]:
         return [spread.spec for spread in self._spreads if not spread.closed]
 
-    def spread(self, spec: Spec, local: LocalWorkers, on_news: Callable[[], None]) -> SpreadWorkers:
-        workers = SpreadWorkers(spec, local, on_news, self, self._host)
+    def spread(
+        self,
+        spec: Spec,
+        local: LocalWorkers,
+        ranks: ScriptRanks | None,
+        on_news: Callable[[], None],
+    ) -> SpreadWorkers:
+        workers = SpreadWorkers(spec, local, ranks, on_news, self, self._host)
         self._spreads = [*(spread for spread in self._spreads if not spread.closed), workers]
         if spec.manifest.reads:
             self._has_reads.set()

@@ -18,6 +18,9 @@ Record = TypeVar("Record", HostRecord, GroupRecord)
 LEASE_S = 4
 _RENEW_S = 0.8
 _SETTLE_S = 2 * _RENEW_S
+_SETTLE_AFTER_DOUBT_S = 2.5  # etcd expires leases a little after it has come back
+_WITNESSED_S = 60  # how long etcd tells of an unload
+_UNLOADED = "/meshd/unloaded/"
 _RETRY_S = 0.25
 _PREFIX, _ID, _HOSTS, _GROUPS = "/meshd/", "/meshd/id", "/meshd/hosts/", "/meshd/groups/"
 
@@ -32,7 +35,7 @@ class Membership:
         self._log = log
         self._told: set[str] = set()  # the troubles of this outage that the log has had
         self._lease = 0
-        self._renewed_s = self._joined_s = -math.inf
+        self._renewed_s = self._joined_s = self._doubted_s = -math.inf
         self._changed = trio.Event()
         self._relying: dict[trio.CancelScope, HostRecord] = {}
 
@@ -77,8 +80,9 @@ class Membership:
             hosts, groups = _parse(values, _HOSTS, HostRecord), _parse(values, _GROUPS, GroupRecord)
             before = self.state
             self.state = ClusterState(
-                revision, cluster, hosts, groups, {k: v.revision for k, v in values.items()}
-            )
+                revision, cluster, hosts, groups, {k: v.revision for k, v in values.items()},
+                frozenset(it.removeprefix(_UNLOADED) for it in values if it.startswith(_UNLOADED)),
+            )  # fmt: skip
             self._announce(before)
             for scope, host in self._relying.items():
                 if hosts.get(host.holder.name) != host:
@@ -94,9 +98,10 @@ class Membership:
 
     @property
     def settled_at_s(self) -> float:
-        """Hosts that lost their leases together come back one by one. So one that has just joined
-        does not yet take the others for gone."""
-        return self._joined_s + _SETTLE_S
+        """Hosts that lost their leases together come back one by one. So one that has just joined,
+        or has itself been out of touch with etcd, does not yet take the others for gone."""
+        doubted_s = trio.current_time() if self.in_doubt else self._doubted_s
+        return max(self._joined_s + _SETTLE_S, doubted_s + _SETTLE_AFTER_DOUBT_S)
 
     async def refresh_if_in_doubt(self) -> None:
         """A host that has been paused or cut off looks again before it answers anybody."""
@@ -125,6 +130,8 @@ class Membership:
                 text = f"host {name} has joined"
                 if differences := host.differences(self.me):
                     text += f", but shares no group with this one: its {'; '.join(differences)}"
+                elif differences := host.other_libraries(self.me):
+                    text += f", and its {'; '.join(differences)}"
                 self._log(text)
 
     # Writing.
@@ -132,6 +139,11 @@ class Membership:
     async def change(self, state: ClusterState, name: str, record: GroupRecord | None) -> bool:
         """Write or delete a group's record, unless it has changed since `state`."""
         key, data = _GROUPS + name, msgspec.json.encode(record) if record else None
+        if not record and (gone := state.groups.get(name)):
+            # A record may also go because etcd was restored. Only this lets hosts delete files.
+            await self._store.swap(
+                _UNLOADED + gone.id, 0, b"1", await self._store.grant(_WITNESSED_S)
+            )
         done = await self._store.swap(key, state.revisions.get(key, 0), data)
         await self.refresh()
         return done
@@ -149,6 +161,8 @@ class Membership:
                             name = self.me.holder.name
                             raise Error(f"another daemon is host {name}; choose another --host")
                         raise EtcdAway("this host's name is taken until an earlier lease runs out")
+                if self.in_doubt and self._renewed_s > -math.inf:
+                    self._doubted_s = trio.current_time()
                 self._renewed_s, taken_since_s = asked_s, math.inf
                 self._note(None)
             except EtcdAway as error:

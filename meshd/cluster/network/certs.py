@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from meshd.errors import InputError
+from meshd.relay.openssl import AUTHORITY, CERTIFICATE, FILES, KEY
 
-FILES = AUTHORITY, CERTIFICATE, KEY = "ca.pem", "cert.pem", "key.pem"
 _VALID = timedelta(days=3650)
 
 

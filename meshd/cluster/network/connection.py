@@ -19,7 +19,7 @@ def as_unreachable(who: str) -> Iterator[None]:
 
 class TlsConnection:
     def __init__(self, tls: TlsSocket, who: str) -> None:
-        self.tls: TlsSocket | None = tls  # until it is closed, or a transport has it
+        self.tls: TlsSocket | None = tls  # until it is closed
         self._who = who
 
     def _own(self) -> TlsSocket:

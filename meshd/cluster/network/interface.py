@@ -1,11 +1,10 @@
 """What a cluster needs of the network. `tcp.py` has the real one, and the simulator another."""
 
-from collections.abc import Awaitable, Callable, Collection
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol
 
 from meshd.core.cluster.leadership import SILENCE_S
 from meshd.errors import Error
-from meshd.relay.frames import FrameRelay
 
 MAX_FRAME_BYTES = 2**31 - 1
 ORPHANED_S = 3 * SILENCE_S  # by then a leader has given a silent host up
@@ -29,17 +28,28 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-class Transport(Protocol):
-    """Carries one epoch's rounds to and from the other hosts."""
+class LineId(NamedTuple):
+    epoch_id: str
+    source: int  # the rank on the host that dials
+    target: int
 
-    async def use(self, connection: Connection, ranks: Collection[int]) -> None:
-        """Exchange frames with the host of these ranks, until the connection breaks or another
-        one to that host is used."""
 
+class Line(Protocol):
+    """A daemon's hold on a connection between two members. It never reads or writes their bytes."""
+
+    def accept(self) -> None: ...
+    async def wait_broken(self) -> None: ...
     def close(self) -> None: ...
 
 
 class Network(Protocol):
-    async def serve(self, handle: Callable[[Connection], Awaitable[None]]) -> None: ...
+    line_security: tuple[bytes, bool]  # the folder of certificates, and whether to encrypt
+
+    async def serve(
+        self, handle: Callable[[Connection], Awaitable[None]],
+        handle_line: Callable[[Line, LineId], Awaitable[None]],
+    ) -> None: ...  # fmt: skip
     async def dial(self, address: str) -> Connection: ...
-    def start_transport(self, frame_relay: FrameRelay) -> Transport: ...
+
+    async def dial_line(self, address: str, line_id: LineId) -> Line:
+        """Returns once the other host has accepted it."""

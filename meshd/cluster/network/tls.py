@@ -1,7 +1,4 @@
-"""Frames over TLS over a socket, without ever blocking.
-
-trio's own TLS streams belong to its loop. A `TlsSocket` can be handed on to a transport's thread.
-"""
+"""Frames over TLS over a socket, without ever blocking."""
 
 import socket
 import ssl

@@ -16,8 +16,10 @@ from meshd.cluster.ranks import messages
 from meshd.cluster.ranks.dependencies import HostDependencies
 from meshd.cluster.ranks.export import HostedExport
 from meshd.cluster.ranks.images import ImageCache
+from meshd.cluster.ranks.scripts import HostedScript
 from meshd.core import actions, events
 from meshd.daemon.commit_store import CommitStore, Draft, Pin, pieces_of
+from meshd.daemon.workers.interface import Share
 from meshd.daemon.workers.local import LocalWorkers, WorkerDependencies
 from meshd.daemon.workers.peering import Dump, dump_stacks
 from meshd.errors import Code, Error
@@ -73,6 +75,7 @@ class HostedWorkers:
         self._kept = Pin(CommitStore(host.daemon.budget))
         self._arriving = Draft(self._kept.store)  # the commit that the next epoch starts from
         self._workers: LocalWorkers | None = None
+        self._script: HostedScript | None = None
         self._epoch_id = ""
         self._joining = False
         self._committing: set[int] = set()  # the ranks that have yet to complete the open commit
@@ -81,7 +84,8 @@ class HostedWorkers:
         self._nap = trio.CancelScope()
 
     def pids(self) -> dict[int, int]:
-        return self._workers.pids() if self._workers else {}
+        workers = self._script.ranks if self._script else self._workers
+        return workers.pids() if workers else {}
 
     async def answer(self, connection: Connection, their_count: int) -> None:
         self._leader.hang_up()
@@ -116,6 +120,8 @@ class HostedWorkers:
             self._end_export()
             if self._workers:
                 await self._workers.aclose()
+            if self._script:
+                await self._script.ranks.aclose()
             self._arriving.discard()
             self._kept.release()
 
@@ -133,6 +139,10 @@ class HostedWorkers:
     # Orders.
 
     async def _obey(self, order: messages.ToHost, nursery: trio.Nursery) -> None:
+        if isinstance(order, messages.StartScript):
+            self._start_script(order, nursery)
+        elif self._script:
+            self._script.obey(order)
         match order, self._workers:
             case messages.PiecePart() as part, _:
                 part.write_to(self._arriving)
@@ -165,17 +175,28 @@ class HostedWorkers:
                 host.daemon.spawner, host.daemon.budget, host.machine.make_links, self._printed,
                 look_up=lambda group: None,
             )  # fmt: skip
-            spec = msgspec.structs.replace(start.spec, image=str(folder))
+            spec = messages.as_hosted(start.spec, str(folder))
             self._workers = LocalWorkers(spec, self._kept, dependencies)
             nursery.start_soon(self._keep_reporting, self._workers)
         self._end_export()
         self._epoch_id, self._joining, self._snapshots = start.placement.epoch_id, True, {}
-        share = host.peer_links.share_of(
-            start.placement, lambda other: self._leader.send(messages.OutOfReach(other))
-        )
+        share = self._share_of(start.placement)
         snapshots = [commit.snapshots[rank] for rank in share.ranks] if commit else []
         self._arriving.publish(self._kept, pieces_of(snapshots))
         self._workers.launch(start.order, share)
+
+    def _share_of(self, placement: messages.Placement) -> Share:
+        return self._host.peer_links.share_of(
+            placement, lambda other: self._leader.send(messages.OutOfReach(other))
+        )
+
+    def _start_script(self, start: messages.StartScript, nursery: trio.Nursery) -> None:
+        if not self._script:
+            self._script = HostedScript(
+                start, self._host, self._leader.send, lambda: self._leader.backlog < _MAX_BACKLOG
+            )
+            nursery.start_soon(self._script.serve)
+        self._script.start_epoch(start, self._share_of(start.placement))
 
     def _localised(self, order: actions.Publish, workers: LocalWorkers) -> actions.Publish:
         ranks = [rank for rank in order.ranks if rank in workers.members]
@@ -229,18 +250,8 @@ class HostedWorkers:
                 self._host.nursery.start_soon(
                     self._send_export, self._export, event, self._epoch_id
                 )
-            case events.Completed():
-                return messages.CompletedReport(event)
-            case events.Held():
-                return messages.HeldReport(event)
-            case events.Stuck():
-                return messages.StuckReport(event)
-            case events.LaunchFailed():
-                return messages.LaunchFailedReport(event)
-            case events.Exited():
-                return messages.ExitedReport(event)
-            case events.ProtocolViolation():
-                return messages.ViolationReport(event)
+            case _:
+                return messages.plain_report_of(event)
         return None
 
     def _send_pieces(self) -> float:

@@ -1,14 +1,18 @@
 """What a leader and a host of its ranks say to each other, on a `ReliableConnection`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meshd.cluster.calls import Files, PeerMessage
 from meshd.core import actions, events
 from meshd.daemon.commit_store import Draft
+from meshd.daemon.scripts.environment import Meeting
 from meshd.daemon.workers.member import ViewLayout
 from meshd.mailbox.region import CHUNK_BYTES
+from meshd.program.script import Command
 from meshd.program.spec import Spec
 from meshd.worker.snapshot import Piece
 
@@ -19,6 +23,11 @@ class Placement(Struct, frozen=True):
 
     def ranks_on(self, host: str) -> list[int]:
         return [rank for rank, its in enumerate(self.hosts) if its == host]
+
+    @property
+    def host_numbers(self) -> tuple[int, ...]:
+        """By rank. Hosts count in the order of their first ranks."""
+        return tuple(map(list(dict.fromkeys(self.hosts)).index, self.hosts))
 
 
 class PiecePart(PeerMessage, frozen=True):
@@ -83,10 +92,50 @@ class EndWorkers(PeerMessage, frozen=True):
     pass
 
 
+class RankMessage(Struct, frozen=True):
+    """One of `meshd.script.messages`."""
+
+    name: str
+    fields: Any
+
+
+class StartScript(PeerMessage, frozen=True):
+    spec: Spec
+    command: Command
+    order: actions.LaunchScript
+    placement: Placement
+    meeting: Meeting
+
+
+class TellRank(PeerMessage, frozen=True):
+    rank: int
+    message: RankMessage
+
+
+class NudgeRank(PeerMessage, frozen=True):
+    rank: int
+    op: int
+
+
+class SettleSnapshot(PeerMessage, frozen=True):
+    number: int
+    is_kept: bool
+
+
+class SignalRanks(PeerMessage, frozen=True):
+    signal: int
+
+
 ToHost = (
     PiecePart | StartEpoch | PublishTicket | HoldMembers | ReleaseMembers | KillWorker | ReserveRoom
     | RespawnWorker | KeepReported | EndWorkers
+    | StartScript | TellRank | NudgeRank | SettleSnapshot | SignalRanks
 )  # fmt: skip
+
+
+def as_hosted(spec: Spec, image: str = "") -> Spec:
+    """Without the paths that only the leader has."""
+    return replace(spec, image=image, options=replace(spec.options, trace_folder=None))
 
 
 # To the leader.
@@ -94,7 +143,7 @@ ToHost = (
 
 class ReadyReport(PeerMessage, frozen=True):
     event: events.Ready
-    layout: ViewLayout
+    layout: ViewLayout | None = None  # a script has none
 
 
 class LaunchFailedReport(PeerMessage, frozen=True):
@@ -122,10 +171,34 @@ class ViolationReport(PeerMessage, frozen=True):
     event: events.ProtocolViolation
 
 
+class LineReport(PeerMessage, frozen=True):
+    event: events.LineBroke
+
+
+class SaidReport(PeerMessage, frozen=True):
+    rank: int
+    said: RankMessage
+    counters: events.Counters
+
+
 EventReport = (
     ReadyReport | LaunchFailedReport | CompletedReport | HeldReport | StuckReport | ExitedReport
-    | ViolationReport
+    | ViolationReport | LineReport | SaidReport
 )  # fmt: skip
+_PLAIN_REPORTS: dict[type, Callable[[Any], EventReport]] = {
+    events.LaunchFailed: LaunchFailedReport,
+    events.Completed: CompletedReport,
+    events.Held: HeldReport,
+    events.Stuck: StuckReport,
+    events.Exited: ExitedReport,
+    events.ProtocolViolation: ViolationReport,
+    events.LineBroke: LineReport,
+}
+
+
+def plain_report_of(event: events.Event) -> EventReport | None:
+    """For an event that needs nothing added."""
+    return _PLAIN_REPORTS[type(event)](event) if type(event) in _PLAIN_REPORTS else None
 
 
 class News(PeerMessage, frozen=True):
@@ -142,6 +215,22 @@ class Printed(PeerMessage, frozen=True):
     lines: list[str]
 
 
+class Wrote(PeerMessage, frozen=True):
+    """A script's rank, to stdout or stderr."""
+
+    rank: int
+    stream: int
+    data: bytes
+
+
+class Logged(PeerMessage, frozen=True):
+    text: str
+
+
+class CopyLost(PeerMessage, frozen=True):
+    number: int  # of the snapshot
+
+
 class CannotGoOn(PeerMessage, frozen=True):
     code: str
     text: str
@@ -151,4 +240,4 @@ class OutOfReach(PeerMessage, frozen=True):
     host: str
 
 
-ToLeader = PiecePart | News | Printed | CannotGoOn | OutOfReach
+ToLeader = PiecePart | News | Printed | Wrote | Logged | CopyLost | CannotGoOn | OutOfReach

@@ -32,6 +32,7 @@ from meshd.worker.snapshot import Piece, Snapshot
 
 _FAREWELL_S = 2.0  # how long we try to tell the host that its workers should end
 _STACKS_S = 4.0
+_STALE_S = 0.25
 
 
 class RemoteWorkers:
@@ -55,28 +56,34 @@ class RemoteWorkers:
         self._news: list[events.Event] = []
         self._samples: dict[int, events.Sample] = {}
         self._pids: dict[int, int] = {}
+        self._heard_s = 0.0
         self._export_folder = Path()  # one export is open at a time
         host.nursery.start_soon(self._stay_connected)
 
     # Actions.
 
     def launch(self, order: actions.Launch, placement: messages.Placement) -> None:
-        self._epoch_id, self._ranks = placement.epoch_id, placement.ranks_on(self._name)
-        self._news, self._pids, commit = [], {}, order.commit
+        commit = order.commit
         round, step = (commit.round, commit.step) if commit else (0, 0)
         edges = (0,) * self._spec.manifest.nodes
-        self._samples = {
-            rank: events.Sample(
-                round, step, edges, commit.snapshots[rank].counters if commit else {}, {}
-            )
-            for rank in self._ranks
-        }
+        counters = [snapshot.counters for snapshot in commit.snapshots] if commit else None
+        self._begin(
+            placement,
+            lambda rank: events.Sample(round, step, edges, counters[rank] if counters else {}, {}),
+        )
         snapshots = self._its_snapshots(commit)
         missing = [piece for piece in pieces_of(snapshots) if piece not in self._pieces_there]
         varying = {piece for snapshot in snapshots for piece in snapshot.varying_pieces}
         self._pieces_there = set(pieces_of(snapshots))
         self._connection.send_each(self._parts(missing, varying))
         self._connection.send(messages.StartEpoch(self._spec, order, placement))
+
+    def _begin(
+        self, placement: messages.Placement, first_sample: Callable[[int], events.Sample]
+    ) -> None:
+        self._epoch_id, self._ranks = placement.epoch_id, placement.ranks_on(self._name)
+        self._news, self._pids = [], {}
+        self._samples = {rank: first_sample(rank) for rank in self._ranks}
 
     def _its_snapshots(self, commit: Commit | None) -> list[Snapshot]:
         return [commit.snapshots[rank] for rank in self._ranks] if commit else []
@@ -138,6 +145,9 @@ class RemoteWorkers:
         return news
 
     def samples(self) -> dict[int, events.Sample]:
+        """A host sends them often while its ranks work, so old ones say nothing about those."""
+        if trio.current_time() > self._heard_s + _STALE_S:
+            return {rank: replace(it, is_stale=True) for rank, it in self._samples.items()}
         return self._samples
 
     def pids(self) -> dict[int, int]:
@@ -153,13 +163,16 @@ class RemoteWorkers:
         return dict.fromkeys(self._ranks, self._name)
 
     def _hear(self, message: messages.ToLeader) -> None:
+        self._heard_s = trio.current_time()
         match message:
             case _ if self.ended:
                 pass
             case messages.Printed(rank, lines):
                 self._local.on_lines(rank, lines)
             case messages.OutOfReach(other):
-                self._term.tell(HostSilent(other))
+                self._term.tell(HostSilent(other, self._name))
+            case messages.Logged(text):
+                self._host.log.log(self._spec.name, f"on host {self._name}: {text}")
             case messages.CannotGoOn(code, text):
                 error = error_for(Code(code), f"on host {self._name}: {text}")
                 self._news.append(events.Abort(error))
@@ -174,9 +187,11 @@ class RemoteWorkers:
             self._on_news()
 
     def _take(self, report: messages.EventReport) -> None:
+        if isinstance(report, messages.SaidReport):
+            raise InternalError("a program's worker has spoken as a script's rank")
         event: events.Event = report.event
         match report:
-            case messages.ReadyReport(ready, layout):
+            case messages.ReadyReport(ready, layout) if layout:
                 self._local.layouts[ready.place[0]] = layout
             case messages.LaunchFailedReport(failed):
                 event = replace(failed, text=f"on host {self._name}: {failed.text}")

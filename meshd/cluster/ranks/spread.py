@@ -8,8 +8,12 @@ import trio
 from meshd.cluster.ranks.dependencies import HostDependencies, Term
 from meshd.cluster.ranks.messages import Placement
 from meshd.cluster.ranks.remote import RemoteWorkers
+from meshd.cluster.ranks.scripts import RemoteRanks
+from meshd.control.tcp import split
 from meshd.core import actions, events
 from meshd.core.cluster.messages import HostSilent, Pinned
+from meshd.daemon.scripts.environment import Meeting, free_port
+from meshd.daemon.scripts.ranks import ScriptRanks
 from meshd.daemon.workers.interface import WorkerSet
 from meshd.daemon.workers.local import LocalWorkers
 from meshd.daemon.workers.peering import Dump
@@ -22,17 +26,20 @@ MAX_VIEWS_BYTES = 256 << 20  # all of a group's, since a few checkpoints travel 
 
 class SpreadWorkers:
     def __init__(
-        self, spec: Spec, local: LocalWorkers, on_news: Callable[[], None], term: Term,
-        host: HostDependencies,
+        self, spec: Spec, local: LocalWorkers, ranks: ScriptRanks | None,
+        on_news: Callable[[], None], term: Term, host: HostDependencies,
     ) -> None:  # fmt: skip
         self.spec = spec
         self.closed = False
         self._local = local
+        self._ranks = ranks
         self._remote: dict[str, RemoteWorkers] = {}
         self._on_news = on_news
         self._term = term
         self._host = host
         self._hosts = self._placed()
+        self._may_move = False
+        self._news: list[events.Event] = []
 
     def _placed(self) -> tuple[str, ...]:
         """Around a resize, the record may have more ranks or fewer."""
@@ -40,10 +47,10 @@ class SpreadWorkers:
 
     @property
     def _parts(self) -> list[WorkerSet]:
-        return [*self._remote.values(), self._local]
+        return [*self._remote.values(), self._ranks or self._local]
 
     def carry_out(self, action: actions.WorkerAction) -> None:
-        if isinstance(action, actions.Launch):
+        if isinstance(action, actions.Launch | actions.LaunchScript):
             self._launch(action)
             return
         if isinstance(action, actions.ReserveCommits):
@@ -51,22 +58,41 @@ class SpreadWorkers:
         for part in self._parts:
             part.carry_out(action)
 
-    def _launch(self, order: actions.Launch) -> None:
+    def _launch(self, order: actions.Launch | actions.LaunchScript) -> None:
         me, term = self._host.name, self._term
-        self._hosts = (me,) * self.spec.size if order.on_one_host else self._placed()
+        on_one_host = isinstance(order, actions.Launch) and order.on_one_host
+        if not (isinstance(order, actions.LaunchScript) and order.snapshot):  # copies cannot move
+            self._hosts = (me,) * self.spec.size if on_one_host else self._placed()
         placement = Placement(self._host.new_id(), self._hosts)
         for name, remote in list(self._remote.items()):
             if remote.ended or name not in placement.hosts:
                 self._remote.pop(name).end()
-        share = self._host.peer_links.share_of(placement, lambda name: term.tell(HostSilent(name)))
-        self._local.launch(order, share)
-        for name in sorted(set(placement.hosts) - {me}):
-            if name not in self._remote:
-                self._remote[name] = RemoteWorkers(
-                    name, self.spec, self._local, self._on_news, term, self._host
-                )
-            self._remote[name].launch(order, placement)
-        term.tell(Pinned(order.on_one_host))
+        share = self._host.peer_links.share_of(
+            placement, lambda name: term.tell(HostSilent(name, me))
+        )
+        remotes = [self._remote_on(name) for name in sorted(set(placement.hosts) - {me})]
+        if isinstance(order, actions.Launch):
+            self._local.launch(order, share)
+            for remote in remotes:
+                remote.launch(order, placement)
+        elif self._ranks:
+            meeting = Meeting(
+                split(self._host.membership.me.address, "--advertise")[0], free_port()
+            )
+            self._ranks.launch(order, share, meeting)
+            for remote in remotes:
+                if isinstance(remote, RemoteRanks):
+                    remote.launch_script(order, placement, meeting)
+        self._may_move, self._news = not (on_one_host or self._ranks), []
+        term.tell(Pinned(on_one_host, self._may_move))
+
+    def _remote_on(self, name: str) -> RemoteWorkers:
+        if name not in self._remote:
+            given = name, self.spec, self._local, self._on_news, self._term, self._host
+            self._remote[name] = remote = (RemoteRanks if self._ranks else RemoteWorkers)(*given)
+            if isinstance(remote, RemoteRanks) and self._ranks:
+                remote.here = self._ranks
+        return self._remote[name]
 
     def _check_size(self) -> None:
         if (total := sum(it.size_bytes for it in self._local.layouts.values())) > MAX_VIEWS_BYTES:
@@ -80,11 +106,14 @@ class SpreadWorkers:
         moved = [it for name, it in self._remote.items() if name not in self._term.record.placement]
         for remote in moved:
             remote.lose()
-        if moved:
+        if not moved and self._may_move and self._placed() != self._hosts:
+            self._news = [events.Moved()]
+        if moved or self._news:
             self._on_news()
 
     def gather(self) -> list[events.Event]:
-        return [event for part in self._parts for event in part.gather()]
+        news, self._news = self._news, []
+        return [event for part in self._parts for event in part.gather()] + news
 
     def samples(self) -> dict[int, events.Sample]:
         return {rank: sample for part in self._parts for rank, sample in part.samples().items()}

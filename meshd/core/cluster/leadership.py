@@ -19,12 +19,14 @@ from msgspec.structs import replace
 
 from meshd.core.cluster import messages
 from meshd.core.cluster.messages import ClusterAction
-from meshd.core.cluster.state import ClusterState, GroupRecord, HostId, place_ranks
+from meshd.core.cluster.state import ClusterState, GroupRecord, HostId, even_out, place_ranks
 from meshd.core.invariant import invariant
 
 SILENCE_S = 10.0  # after this long without a connection, a host counts as out of reach
 SECOND_HOST_S = 30.0  # how long an acknowledgement waits for one
 QUARANTINE_S = 60.0  # how long a host that was out of reach gets neither ranks nor the copy
+_LONGEST_QUARANTINE_S = 3600.0  # it doubles each time
+EVEN_OUT_S = 2.0  # ranks move to a host that has been there for so long
 RETRY_S = 0.2
 
 
@@ -41,7 +43,9 @@ class Leadership:
         self.wake_at_s = math.inf
         self._actions = actions
         self._quarantine: dict[str, float] = {}  # until when, by host
-        self._on_one_host = False
+        self._quarantine_s: dict[str, float] = {}  # how long its next lasts, by host
+        self._on_one_host = self._may_even_out = False
+        self._uneven_since_s = math.inf
         self._size = len(record.placement)
         self._empty = False
         self._writing = False
@@ -62,12 +66,15 @@ class Leadership:
         match event:
             case messages.Emptied():
                 self._empty = True
-            case messages.Pinned(on_one_host):
-                self._on_one_host = on_one_host
+            case messages.Pinned(on_one_host, may_move):
+                self._on_one_host, self._may_even_out = on_one_host, may_move
             case messages.Sized(size):
                 self._size = size
-            case messages.HostSilent(host):
-                self._put_in_quarantine(host, now_s)
+            case messages.HostSilent(host, seen_from):
+                is_ours = host == self.record.leader.name
+                self._put_in_quarantine(
+                    *((seen_from, host) if is_ours else (host, seen_from)), now_s
+                )
             case messages.CopyWanted(number):
                 self._wanted[number] = now_s + SECOND_HOST_S
             case messages.FilesCopied(error):
@@ -87,14 +94,19 @@ class Leadership:
             else:
                 self._try_again(event.error or "etcd's record has changed", now_s)
 
-    def _put_in_quarantine(self, host: str, now_s: float) -> None:
-        self._actions.append(messages.Announce(f"host {host} is out of reach"))
-        self._quarantine[host] = now_s + QUARANTINE_S
+    def _put_in_quarantine(self, host: str, seen_from: str, now_s: float) -> None:
+        if host in self._quarantine:
+            return
+        link = f"the link between hosts {seen_from or self.record.leader.name} and {host} is down"
+        self._actions.append(messages.Announce(f"host {host} is out of reach: {link}"))
+        lasts_s = self._quarantine_s.get(host, QUARANTINE_S)
+        self._quarantine[host] = now_s + lasts_s
+        self._quarantine_s[host] = min(2 * lasts_s, _LONGEST_QUARANTINE_S)
 
     def _copy_failed(self, reason: str, now_s: float) -> None:
         self._failing_since_s = min(self._failing_since_s, now_s)
         if self._chosen and now_s > self._failing_since_s + SILENCE_S:
-            self._put_in_quarantine(self._chosen.name, now_s)
+            self._put_in_quarantine(self._chosen.name, "", now_s)
             self._failing_since_s = math.inf
         self._try_again(reason, now_s)
 
@@ -124,11 +136,13 @@ class Leadership:
             self._actions.append(messages.CopyHeld(number, error))
 
         self._keep_ranks_placed(observed, now_s)
-        self._keep_a_deputy(observed.state, now_s)
+        if now_s >= observed.settled_at_s or observed.state.has(record.deputy) or not record.deputy:
+            self._keep_a_deputy(observed.state, now_s)
         times = (
             self._write_again_s,
             self._copy_again_s,
             observed.settled_at_s,
+            self._uneven_since_s + EVEN_OUT_S,
             *self._wanted.values(),
             *self._quarantine.values(),
         )
@@ -158,6 +172,10 @@ class Leadership:
         hosts = [] if self._on_one_host else self._in_reach(state)
         before = [*record.placement, *[None] * self._size][: self._size]
         placement = place_ranks(before, record.leader.name, hosts)
+        even = even_out(placement, hosts) if self._may_even_out else placement
+        self._uneven_since_s = math.inf if even == placement else min(self._uneven_since_s, now_s)
+        if now_s >= self._uneven_since_s + EVEN_OUT_S:
+            placement = even
         may_move = self._on_one_host or now_s >= observed.settled_at_s
         if placement != record.placement and may_move and state.has(record.leader):
             self._write(state, replace(record, placement=placement), now_s)

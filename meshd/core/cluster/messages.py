@@ -55,6 +55,7 @@ class Pinned:
     """Whether all ranks must be on the leader's host."""
 
     on_one_host: bool
+    may_move: bool = True  # to even things out. A script's would lose their snapshot
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class HostSilent:
     """etcd hears this host, and one of the group's hosts does not."""
 
     host: str
+    seen_from: str = ""  # by default, the leader
 
 
 @dataclass(frozen=True)

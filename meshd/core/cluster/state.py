@@ -9,7 +9,7 @@ import xxhash
 from msgspec import Struct
 
 VERSION = 1  # of the records
-PROTOCOL = 3  # of what hosts say to each other
+PROTOCOL = 4  # of what hosts say to each other
 
 
 class Build(Struct, frozen=True):
@@ -40,6 +40,7 @@ class HostRecord(Struct, frozen=True):
     build: Build
     version: int
     protocol: int = 1
+    libraries: tuple[tuple[str, str], ...] = ()  # that only some programs use, with versions
 
     def differences(self, other: "HostRecord") -> list[str]:
         """Why the two cannot share a group."""
@@ -47,6 +48,14 @@ class HostRecord(Struct, frozen=True):
         if self.protocol != other.protocol:
             found.append(f"meshd speaks protocol {self.protocol}, not {other.protocol}")
         return found
+
+    def other_libraries(self, other: "HostRecord") -> list[str]:
+        ours, theirs = dict(self.libraries), dict(other.libraries)
+        return [
+            f"{name} is {ours.get(name, 'missing')}, not {theirs.get(name, 'missing')}"
+            for name in sorted(ours | theirs)
+            if ours.get(name) != theirs.get(name)
+        ]
 
 
 class GroupRecord(Struct, frozen=True):
@@ -74,6 +83,7 @@ class ClusterState:
     hosts: dict[str, HostRecord] = field(default_factory=dict)
     groups: dict[str, GroupRecord] = field(default_factory=dict)
     revisions: dict[str, int] = field(default_factory=dict)  # by key
+    unloaded: frozenset[str] = frozenset()  # the ids of the groups that have just been
 
     @cached_property
     def by_id(self) -> dict[str, GroupRecord]:
@@ -108,3 +118,14 @@ def place_ranks(before: Sequence[str | None], leader: str, hosts: Sequence[str])
             load[host := min((leader, *hosts), key=load.__getitem__)] += 1
         placement.append(host)
     return tuple(placement)
+
+
+def even_out(placement: Sequence[str], hosts: Sequence[str]) -> tuple[str, ...]:
+    """With as few moves as leave no host two ranks ahead of another. Rank 0 stays."""
+    moved, load = list(placement), Counter(dict.fromkeys(hosts, 0))
+    load.update(placement)
+    while load[busiest := max(load, key=load.__getitem__)] > min(load.values()) + 1:
+        idlest = min(load, key=load.__getitem__)
+        moved[max(rank for rank, host in enumerate(moved) if host == busiest)] = idlest
+        load.update({busiest: -1, idlest: 1})
+    return tuple(moved)

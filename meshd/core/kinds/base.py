@@ -118,6 +118,11 @@ class Kind(ABC):
         return False
 
     @property
+    def is_ending(self) -> bool:
+        """Whether it is past being recovered."""
+        return False
+
+    @property
     def wake_at_s(self) -> float:
         return math.inf
 

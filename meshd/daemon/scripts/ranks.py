@@ -1,18 +1,19 @@
 """A script's ranks, their shared memory and their snapshots.
 
 A launch kills the old ranks and waits until they are gone. It then undoes what they did to files,
-and only then starts or wakes the new ones.
+and only then starts or wakes the new ones. Across hosts the lines come between the first two, so
+no host undoes anything while another's old ranks still run.
 """
 
 import math
 import os
 import shutil
-import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import trio
@@ -21,13 +22,14 @@ from meshd import limits
 from meshd.core import actions, events
 from meshd.daemon.machine import Machine
 from meshd.daemon.scripts.console import Screen
-from meshd.daemon.scripts.environment import environment_of, free_port
-from meshd.daemon.scripts.processes import Child, FrozenCopy, RankProcess
+from meshd.daemon.scripts.copies import Copies
+from meshd.daemon.scripts.environment import Meeting, environment_of, free_port
+from meshd.daemon.scripts.processes import Child, RankProcess
 from meshd.daemon.scripts.stdin import Stdin
 from meshd.daemon.scripts.transcript import Transcript
 from meshd.daemon.scripts.undo import Undo
 from meshd.daemon.terminal import Prompts, Terminal
-from meshd.daemon.workers.interface import Subreaper
+from meshd.daemon.workers.interface import Share, Subreaper
 from meshd.daemon.workers.output import CRASH_REPORT_BYTES, last_words_in
 from meshd.daemon.workers.peering import Dump, dump_stacks
 from meshd.daemon.workers.poller import Poller
@@ -35,14 +37,13 @@ from meshd.errors import Error
 from meshd.mailbox.gauges import STEP
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import Budget, Region
-from meshd.program.scratch import Scratch
-from meshd.program.script import Outcome, outcome_path, read_command
+from meshd.program.script import Command, Outcome, outcome_path, read_command
 from meshd.program.spec import ScriptOptions, Spec
 from meshd.relay.links import Links
 from meshd.script import messages
 from meshd.script.choices import LOG_BYTES
 from meshd.script.redo import TABLE_BYTES
-from meshd.script.snapshot.entries import CRASH, STORE, journal_folder
+from meshd.script.snapshot.entries import CRASH, STORE
 from meshd.worker.assignment import should_spin
 from meshd.worker.channel import close_all
 from meshd.worker.messages import ProgramKind
@@ -70,6 +71,14 @@ class ScriptDependencies:
     log: Callable[[str], None]
     on_news: Callable[[], None]  # there is something to gather
     terminal: Terminal | None = None
+    command: Callable[[], Command] | None = None  # by default it is read from the image
+    wait_for_room: Callable[[], Awaitable[None]] | None = None  # for more output
+
+
+class _Due(NamedTuple):
+    order: actions.LaunchScript
+    share: Share | None
+    meeting: Meeting
 
 
 class ScriptRanks:
@@ -83,21 +92,24 @@ class ScriptRanks:
         self._undo = Undo()
         self._poller = Poller()
         self._news: list[events.Event] = []
-        self._due: actions.LaunchScript | None = None
+        self._due: _Due | None = None
         self._chores: list[Callable[[], object]] = []  # for a thread, in order
         self._nap = trio.CancelScope()
 
+        self._own_ranks: Sequence[int] = ()
         self._ranks: dict[int, RankProcess] = {}
-        self._copies: dict[int, dict[int, FrozenCopy]] = {}  # by snapshot and rank
+        self._copies = Copies(
+            self._poller, dependencies.subreaper, self._dismiss, self._add_chore,
+            lambda event: self._news.append(event),
+        )  # fmt: skip
         self._dying: set[Child] = set()
-        self._kept = 0
+        self._absent: tuple[int, ...] = ()  # the ranks that had ended by the epoch's snapshot
         self._links: Links | None = None
-        self._mailboxes: list[Mailbox] = []
+        self._mailboxes: dict[int, Mailbox] = {}
         self._nudges: dict[tuple[int, int], int] = {}  # the last ticket, by rank and op
-        self._calls = [0] * spec.size  # of the ranks that are not running
+        self._calls: dict[int, int] = {}  # of the ranks that are not running
         self._memory = ExitStack()
-        self._logs: list[Region] = []
-        self._scratch: Scratch | None = None
+        self._logs: dict[int, Region] = {}
 
     # The loop.
 
@@ -106,7 +118,7 @@ class ScriptRanks:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._stdin.feed)
             while True:
-                if self._chores or (self._due and not self._any_rank_dying):
+                if self._chores or self._may_go_on_launching:
                     await self._work()
                 else:
                     due_s = min(screen.due_s for screen in self._screens)
@@ -114,21 +126,30 @@ class ScriptRanks:
                         await trio.lowlevel.wait_readable(self._poller)
                 for screen in self._screens:
                     screen.flush(trio.current_time())
+                if self._dependencies.wait_for_room:
+                    await self._dependencies.wait_for_room()
                 self._dependencies.on_news()
 
     @property
-    def _any_rank_dying(self) -> bool:
-        return any(isinstance(child, RankProcess) for child in self._dying)
+    def _may_go_on_launching(self) -> bool:
+        any_dying = any(isinstance(child, RankProcess) for child in self._dying)
+        return bool(self._due) and not any_dying and (not self._links or self._links.is_ready)
+
+    def _add_chore(self, chore: Callable[[], object]) -> None:
+        self._chores.append(chore)
+        self._nap.cancel()
 
     async def _work(self) -> None:
         try:
             if self._chores:
                 await self._dependencies.machine.disk.offload(self._chores.pop(0))
-            elif order := self._due:
+            elif (due := self._due) and not self._links:
+                self._open_epoch(due.share)
+            elif due:
                 await self._take_back()
-                if self._due is order:
+                if self._due is due:
                     self._due = None
-                    self._launch(order)
+                    self._start_ranks(due)
         except (Error, OSError) as error:
             self._due = None
             if isinstance(error, OSError):
@@ -137,7 +158,10 @@ class ScriptRanks:
 
     def gather(self) -> list[events.Event]:
         self._poller.serve()
-        if self._due or min(screen.due_s for screen in self._screens) < self._nap.deadline:
+        if (
+            self._may_go_on_launching
+            or min(screen.due_s for screen in self._screens) < self._nap.deadline
+        ):
             self._nap.cancel()
         news, self._news = self._news, []
         return news
@@ -148,27 +172,33 @@ class ScriptRanks:
         match action:
             case actions.Tell(rank, message) if rank in self._ranks:
                 self._ranks[rank].send(message)
-            case actions.Nudge(rank, op):
+            case actions.Nudge(rank, op) if rank in self._mailboxes:
                 self._nudge(rank, op)
             case actions.KeepSnapshot(number):
                 self._keep(number)
             case actions.DropSnapshot(number):
-                self._drop(number)
+                self._copies.drop(number)
             case actions.LaunchScript():
-                self._end_epoch()
-                for number in self._copies.keys() - {action.snapshot}:
-                    self._drop(number)
-                self._due = action
-                self._nap.cancel()
+                self.launch(action, None, Meeting("127.0.0.1", free_port()))
             case actions.Signal(number):
                 for process in self._ranks.values():
                     process.signal(number)
-            case actions.Kill((rank, _)):
+            case actions.Kill((rank, _)) if rank in self._own_ranks:
                 self._kill(rank)
             case actions.Conclude(outcome):
                 self._record(outcome)
             case actions.Release():
                 self._release()
+
+    def launch(self, order: actions.LaunchScript, share: Share | None, meeting: Meeting) -> None:
+        self._end_epoch()
+        self._copies.drop_all(but=order.snapshot)
+        self._due = _Due(order, share, meeting)
+        self._own_ranks = share.ranks if share else range(self._spec.size)
+        self._nap.cancel()
+
+    def command(self) -> Command:
+        return (self._dependencies.command or partial(read_command, self._spec))()
 
     def _record(self, outcome: Outcome) -> None:
         """If this fails, a later daemon runs the script again, and says so."""
@@ -189,7 +219,7 @@ class ScriptRanks:
             process.kill()
         else:  # its frozen copy does not answer
             self._news.append(events.Exited((rank, 0), -9, ""))
-            if copy := self._copies.get(self._kept, {}).get(rank):
+            if copy := self._copies.get(self._copies.kept, rank):
                 copy.kill()
 
     def _dismiss(self, child: Child) -> None:
@@ -203,13 +233,13 @@ class ScriptRanks:
             self._dying.add(child)
 
     def _end_epoch(self) -> None:
-        self._calls = [sample.step for sample in self.samples().values()] or self._calls
+        self._calls |= {rank: sample.step for rank, sample in self.samples().items() if sample.step}
         while self._ranks:
             self._dismiss(self._ranks.popitem()[1])
         self._prompts.withdraw()
         self._stdin.close()
         self._memory.close()
-        self._links, self._mailboxes, self._nudges = None, [], {}
+        self._links, self._mailboxes, self._nudges = None, {}, {}
         self._news = [event for event in self._news if isinstance(event, events.SnapshotLost)]
 
     def _release(self) -> None:
@@ -218,22 +248,20 @@ class ScriptRanks:
             process.drain_output()
         self._end_epoch()
         self._due = None
-        for number in list(self._copies):
-            self._drop(number)
+        self._copies.drop_all()
         for screen in self._screens:
             screen.flush(math.inf)
         self._undo.return_strangers(at_the_end=True)
         while self._logs:
-            self._logs.pop().close()
-        if self._scratch:
-            self._chores.append(partial(shutil.rmtree, self._scratch.path, ignore_errors=True))
-            self._nap.cancel()
+            self._logs.popitem()[1].close()
+        if scratch := self._copies.scratch:
+            self._add_chore(partial(shutil.rmtree, scratch.path, ignore_errors=True))
 
     async def aclose(self) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._poller.close)
-            if self._scratch:
-                cleanup.push(self._scratch)
+            if self._copies.scratch:
+                cleanup.push(self._copies.scratch)
             self._release()
             with trio.move_on_after(_DYING_S, shield=True):
                 while self._dying:
@@ -244,14 +272,6 @@ class ScriptRanks:
 
     # Snapshots.
 
-    def _journals(self, snapshot: int) -> Path:
-        return Path(os.fsdecode(journal_folder(self._folder, snapshot)))
-
-    @property
-    def _folder(self) -> bytes:
-        self._scratch = self._scratch or Scratch()
-        return os.fsencode(self._scratch.path.resolve())
-
     def _keep(self, number: int) -> None:
         for process in self._ranks.values():
             process.drain_output()
@@ -260,79 +280,62 @@ class ScriptRanks:
                 transcript.keep()
         self._stdin.keep()
         self._undo.return_strangers(at_the_end=False)
-        older, self._kept = self._kept, number
-        self._drop(older)
-
-    def _drop(self, number: int) -> None:
-        """A kept snapshot's journals outlast its copies, since its changes can still be undone."""
-        for copy in self._copies.pop(number, {}).values():
-            self._dismiss(copy)
-        if number != self._kept and (folder := self._journals(number)).exists():
-            self._chores.append(partial(shutil.rmtree, folder, ignore_errors=True))
-            self._nap.cancel()
-
-    def _add_copy(self, rank: int, report: messages.Forked, fd: int) -> bool:
-        copy = FrozenCopy(socket.socket(fileno=fd), self._poller, self._dependencies.subreaper)
-        if not copy.adopt(report.pid):
-            copy.close()
-            return False
-        copies = self._copies.setdefault(report.number, {})
-        copies[rank] = copy
-
-        def on_exit(status: int) -> None:
-            del copies[rank]
-            self._news.append(events.SnapshotLost(report.number))
-
-        copy.on_exit = on_exit
-        return True
+        self._copies.keep(number)
 
     # Launches.
 
     async def _take_back(self) -> None:
-        if any((journals := self._journals(self._kept)).glob("*")):
+        if any((journals := self._copies.journals_of(self._copies.kept)).glob("*")):
             before = self._undo.aside
             await self._dependencies.machine.disk.offload(partial(self._undo.take_back, journals))
             if self._undo.aside != before:
                 self._dependencies.log(f"what a recovery takes back is kept in {self._undo.aside}")
 
-    def _launch(self, order: actions.LaunchScript) -> None:
+    def _open_epoch(self, share: Share | None) -> None:
         spec, budget = self._spec, self._dependencies.budget
-        if order.snapshot != self._kept:  # that one is lost, so what came before it stays done
-            self._start_over()
-        if not order.snapshot:
-            Path(os.fsdecode(self._folder), STORE.decode()).unlink(missing_ok=True)
-        while len(self._logs) < spec.size:
-            self._logs.append(Region("log of choices", _LOG_BYTES, budget, _LOG_BYTES))
-        links = self._links = self._dependencies.machine.make_links(
-            spec, budget, 0, range(spec.size)
-        )
+        ranks = share.ranks if share else range(spec.size)
+        links = self._links = self._dependencies.machine.make_links(spec, budget, 0, ranks)
         self._memory.callback(links.close)
         links.start()
-        for rank in range(spec.size):
-            self._mailboxes.append(
-                mailbox := Mailbox(1, 0, budget, (links.doors, rank), spin=False)
-            )
-            self._memory.callback(mailbox.close)
-            mailbox.gauges[0].words[STEP] = 0 if rank in order.ranks else self._calls[rank]
-            if rank not in order.ranks:
+        for rank in ranks:
+            self._mailboxes[rank] = Mailbox(1, 0, budget, (links.doors, rank), spin=False)
+            self._memory.callback(self._mailboxes[rank].close)
+        if share and links.spans_hosts:
+            self._memory.enter_context(share.connect(links, self._on_lines))
+
+    def _on_lines(self, broke: events.LineBroke | None) -> None:
+        self._news += [broke] if broke else []
+        self._nap.cancel()
+
+    def _start_ranks(self, due: _Due) -> None:
+        spec, (order, share, meeting) = self._spec, due
+        self._absent = tuple(rank for rank in range(spec.size) if rank not in order.ranks)
+        if order.snapshot != self._copies.kept:  # that one is lost, so what came before stays done
+            self._start_over()
+        if not order.snapshot:
+            Path(os.fsdecode(self._copies.folder), STORE.decode()).unlink(missing_ok=True)
+        hosts = share.hosts if share else (0,) * spec.size
+        for rank, mailbox in self._mailboxes.items():
+            if rank not in self._logs:
+                budget = self._dependencies.budget
+                self._logs[rank] = Region("log of choices", _LOG_BYTES, budget, _LOG_BYTES)
+            if rank in self._absent:
+                mailbox.gauges[0].words[STEP] = self._calls.get(rank, 0)
                 self._news.append(events.Ready((rank, 0), ProgramKind.SCRIPT, 0))
-        if order.snapshot:
-            for rank in order.ranks:
+            elif order.snapshot:
                 self._wake(rank, order.snapshot)
-        else:
-            command, port = read_command(spec), free_port()
-            for rank in order.ranks:
-                environment = environment_of(command.environment, rank, spec.size, spec.name, port)
+            else:
+                command = self.command()
+                environment = environment_of(command.environment, rank, hosts, spec.name, meeting)
                 self._new_process(rank).start(command, environment)
                 self._assign(rank, 0)
 
     def _start_over(self) -> None:
         self._stdin.start_over()
         self._transcripts = [(Transcript(), Transcript()) for _ in self._transcripts]
-        older, self._kept = self._kept, 0
-        self._drop(older)
+        self._copies.keep(0)
         while self._logs:
-            self._logs.pop().close()
+            self._logs.popitem()[1].close()
 
     def _new_process(self, rank: int) -> RankProcess:
         for transcript in self._transcripts[rank]:
@@ -349,7 +352,7 @@ class ScriptRanks:
         return process
 
     def _wake(self, rank: int, snapshot: int) -> None:
-        if not (copy := self._copies.get(snapshot, {}).get(rank)):
+        if not (copy := self._copies.get(snapshot, rank)):
             return  # the core is about to hear of its loss
         process = self._new_process(rank)
 
@@ -367,9 +370,10 @@ class ScriptRanks:
         if links := self._links:
             options = self._spec.script or ScriptOptions()
             assignment = messages.Assignment(
-                rank, links.geometry, should_spin(self._spec), options.snapshots, options.order,
-                options.sync_sends, self._folder, snapshot, options.checks_redo,
-                self._prompts.has_terminal, self._spec.options.trace_folder,
+                rank, links.geometry, should_spin(self._spec, links), options.snapshots,
+                options.order, options.sync_sends, self._copies.folder, snapshot,
+                options.checks_redo, self._prompts.has_terminal, self._spec.options.trace_folder,
+                links.wiring and links.wiring._replace(absent=self._absent),
             )  # fmt: skip
             fds = [self._mailboxes[rank].control.fd, self._logs[rank].fd, *links.fds_for(rank)]
             self._ranks[rank].send(assignment, fds)
@@ -380,14 +384,11 @@ class ScriptRanks:
         if (
             isinstance(message, messages.Forked)
             and fds
-            and not self._add_copy(rank, message, fds.pop())
+            and not self._copies.add(rank, message, fds.pop())
         ):
             message = message._replace(obstacle="lost its copy")
         close_all(fds)
-        size = self._spec.size
-        if isinstance(message, messages.Stalled) and {len(message.released), len(message.seen)} != {
-            size
-        }:
+        if isinstance(message, messages.Stalled) and {*map(len, message[:3])} != {self._spec.size}:
             raise ValueError("it reports a stall in a group of another size")
         if isinstance(message, messages.Joined):
             self._news.append(events.Ready((rank, 0), ProgramKind.SCRIPT, 0))
@@ -411,7 +412,10 @@ class ScriptRanks:
 
     def _on_output(self, rank: int, stream: int, data: bytes) -> None:
         if new := self._transcripts[rank][stream].feed(data):
-            self._screens[stream].show(rank, new, trio.current_time())
+            self.show(rank, stream, new)
+
+    def show(self, rank: int, stream: int, data: bytes) -> None:
+        self._screens[stream].show(rank, data, trio.current_time())
 
     def _on_exit(self, rank: int, status: int) -> None:
         del self._ranks[rank]
@@ -421,7 +425,10 @@ class ScriptRanks:
                 if rest := transcript.finish():
                     screen.show(rank, rest, trio.current_time())
         else:
-            with suppress(OSError), open(os.path.join(self._folder, CRASH % rank), "r+b") as crash:
+            with (
+                suppress(OSError),
+                open(os.path.join(self._copies.folder, CRASH % rank), "r+b") as crash,
+            ):
                 last_words = last_words_in(crash.read(CRASH_REPORT_BYTES))
                 crash.truncate(0)
         self._news.append(events.Exited((rank, 0), status, last_words, None, self._counters(rank)))
@@ -437,7 +444,7 @@ class ScriptRanks:
                 links.relay.released(rank), mailbox.gauges[0].words[STEP], (0,), {}, {},
                 links.slept_s(rank),
             )
-            for rank, mailbox in enumerate(self._mailboxes)
+            for rank, mailbox in self._mailboxes.items()
         }  # fmt: skip
 
     def pids(self) -> dict[int, int]:

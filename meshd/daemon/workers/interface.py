@@ -1,13 +1,28 @@
 """What the daemon needs of workers, and of whatever starts them."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from meshd.core.actions import WorkerAction
-from meshd.core.events import Event, Sample
+from meshd.core.events import Event, LineBroke, Sample
 from meshd.daemon.workers.peering import Dump
 from meshd.program.spec import Spec
+from meshd.relay.links import Links
 from meshd.worker import messages
 from meshd.worker.channel import Channel
+
+OnLines = Callable[[LineBroke | None], None]  # None once they are all there
+
+
+@dataclass(frozen=True)
+class Share:
+    """This host's part of a group that may span hosts."""
+
+    ranks: Sequence[int]
+    hosts: tuple[int, ...]  # a number for each rank's
+    connect: Callable[[Links, OnLines], AbstractContextManager[object]]  # for an epoch
 
 
 class WorkerSet(Protocol):

@@ -8,7 +8,7 @@ import errno
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import product
 
@@ -19,7 +19,7 @@ from meshd.core import actions, events
 from meshd.core.events import Place
 from meshd.daemon.commit_store import Draft, Pin, pieces_of
 from meshd.daemon.terminal import Prompts, Terminal
-from meshd.daemon.workers.interface import Spawner
+from meshd.daemon.workers.interface import Share, Spawner
 from meshd.daemon.workers.member import LocalMember, ViewLayout
 from meshd.daemon.workers.peering import Dump, dump_stacks
 from meshd.daemon.workers.poller import Poller
@@ -31,7 +31,7 @@ from meshd.mailbox.region import Budget, reopen_read_only
 from meshd.mailbox.tickets import OP_COMMIT, TicketKind, TicketStatus
 from meshd.mailbox.view import ViewCopy
 from meshd.program.spec import Spec
-from meshd.relay.links import Link, Links
+from meshd.relay.links import Links
 from meshd.worker import messages
 from meshd.worker.assignment import assignment_for
 from meshd.worker.snapshot import MAX_BLOB_BYTES, Piece
@@ -50,14 +50,6 @@ class WorkerDependencies:
     terminal: Terminal | None = None
 
 
-@dataclass(frozen=True)
-class Share:
-    """This host's part of a group in a cluster."""
-
-    ranks: Sequence[int]
-    connect: Callable[[Links], AbstractContextManager[object]]  # to the other ranks, for an epoch
-
-
 class LocalWorkers:
     def __init__(self, spec: Spec, kept: Pin, dependencies: WorkerDependencies) -> None:
         """`kept` has the pieces of the last commit."""
@@ -67,7 +59,7 @@ class LocalWorkers:
         self.draft = Draft(kept.store)
         self.last_exit = 0
         self.on_lines = dependencies.on_lines
-        self._spec = self._epoch_spec = spec
+        self._spec = spec
         self._dependencies = dependencies
         self._launch = actions.Launch(-1, None)
         self._in_cluster = False
@@ -139,9 +131,7 @@ class LocalWorkers:
         for place in product(ranks, range(spec.manifest.nodes)):
             self._spawn(place, is_fresh=True)
 
-        if len(ranks) < spec.size:
-            spec = replace(spec, link=Link.RELAY)
-        self._epoch_spec, self._launch, self._in_cluster = spec, order, share is not None
+        self._launch, self._in_cluster = order, share is not None
         last_round = commit.round if commit else 0
         self._links = links = self._dependencies.make_links(spec, budget, last_round, ranks)
         self._memory.callback(links.close)
@@ -155,8 +145,12 @@ class LocalWorkers:
             self._memory.callback(mailbox.close)  # rings close before links do
             self.members[rank] = LocalMember(rank, mailbox)
         if share and len(ranks) < spec.size:
-            self._memory.enter_context(share.connect(links))
+            self._memory.enter_context(share.connect(links, self._on_lines))
         self._assign_workers()
+
+    def _on_lines(self, broke: events.LineBroke | None) -> None:
+        self._news += [broke] if broke else []
+        os.eventfd_write(self._completion_fd, 1)  # so that somebody gathers
 
     def _spawn(self, place: Place, *, is_fresh: bool) -> None:
         self._processes.spawn(place)
@@ -176,6 +170,8 @@ class LocalWorkers:
             return
         while self._old_drafts:
             self._old_drafts.pop().discard()
+        if self._links and not self._links.is_ready:
+            return
         for place in [place for place in self._unassigned if self._processes.has_started(place)]:
             try:
                 self._assign(place, self._unassigned[place])
@@ -194,13 +190,16 @@ class LocalWorkers:
         mailbox = self.members[rank].mailbox
         saved = order.commit.snapshots[rank] if order.commit and is_fresh else None
         is_first_launch = is_fresh and order.epoch == 0 and not saved and not self._in_cluster
+        has_lines = is_fresh and self._spec.manifest.nodes == 1  # TLS cannot change hands
         assignment = replace(
-            assignment_for(self._epoch_spec, place, mailbox, self._links, order.epoch),
+            assignment_for(self._spec, place, mailbox, self._links, order.epoch),
             notify=True,
             restore=saved,
             offsets={it.digest: store.offset_of(it) for it in pieces_of([saved] if saved else [])},
             counters=order.counters[rank] if order.counters and is_fresh else {},
             check_inputs=not is_first_launch,  # the load has just read them
+            wiring=self._links.wiring if has_lines else None,
+            is_cut_off=self._links.spans_hosts and not has_lines,
             has_terminal=self._prompts.has_terminal,
         )
         with ExitStack() as stack:

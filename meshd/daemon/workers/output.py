@@ -14,12 +14,13 @@ _NOISE = re.compile(r"Extension modules: |$| +#\d+ 0x(?!.* /.*\.[ch]:\d+)")
 
 
 def last_words_in(tail: bytes) -> str:
-    """The report of a crash counts from its start, and only the program's frames do."""
+    """Of the report of a crash, the start is kept, with only the program's own frames."""
     text = tail.decode(errors="replace")
     if not (crash := _CRASH.search(text)):
         return tail[-LAST_WORDS_BYTES:].decode(errors="replace").strip()
     lines = text[crash.start() :].partition("\nShadow bytes around")[0].splitlines()
-    return "\n".join(filter(_is_the_programs, lines))[: 2 * LAST_WORDS_BYTES]
+    report = "\n".join(filter(_is_the_programs, lines))[: 2 * LAST_WORDS_BYTES]
+    return (text[: crash.start()][-LAST_WORDS_BYTES // 4 :] + report).strip()
 
 
 def _is_the_programs(line: str) -> bool:

@@ -132,7 +132,9 @@ class Comm(Messages, Objects):
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
         """All ranks share one host's memory, and no smaller part of it."""
         is_shared = split_type == COMM_TYPE_SHARED or "mpi_shared_memory" in info.values()
-        return self._plain(self._split("Split_type", 0 if is_shared else None, index(key)))
+        return self._plain(
+            self._split("Split_type", engine.host if is_shared else None, index(key))
+        )
 
     def Create(self, group: Group) -> Any:
         ranks = ranks_of(group)

@@ -1,15 +1,13 @@
 """The network between simulated hosts, which can part and can lose its connections."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
 
-from meshd.cluster.network.interface import CONNECT_S, Connection, Unreachable
+from meshd.cluster.network.interface import CONNECT_S, Connection, Line, LineId, Unreachable
 from meshd.core.cluster.leadership import SILENCE_S
-from meshd.relay.frames import FrameRelay
-from meshd.sim.host.links import SimulatedLinks
 from meshd.sim.world.world import World
 
 
@@ -18,7 +16,7 @@ class Switch:
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self.listeners: dict[str, Callable[[End], None]] = {}
+        self.listeners: dict[str, Callable[[End, LineId | None], None]] = {}
         self.ends: dict[End, None] = {}
         self._cut_off: list[str] = []
 
@@ -49,7 +47,7 @@ class End:
 
     def __init__(self, switch: Switch, host: str, peer: str) -> None:
         self.hosts = host, peer
-        self.on_frame: Callable[[bytes], None] | None = None  # a transport's, in place of `receive`
+        self.on_frame: Callable[[bytes], None] | None = None  # a member's, in place of `receive`
         self.broken = trio.Event()
         self._switch = switch
         self._in_flight: deque[bytes | None] = deque()  # None is the other end's close
@@ -108,6 +106,12 @@ class End:
             await self._stirred.wait()
         return self._frames.popleft()
 
+    def accept(self) -> None:
+        self.post(b"")
+
+    async def wait_broken(self) -> None:
+        await self.broken.wait()
+
     def close(self) -> None:
         self.post(None)
         self.on_frame = None
@@ -117,25 +121,30 @@ class End:
 class SimulatedNetwork:
     """One host's network."""
 
+    line_security = b"", False
+
     def __init__(self, switch: Switch, host: str) -> None:
         self._switch = switch
         self._host = host
 
-    async def serve(self, handle: Callable[[Connection], Awaitable[None]]) -> None:
-        async def converse(end: End) -> None:
+    async def serve(
+        self, handle: Callable[[Connection], Awaitable[None]],
+        handle_line: Callable[[Line, LineId], Awaitable[None]],
+    ) -> None:  # fmt: skip
+        async def converse(end: End, line_id: LineId | None) -> None:
             try:
-                await handle(end)
+                await (handle_line(end, line_id) if line_id else handle(end))
             finally:
                 end.close()
 
         async with trio.open_nursery() as nursery:
-            self._switch.listeners[self._host] = lambda end: nursery.start_soon(converse, end)
+            self._switch.listeners[self._host] = lambda *given: nursery.start_soon(converse, *given)
             try:
                 await trio.sleep_forever()
             finally:
                 del self._switch.listeners[self._host]
 
-    async def dial(self, address: str) -> End:
+    async def dial(self, address: str, line_id: LineId | None = None) -> End:
         switch = self._switch
         reachable = switch.joins(self._host, address)
         await trio.sleep(3 * switch.world.plan.pace.latency_s if reachable else CONNECT_S)
@@ -143,43 +152,14 @@ class SimulatedNetwork:
             raise Unreachable(f"cannot reach {address}")
         near, far = End(switch, self._host, address), End(switch, address, self._host)
         near.other, far.other = far, near
-        switch.listeners[address](far)
+        switch.listeners[address](far, line_id)
         return near
 
-    def start_transport(self, frame_relay: FrameRelay) -> "_Transport":
-        return _Transport(frame_relay)
-
-
-class _Transport:
-    def __init__(self, frame_relay: FrameRelay) -> None:
-        if not isinstance(links := frame_relay.links, SimulatedLinks):
-            raise TypeError("a simulated network needs simulated links")
-        self._frame_relay = frame_relay
-        self._links = links
-        self._ends: dict[tuple[int, ...], End] = {}
-        links.on_release = self._send
-
-    def _send(self) -> None:
-        for frame in self._frame_relay.collect():
-            for ranks, end in self._ends.items():
-                if frame.is_for(ranks):
-                    end.post(frame.data)
-        self._links.ring_all()
-
-    def _accept(self, ranks: Collection[int], frame: bytes) -> None:
-        self._frame_relay.accept(frame, ranks)
-        self._links.ring_all()
-
-    async def use(self, connection: Connection, ranks: Collection[int]) -> None:
-        if isinstance(connection, End) and not self._links.closed:
-            if old := self._ends.get(key := tuple(ranks)):
-                old.close()
-            self._ends[key], connection.on_frame = connection, partial(self._accept, ranks)
-            for frame in self._frame_relay.recent(ranks):
-                connection.post(frame.data)
-            connection.deliver()
-            await connection.broken.wait()
-
-    def close(self) -> None:
-        for end in self._ends.values():
-            end.close()
+    async def dial_line(self, address: str, line_id: LineId) -> End:
+        near = await self.dial(address, line_id)
+        try:
+            await near.receive()
+        except BaseException:
+            near.close()
+            raise
+        return near

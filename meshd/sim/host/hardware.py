@@ -155,7 +155,7 @@ class SimulatedExchange:
 
     def drain(self) -> bool:
         if drained := self._native.drain():
-            self._links.notice_channels(self._process.rank)
+            self._links.notice_channels(self._process.rank)  # which also tells of others' slots
         return drained
 
     def await_ticket(self, ring: SimulatedRing, bounded: bool, /) -> int:

@@ -24,7 +24,6 @@ class SimulatedLinks(Links):
         self.slept: list[tuple[float, float | None]] = [
             (0.0, None) for _ in ranks
         ]  # and since when
-        self.on_release: Callable[[], None] | None = None  # a transport's, if it spans hosts
         self._world = world
         self._busy = [False for _ in ranks]
         self._carrying: set[tuple[int, int]] = set()
@@ -36,12 +35,12 @@ class SimulatedLinks(Links):
     def start(self) -> None:
         """The relay gets no thread."""
 
+    def _wire_fds(self, rank: int) -> list[int]:
+        return []
+
     def notice(self, source: int) -> None:
         """A member has done something to its lane."""
-        if self.on_release:
-            if not self.closed:
-                self.on_release()
-        elif not self.relayed:
+        if not self.relayed:
             if self.sleepers[source]:
                 self._world.timeline.after(0.0, partial(self._ring, source))
         elif not self._busy[source] and not self.closed and self.relay.due(source):
@@ -70,9 +69,7 @@ class SimulatedLinks(Links):
         """A member has done something to its channels."""
         if self.closed:
             return
-        if self.on_release:
-            self.on_release()
-        elif not self.relayed:
+        if not self.relayed:
             self._knock_everywhere()
         else:
             for target in self.relay.flows_due(source):

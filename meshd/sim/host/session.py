@@ -19,8 +19,10 @@ from meshd.program.base import Program
 from meshd.program.context import MemberState
 from meshd.program.pushes import Pushes
 from meshd.relay.exchange import Exchange
+from meshd.relay.wire import Wiring
 from meshd.sim.host.fingerprints import fingerprints
 from meshd.sim.host.hardware import SimulatedExchange, SimulatedRing
+from meshd.sim.host.lines import connect
 from meshd.sim.host.links import SimulatedLinks
 from meshd.sim.host.process import Gone, Overrun, SimulatedProcess
 from meshd.sim.plan import Point
@@ -70,6 +72,9 @@ class SimulatedSession(WorkerSession):
 
     def _join(self, exchange: native.Exchange) -> SimulatedExchange:
         return SimulatedExchange(exchange, self._process, self._links)
+
+    def _connect(self, exchange: native.Exchange, wiring: Wiring) -> None:
+        self._lines = connect(exchange, wiring, self._process, self._links)
 
     def _confine(self) -> None:
         """Cores, `mem_mb` and `nice` would bind the simulator."""

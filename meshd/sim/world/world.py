@@ -95,6 +95,7 @@ class World:
         self._jitter = plan.pace.jitter
         self.hesitant = plan.pace.jitter >= 1
         self._alerted = False
+        self._link_free_s: dict[str, float] = defaultdict(float)  # by host
         self._deaths: Counter[str] = Counter()
 
     # Time.
@@ -110,6 +111,15 @@ class World:
         if not self.hesitant or self._random() > _HESITANT_SHARE:
             return 0.0
         return 3 * self._random() * self.plan.pace.latency_s
+
+    def cross_hosts(self, sender: Actor, size_bytes: int) -> float:
+        """How long until these bytes have left its host, whose members share one link."""
+        now_s, takes_s = self.timeline.now_s, size_bytes / self.plan.pace.bytes_per_s
+        free_s = self._link_free_s[sender.host] = (
+            max(now_s, self._link_free_s[sender.host]) + takes_s
+        )
+        self.record.bytes_between_hosts += size_bytes
+        return free_s - now_s
 
     def alert_daemon(self) -> None:
         """One of the descriptors that it waits on has become readable."""

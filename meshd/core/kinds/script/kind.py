@@ -58,7 +58,6 @@ class _Ending:
 
 class ScriptKind(Kind):
     name = ProgramKind.SCRIPT
-    spans_hosts = False
 
     def __init__(self, dependencies: KindDependencies) -> None:
         super().__init__(dependencies)
@@ -87,6 +86,10 @@ class ScriptKind(Kind):
     @property
     def done(self) -> bool:
         return self._outcome == Outcome(0)
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self._ending or self._outcome)
 
     @property
     def wake_at_s(self) -> float:

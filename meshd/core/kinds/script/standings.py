@@ -30,11 +30,19 @@ class Standings:
     def nothing_moves(self) -> bool:
         def released(by: int, to: int) -> int:
             if counters := self.ended.get(by):
-                return counters.round + counters.sent[to] + counters.taken[to]
+                return counters.sent[to] + counters.taken[to]
             return self.stalls[by].released[to]
 
+        def has_seen_its_round(rank: int, of: int) -> bool:
+            """Slots from other hosts come through a neighbour, and that one may have ended. Then
+            no later round can end anyway."""
+            own = self.stalls[rank].rounds[rank]
+            theirs = self.ended[of].round if of in self.ended else self.stalls[of].rounds[of]
+            is_hopeless = any(it.round < own for it in self.ended.values())
+            return is_hopeless or self.stalls[rank].rounds[of] >= min(own, theirs)
+
         return self.all_wait_or_have_ended and all(
-            stall.seen[other] == released(other, rank)
+            stall.seen[other] == released(other, rank) and has_seen_its_round(rank, other)
             for rank, stall in self.stalls.items()
             for other in range(self._size)
             if other != rank
