@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from meshd import slurm
 from meshd.text import name_bytes
 
 _SELF = Path("/proc/self")
@@ -72,8 +73,8 @@ def explain(error: OSError) -> str:
 
 
 def memory_bytes(process: Path = _SELF) -> int:
-    """The machine's memory, or the lowest limit of a control group that we are in."""
-    found = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    """The machine's memory, or the lowest limit of Slurm or of a control group that we are in."""
+    found = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, slurm.memory_bytes() or sys.maxsize]
     for folder in _control_groups("memory", process):
         for name in ("memory.max", "memory.limit_in_bytes"):  # versions 2 and 1
             with suppress(OSError, ValueError):  # it is absent, or says "max"
@@ -97,7 +98,7 @@ def cpu_quota(process: Path = _SELF) -> float:
 
 def cores() -> int:
     """How many processes can run at once without being throttled."""
-    return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota())))
+    return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota(), slurm.cpus() or math.inf)))
 
 
 def _control_groups(controller: str, process: Path) -> Iterator[Path]:

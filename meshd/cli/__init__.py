@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import click
 
+from meshd import slurm
 from meshd.cli import commands, exec_command, job_commands, looking, tools  # noqa: F401 (commands)
 from meshd.cli.options import meshd
 from meshd.cli.show import complain, lost_output
@@ -24,6 +25,8 @@ _ORIGINAL_PORT = "127.0.0.1:7700"
 def main() -> NoReturn:
     _fill_closed_streams()
     args = sys.argv[1:]
+    step = slurm.job_step() if "--slurm" in args else None
+    is_echo = bool(step and step.task)  # task 0 has the same mistake, and says so
     if args and args[0].partition("=")[0] in _ORIGINAL_FLAGS:
         args = ["serve", "--control", _ORIGINAL_PORT, *args]  # a later --control wins
     try:
@@ -33,12 +36,14 @@ def main() -> NoReturn:
         status = 2
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "meshd"
-        complain(f"{error.format_message()}\nSee `{command} --help`.")
+        if not is_echo:
+            complain(f"{error.format_message()}\nSee `{command} --help`.")
         status = 2
     except click.Abort:
         status = INTERRUPTED
     except Error as error:
-        complain(str(error))
+        if not (is_echo and isinstance(error, InputError)):
+            complain(str(error))
         status = 2 if isinstance(error, InputError) else 1
     if lost_output:
         complain(f"the work is done, but stdout could not be written: {lost_output[0].strerror}")

@@ -7,8 +7,17 @@ from typing import Any
 
 import click
 
+from meshd import slurm
+from meshd.cli.job_step import run_alone_or_in_step, size_asked_for
 from meshd.cli.launch_line import split_launch_line
-from meshd.cli.options import connect, link_option, report, subcommand, watcher_options
+from meshd.cli.options import (
+    connect,
+    link_option,
+    report,
+    slurm_options,
+    subcommand,
+    watcher_options,
+)
 from meshd.errors import InputError
 
 # These choose hosts, cores or transports, and one host needs none of that. Each has its arity.
@@ -39,6 +48,15 @@ def _count_ranks(text: str) -> int:
     return int(text) if text.isdecimal() else cores()
 
 
+def _check_hosts(hosts: str, nnodes: str) -> None:
+    advice = "For several, use `srun meshd exec --slurm`, whose -n counts the ranks of all nodes"
+    if nnodes not in ("1", "1:1"):
+        raise InputError(f"--nnodes must be 1, not {nnodes[:80]}. {advice}")
+    names = {it.partition(":")[0] for it in hosts.split(",")}
+    if names - {"localhost", "127.0.0.1", os.uname().nodename}:
+        raise InputError(f"--host must be this host, not {hosts[:80]}. {advice}")
+
+
 @subcommand(
     "meshd exec -n 4 python halo.py 512",
     "meshd exec --nproc-per-node 2 --chaos 7 train.py --epochs 3",
@@ -65,24 +83,18 @@ def _count_ranks(text: str) -> int:
 @click.option("-H", "-host", "--host", "hosts", default="localhost", hidden=True)
 @click.option("--nnodes", default="1", hidden=True)
 @click.option("--master-port", "--master_port", type=click.IntRange(0, 65535), hidden=True)
+@slurm_options
 @watcher_options
 @_accept_needless
 @click.argument("words", metavar="[python] SCRIPT [ARG]...", nargs=-1, type=click.UNPROCESSED)
 def execute(
     n: str, module: bool, variables: tuple[str, ...], link: str, chaos: int | None,
     order: int | None, sync_sends: bool, no_snapshots: bool, tag_output: bool, status: Path | None,
-    detach: bool, name: str | None, hosts: str, nnodes: str,
+    detach: bool, name: str | None, hosts: str, nnodes: str, is_one_run: bool, unencrypted: bool,
     master_port: int | None, words: tuple[str, ...], **watched: Any,
 ) -> int:  # fmt: skip
     """Run an mpi4py or PyTorch script as it is, in place of mpirun or torchrun."""
-    if nnodes not in ("1", "1:1"):
-        raise InputError(f"a script runs on one host, so --nnodes must be 1, not {nnodes[:80]}")
-    if {it.partition(":")[0] for it in hosts.split(",")} - {
-        "localhost",
-        "127.0.0.1",
-        os.uname()[1],
-    }:
-        raise InputError(f"a script runs on this host, so --host cannot be {hosts[:80]}")
+    _check_hosts(hosts, nnodes)
     if order is not None and not 0 <= order < 2**63:
         raise InputError(f"--order needs a seed from 0 to 2**63 - 1, not {order}")
     interpreter, script = split_launch_line(words, is_module=module)
@@ -94,14 +106,14 @@ def execute(
             raise InputError("-x needs NAME=VALUE, or the NAME of a variable to pass on")
         if sign:
             environment[variable] = value
-    size = _count_ranks(n)
+    size = size_asked_for(_count_ranks(n), is_one_run=is_one_run)
     command = [list(map(os.fsencode, it)) for it in (interpreter, script)]
 
     if detach:
         if chaos is not None or status or tag_output:
             raise InputError("--chaos, --status and --tag-output do not go with --detach")
-        if any(watched.values()):
-            raise InputError("--trace, --tensorboard and --http do not go with --detach")
+        if any(watched.values()) or is_one_run or unencrypted:
+            raise InputError("--trace, --tensorboard, --http and --slurm do not go with --detach")
         report(connect().exec(
             command[0], command[1], os.getcwdb(),
             environment=[b"=".join(item) for item in environment.items()], n=size, name=name,
@@ -117,8 +129,12 @@ def execute(
         from meshd.program.script import Command, ScriptRequest
         from meshd.program.spec import ScriptOptions
 
-    options = ScriptOptions(not no_snapshots, order, sync_sends, checks_redo=chaos is not None)
+    warnings = tuple(map(int, slurm.SIGNALS)) if slurm.is_in_a_job() else ()
+    options = ScriptOptions(not no_snapshots, order, sync_sends, chaos is not None, warnings)
     request = ScriptRequest(
         Command(command[0], command[1], os.getcwdb(), environment), size, options, name, link
     )
-    return Execution(request, chaos, status, Watchers(**watched), tags=tag_output).main()
+    execution = Execution(request, chaos, status, Watchers(**watched), tags=tag_output)
+    return run_alone_or_in_step(
+        execution.main, size, is_one_run=is_one_run, unencrypted=unencrypted
+    )

@@ -17,12 +17,12 @@ import msgspec
 import trio
 
 from meshd import limits
+from meshd.cli.job_step import OpenDaemon
 from meshd.cli.loop import ending_signals, run_trio, show_stacks_on_request
 from meshd.cli.show import complain, lost_output, say, silence
+from meshd.cli.signals import pass_signals_on
 from meshd.cli.watchers import Watchers
-from meshd.core import events
 from meshd.daemon.chaos import Chaos
-from meshd.daemon.driver import Driver
 from meshd.daemon.machine import Machine
 from meshd.daemon.scripts.console import CopiedScreen, LogScreen, Screen, SharedScreen
 from meshd.daemon.scripts.ranks import Streams
@@ -53,13 +53,13 @@ class Execution:
         self._stdout = SharedScreen(partial(_write, 1), tags=tags)
         self._stderr = SharedScreen(partial(_write, 2), tags=tags)
 
-    def main(self) -> int:
+    def main(self, open_other_daemon: OpenDaemon | None = None) -> int:
         """Returns the exit status."""
         self._write_status("")  # now, not after hours of training
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)  # in the background, stdin is just not ready
         with self._watchers.opened() as trace_folder:
             self._request = replace(self._request, trace_folder=trace_folder)
-            return run_trio(self._main)
+            return run_trio(partial(self._main, open_other_daemon or open_daemon))
 
     def _write_status(self, text: str) -> None:
         try:
@@ -84,7 +84,7 @@ class Execution:
     def internal_error(self, group: str) -> None:
         self.log(group, f"internal error:\n{traceback.format_exc()}")
 
-    async def _main(self) -> int:
+    async def _main(self, open_daemon: OpenDaemon) -> int:
         streams = Streams(self._watched(self._stdout), self._watched(self._stderr), _read_stdin)
         options = Options(machine=Machine(warms_up=False), streams=streams, terminal=self._terminal)
         with trio.open_signal_receiver(*ending_signals()) as signals:
@@ -113,7 +113,7 @@ class Execution:
             if chaos:
                 await chaos.begin()
             blows = trio.CancelScope()
-            nursery.start_soon(_heed, signals, driver, blows, self._terminal)
+            nursery.start_soon(pass_signals_on, signals, driver, blows, self._terminal)
             nursery.start_soon(show_stacks_on_request, daemon, partial(self.log, name))
             with blows:
                 async with trio.open_nursery() as inner:
@@ -135,19 +135,6 @@ class Execution:
     def _say_chaos(self, text: str) -> None:
         self._stderr.end_line()
         say(f"chaos: {text}", sys.stderr)
-
-
-async def _heed(
-    signals: AsyncIterator[int], driver: Driver, blows: trio.CancelScope, terminal: Terminal
-) -> None:
-    """A terminal that closes sends SIGHUP itself, and again through its shell."""
-    last = None
-    async for number in signals:
-        blows.cancel()
-        terminal.interrupt()
-        if not number == last == signal.SIGHUP:
-            driver.feed([events.Interrupt(number)])
-        last = number
 
 
 async def _read_stdin() -> bytes:

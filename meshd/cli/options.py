@@ -91,6 +91,10 @@ unencrypted_option = click.option(
     "--unencrypted", is_flag=True,
     help="On a trusted network: members prove who they are, and then send their data as it is.",
 )  # fmt: skip
+slurm_options = _all(
+    click.option("--slurm", "is_one_run", is_flag=True, help="Under srun: make all tasks one run."),
+    unencrypted_option,
+)
 watcher_options = _all(
     click.option("--trace", type=Path, metavar="FILE", help="Write a timeline for Perfetto."),
     click.option("--tensorboard", type=Path, metavar="DIR", help="Write event files here."),

@@ -7,12 +7,15 @@ import traceback
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 import msgspec
 import trio
 
+from meshd import slurm
+from meshd.cli.job_step import OpenDaemon
 from meshd.cli.loop import ending_signals, run_trio, show_stacks_on_request
 from meshd.cli.plot import plot_metrics
 from meshd.cli.show import Result, array_text, complain, group_text, say, show
@@ -47,7 +50,7 @@ class Run:
     _terminal: Terminal = field(init=False)
     _replay: Path | None = None
 
-    def main(self) -> int:
+    def main(self, open_other_daemon: OpenDaemon | None = None) -> int:
         """Returns the exit status."""
         if self.out:
             make_output_folder(self.out)  # now, not after hours of training
@@ -58,7 +61,7 @@ class Run:
         with self.watchers.opened() as trace_folder:
             options = msgspec.structs.replace(self.request.options, trace_folder=trace_folder)
             self.request = replace(self.request, options=options)
-            return run_trio(self._main)
+            return run_trio(partial(self._main, open_other_daemon or open_daemon))
 
     @property
     def _programs_stream(self) -> TextIO:
@@ -82,7 +85,7 @@ class Run:
     def internal_error(self, group: str) -> None:
         complain(f"internal error:\n{traceback.format_exc()}")
 
-    async def _main(self) -> int:
+    async def _main(self, open_daemon: OpenDaemon) -> int:
         options = Options(machine=Machine(started=self.fork_server), terminal=self._terminal)
         with trio.open_signal_receiver(*ending_signals()) as signals:
             async with (
@@ -115,8 +118,10 @@ class Run:
         async with trio.open_nursery() as nursery:
             for group in groups:
                 nursery.start_soon(stop, group.name)
-            while groups and await anext(signals) == signal.SIGHUP:
-                pass  # a terminal that closes sends one itself, and one through its shell
+            # A terminal that closes sends two SIGHUPs, and Slurm's SIGTERM follows its warning.
+            repeats = signal.SIGHUP, *(slurm.SIGNALS if slurm.is_in_a_job() else ())
+            while groups and await anext(signals) in repeats:
+                pass
             run.cancel()
 
     async def _run(self, daemon: Daemon) -> int:

@@ -1,6 +1,7 @@
 """The subcommands that are more than one call to a daemon."""
 
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import click
 
 from meshd.cli.head_start import head_start
+from meshd.cli.job_step import OpenDaemon, run_alone_or_in_step, size_asked_for
 from meshd.cli.options import (
     Between,
     chosen,
@@ -18,6 +20,7 @@ from meshd.cli.options import (
     report,
     run_options,
     settings_options,
+    slurm_options,
     subcommand,
     unencrypted_option,
     watcher_options,
@@ -39,13 +42,14 @@ from meshd.errors import InputError
     "--items", metavar="ITEMS", help="For a job program: a count, a set, or a .jsonl file."
 )
 @click.option("--attempts", type=click.IntRange(1, 100), help="Tries for each item. [default: 3]")
+@slurm_options
 @run_options
 @watcher_options
 def run(
     program: str, n: int, steps: int | None, link: str, config: str | None, set: tuple[str, ...],
     out: Path | None, checkpoints: Path | None, chaos: int | None, items: str | None,
     attempts: int | None, start_from: Path | None, trace: Path | None, tensorboard: Path | None,
-    http: str | None, **options: Any,
+    http: str | None, is_one_run: bool, unencrypted: bool, **options: Any,
 ) -> int:  # fmt: skip
     """Run one group to its end, on a daemon of its own.
 
@@ -53,22 +57,27 @@ def run(
     """
     if attempts and items is None:
         raise InputError("--attempts needs --items")
-    with head_start() as fork_server:
+    size, as_json = size_asked_for(n, is_one_run=is_one_run), bool(chosen("json"))
+    # In a job step the fork server must wait until the tasks have pooled their CPUs.
+    with nullcontext() if is_one_run else head_start() as fork_server:
         from meshd.cli.run import Run
         from meshd.cli.watchers import Watchers
         from meshd.program.spec import LoadRequest, RunOptions
 
-    request = LoadRequest(
-        program, Path.cwd(), n, steps, None, link, config, list(set), RunOptions(**options),
-        start_from,
-    )  # fmt: skip
-    watchers = Watchers(trace, tensorboard, http)
-    common = request, out, checkpoints, chaos, bool(chosen("json")), fork_server, watchers
-    if items is None:
-        return Run(*common).main()
-    from meshd.cli.run_items import RunItems
+    def main(open_daemon: OpenDaemon | None) -> int:
+        request = LoadRequest(
+            program, Path.cwd(), size, steps, None, link, config, list(set), RunOptions(**options),
+            start_from,
+        )  # fmt: skip
+        watchers = Watchers(trace, tensorboard, http)
+        common = request, out, checkpoints, chaos, as_json, fork_server, watchers
+        if items is None:
+            return Run(*common).main(open_daemon)
+        from meshd.cli.run_items import RunItems
 
-    return RunItems(*common, items=items, attempts=attempts or 3).main()
+        return RunItems(*common, items=items, attempts=attempts or 3).main(open_daemon)
+
+    return run_alone_or_in_step(main, size, is_one_run=is_one_run, unencrypted=unencrypted)
 
 
 @subcommand(
@@ -251,7 +260,6 @@ def _need_cluster_extra(module: str) -> None:
 @click.argument("folder", metavar="DIR", type=Path)
 def certs(folder: Path) -> None:
     """Make the certificates that `serve --tls DIR` needs."""
-    _need_cluster_extra("cryptography")
     from meshd.cluster.network.certs import make
 
     files = list(map(str, make(folder)))

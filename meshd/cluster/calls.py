@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from meshd.core.cluster.state import HostId
+from meshd.core.cluster.state import HostId, HostRecord
 from meshd.program.manifest import FeedShape
 
 Files = dict[str, bytes]  # by relative path
@@ -95,5 +95,15 @@ class OpenWatch(PeerMessage, frozen=True):
     """It stays idle. Its end says that the two hosts may have lost each other."""
 
 
+class JoinStep(PeerMessage, frozen=True):
+    """From a task of a Slurm job step to task 0."""
+
+    task: int
+    node: str
+    cpus: list[int]
+    leaders_address: str  # the one that has worked
+    host: HostRecord | None  # if it is the first task on its node
+
+
 PeerCall = ForwardedCall | GetImage | GetView | GetStacks | GetPipeFacts | GetLog | UpdateCopy
-Opening = PeerCall | OpenWorkers | OpenPipe | OpenWatch
+Opening = PeerCall | OpenWorkers | OpenPipe | OpenWatch | JoinStep

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import trio
 
 from meshd.cluster.dispatcher import ClusterDispatcher
+from meshd.cluster.leading.dependencies import ClusterDependencies
 from meshd.cluster.leading.groups import ClusterGroups
 from meshd.cluster.logs import ClusterLogs
 from meshd.cluster.membership.membership import Membership
 from meshd.cluster.membership.store import Store
 from meshd.cluster.network.interface import Network
 from meshd.cluster.peers import Peers
-from meshd.cluster.ranks.dependencies import HostDependencies
 from meshd.cluster.ranks.hosted import HostedGroups
 from meshd.cluster.ranks.peer_links import PeerLinks
 from meshd.cluster.server import PeerServer
@@ -57,9 +57,9 @@ class ClusterHost:
         )
         self.peers = peers = Peers(site.network, membership)
         peer_links, numbers = PeerLinks(name, site.network, peers, nursery), itertools.count()
-        dependencies = HostDependencies(
-            name, site.machine, site.folder, daemon, log, nursery, membership, peers, peer_links,
-            new_id=lambda: f"{site.boot}-{next(numbers)}",
+        dependencies = ClusterDependencies(
+            name, site.me.address, site.machine, site.folder, daemon.budget, daemon.spawner, log,
+            nursery, peers, peer_links, lambda: f"{site.boot}-{next(numbers)}", daemon, membership,
         )  # fmt: skip
         hosted = HostedGroups(dependencies)
         self.groups = ClusterGroups(dependencies, hosted.end_terms_before)

@@ -4,19 +4,19 @@ import ipaddress
 import os
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from meshd import limits
 from meshd.cluster.host import Site
+from meshd.cluster.identity import this_host
 from meshd.cluster.membership.etcd import Etcd
 from meshd.cluster.network import certs
 from meshd.cluster.network.tcp import TcpNetwork
 from meshd.control import tcp
-from meshd.core.cluster.state import PROTOCOL, VERSION, Build, HostId, HostRecord
+from meshd.core.cluster.state import HostId
 from meshd.daemon.machine import Machine
 from meshd.daemon.storage.disk import PARTIAL, ClaimedFolder, Disk, Folder
 from meshd.errors import Error, InputError
@@ -24,7 +24,6 @@ from meshd.program.manifest import check_name
 from meshd.program.scratch import Scratch
 
 PASSWORD = "MESHD_ETCD_PASSWORD"
-_COMPARED_LIBRARIES = "torch", "gymnasium"
 
 
 @dataclass(frozen=True)
@@ -131,23 +130,3 @@ def _etcd(flags: Flags) -> Etcd:
     if flags.etcd_user and password is None:
         raise InputError(f"--etcd-user needs its password in ${PASSWORD}")
     return Etcd(urls, tls, (flags.etcd_user, password or "") if flags.etcd_user else None)
-
-
-def this_host(holder: HostId, address: str) -> HostRecord:
-    libraries = {}
-    for name in _COMPARED_LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            libraries[name] = metadata.version(name)
-    return HostRecord(holder, address, this_build(), VERSION, PROTOCOL, tuple(libraries.items()))
-
-
-def this_build() -> Build:
-    import numpy as np
-
-    config = np.show_config(mode="dicts")
-    blas = config["Build Dependencies"]["blas"]
-    simd = config["SIMD Extensions"]
-    features = (*simd.get("baseline", ()), *simd.get("found", ()))  # type: ignore[attr-defined,unused-ignore]
-    return Build(
-        f"{np.__version__} with {blas['name']} {blas.get('version', '')}".strip(), features
-    )

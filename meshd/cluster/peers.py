@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Container
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 from msgspec import msgpack
 
 from meshd.cluster import calls
-from meshd.cluster.membership.membership import Membership
 from meshd.cluster.network.interface import Connection, Line, LineId, Network, Unreachable
+from meshd.core.cluster.state import HostRecord
 from meshd.errors import Code, Error, error_for
 
 _KEPT_CONNECTIONS = 4  # to each host
@@ -22,25 +23,30 @@ class Deposed(Error):
     """The call went to, or came from, a host that does not lead the group. It had no effect."""
 
 
+class Directory(Protocol):
+    def relying_on(self, name: str) -> AbstractContextManager[HostRecord]:
+        """The block ends with Unreachable if the host leaves."""
+
+
 class Peers:
-    def __init__(self, network: Network, membership: Membership) -> None:
+    def __init__(self, network: Network, directory: Directory) -> None:
         self._network = network
-        self._membership = membership
+        self.directory = directory
         self._kept: dict[object, list[Connection]] = defaultdict(list)
 
     async def dial(self, name: str) -> Connection:
-        with self._membership.relying_on(name) as host:
+        with self.directory.relying_on(name) as host:
             return await self._network.dial(host.address)
 
     async def dial_line(self, name: str, line_id: LineId) -> Line:
-        with self._membership.relying_on(name) as host:
+        with self.directory.relying_on(name) as host:
             return await self._network.dial_line(host.address, line_id)
 
     async def call(self, name: str, message: calls.PeerCall) -> Any:
         """It lasts as long as the host takes, or stays in the cluster."""
         connection = None
         try:
-            with self._membership.relying_on(name) as host:
+            with self.directory.relying_on(name) as host:
                 kept = self._kept[host]
                 while kept and not kept[-1].idle:
                     kept.pop().close()

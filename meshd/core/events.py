@@ -84,6 +84,14 @@ class Interrupt:
     signal: int
 
 
+@dataclass(frozen=True, slots=True)
+class Warned:
+    """Slurm has sent a script a signal. What follows from it is up to the script."""
+
+    signal: int
+    has_reached_ranks: bool
+
+
 @dataclass(frozen=True)
 class RunTask:
     call: Call
@@ -297,6 +305,7 @@ class Abort:
     """The group cannot go on: an action could not be carried out, or it is being unloaded."""
 
     error: Error
+    saves_commit: bool = False  # its last commit is written first, as after a program's failure
 
 
 ClientRequest = RunTask | RunSteps | RunExport
@@ -314,7 +323,7 @@ WorkerEvent = (
 )
 NewsOfWorkers = WorkerEvent | Sampled | Moved
 DiskEvent = Saved | Appended | Replicated | FilesLost
-ScriptEvent = Said | SnapshotLost | Interrupt
+ScriptEvent = Said | SnapshotLost | Interrupt | Warned
 PipeEvent = Delivered | Receipted | Wired | InFullCycle | Freeze
 Event = Command | Forget | Resume | NewsOfWorkers | ScriptEvent | PipeEvent | DiskEvent | Abort
 

@@ -40,6 +40,7 @@ class Group:
         self.running = origin.running  # as its user wants it
         self.error: Error | None = None
         self.has_program_failed = False  # so the error came from its workers
+        self._saves_after_failure = False
         self._paused = origin.paused
         self._origin = origin
         self._in_cluster = persistence.is_spread or persistence.replicated
@@ -79,6 +80,7 @@ class Group:
                     self._actions.append(Reply(event.call, error))
                 elif not self.error:
                     self.has_program_failed = isinstance(event, events.NewsOfWorkers)
+                    self._saves_after_failure |= self.has_program_failed
                     self._fail(error)
         if decides:
             self._decide(now_s)
@@ -166,6 +168,7 @@ class Group:
             self._hear_disk(event, now_s)
         elif isinstance(event, events.Abort):
             if not self.error:
+                self._saves_after_failure = event.saves_commit
                 raise event.error
         else:
             self._hear_client(event)
@@ -414,7 +417,7 @@ class Group:
                 self._fail(error)
             if self.kind.settled:
                 self.kind.retries.rested()
-        is_saving = self.has_program_failed and self.kind.save_after_failure(now_s)
+        is_saving = self._saves_after_failure and self.kind.save_after_failure(now_s)
         if self._waiters and not (is_saving and self._origin.unattended):
             self._answer_waiters()
         if self._durability.awaited_checkpoint is not None:

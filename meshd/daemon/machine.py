@@ -23,13 +23,13 @@ class Machine:
         starts before a program needs it."""
         self.disk = disk or Disk()
         self._started = started
-        self._warms_up = warms_up
+        self.warms_up = warms_up
 
     def budget(self, limit_bytes: int | None) -> Budget:
         return Budget(limit_bytes)
 
     def open_spawner(self) -> AbstractAsyncContextManager[Spawner]:
-        return open_fork_servers(self._started, warms_up=self._warms_up)
+        return open_fork_servers(self._started, warms_up=self.warms_up)
 
     def make_links(
         self, spec: Spec, budget: Budget, last_round: int, ranks: Sequence[int]

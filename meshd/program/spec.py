@@ -27,6 +27,7 @@ class ScriptOptions(Struct, frozen=True):
     order: int | None = None
     sync_sends: bool = False
     checks_redo: bool = False
+    warning_signals: tuple[int, ...] = ()  # Slurm's. A rank that dies of one is not recovered
 
 
 class RunOptions(Struct, frozen=True, omit_defaults=True):

@@ -6,10 +6,21 @@ import os
 import signal
 import sys
 
+from meshd import slurm
+
+
+def _outlast_slurms_signals() -> None:
+    """They go to every process, and the daemon needs its workers for the last checkpoint. Unlike
+    SIG_IGN, a handler does not pass to the commands that a program runs."""
+    if slurm.is_in_a_job():
+        for number in slurm.SIGNALS:
+            signal.signal(number, lambda number, frame: None)
+
 
 def main() -> None:
     role, channel_fd = sys.argv[1], int(sys.argv[2])
     os.set_inheritable(channel_fd, False)
+    _outlast_slurms_signals()
     gc.disable()  # imports make no garbage, and collections would only look for some
     from msgspec import msgpack
 

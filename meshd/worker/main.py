@@ -8,6 +8,7 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+from meshd import slurm
 from meshd.debugging.stacks import write_stack_when_asked
 from meshd.mailbox.lifeline import arm_lifeline
 from meshd.worker import messages
@@ -23,6 +24,7 @@ def work(channel_fd: int, lifeline_fd: int) -> NoReturn:
     try:
         arm_lifeline(lifeline_fd)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # so a KeyboardInterrupt is the program's own
+        os.register_at_fork(after_in_child=_heed_sigterm)
         write_stack_when_asked()
         sys.meta_path.insert(0, imports := ImportLog())
         owner = Owner(Channel(socket.socket(fileno=channel_fd), messages.ToWorker), imports)
@@ -36,6 +38,12 @@ def work(channel_fd: int, lifeline_fd: int) -> NoReturn:
         with suppress(Exception):  # the program may have replaced or closed it
             sys.stdout.flush()
         os._exit(status)
+
+
+def _heed_sigterm() -> None:
+    """Under Slurm a worker does not, but `multiprocessing` ends a program's children with it."""
+    if slurm.is_in_a_job():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def exit_status(leaving: SystemExit) -> int:

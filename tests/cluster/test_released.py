@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from meshd.cluster.joining import this_build
+from meshd.cluster.identity import this_build
 from support.clusters import Cluster, needs_etcd
 
 V1 = Path(__file__).parent / "released/v1"

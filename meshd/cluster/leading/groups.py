@@ -13,11 +13,11 @@ import trio
 
 from meshd.cluster.calls import UpdateCopy
 from meshd.cluster.leading import mirror
+from meshd.cluster.leading.dependencies import ClusterDependencies
 from meshd.cluster.leading.leader import Leader
 from meshd.cluster.leading.readings import ClusterReadings
 from meshd.cluster.membership.store import EtcdAway, WriteNotSent
 from meshd.cluster.peers import Deposed
-from meshd.cluster.ranks.dependencies import HostDependencies
 from meshd.core.cluster import messages
 from meshd.core.cluster.failover import Failover, HostRole, TermFence
 from meshd.core.cluster.leadership import SILENCE_S
@@ -28,7 +28,7 @@ from meshd.errors import Error
 
 
 class ClusterGroups:
-    def __init__(self, host: HostDependencies, end_terms: Callable[[str, float], None]) -> None:
+    def __init__(self, host: ClusterDependencies, end_terms: Callable[[str, float], None]) -> None:
         """`end_terms` is given a group's id, and the first of its terms that is not over."""
         self.host = host
         self.readings = ClusterReadings(host, self._daemon_of)

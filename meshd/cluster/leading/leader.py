@@ -8,12 +8,12 @@ from pathlib import Path
 import trio
 
 from meshd.cluster.calls import FolderChanges, UpdateCopy
+from meshd.cluster.leading.dependencies import ClusterDependencies
 from meshd.cluster.leading.mirror import STATE, Mirror
 from meshd.cluster.leading.pipes import FarPipes
 from meshd.cluster.leading.readings import ClusterReadings
 from meshd.cluster.network.interface import Unreachable
 from meshd.cluster.peers import Deposed
-from meshd.cluster.ranks.dependencies import HostDependencies
 from meshd.cluster.ranks.spread import SpreadWorkers
 from meshd.control.dispatch import Dispatcher
 from meshd.core.cluster import messages
@@ -36,7 +36,7 @@ class Leader:
 
     def __init__(
         self, record: GroupRecord, folder: Path, tell: Callable[[messages.ClusterEvent], None],
-        readings: ClusterReadings, host: HostDependencies,
+        readings: ClusterReadings, host: ClusterDependencies,
     ) -> None:  # fmt: skip
         self.record = record
         self.dispatcher: Dispatcher | None = None
@@ -62,7 +62,7 @@ class Leader:
         host = self._host
         options = Options(
             host.daemon.programs, self._folder / STATE, machine=host.machine, home=host.folder,
-            budget=host.daemon.budget, spawner=host.daemon.spawner, other_hosts=self,
+            budget=host.budget, spawner=host.spawner, other_hosts=self,
             plumbing=self.pipes,
         )  # fmt: skip
         try:

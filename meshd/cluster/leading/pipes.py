@@ -12,9 +12,9 @@ import trio
 from msgspec import Struct, msgpack
 
 from meshd.cluster import calls
+from meshd.cluster.leading.dependencies import ClusterDependencies
 from meshd.cluster.network.interface import Connection, Unreachable
 from meshd.cluster.peers import exchange, result_of
-from meshd.cluster.ranks.dependencies import HostDependencies
 from meshd.core import actions, events
 from meshd.core.pipe_records import Delivery, Receipt
 from meshd.core.pipes.topology import find_deadlock, misfit
@@ -35,7 +35,7 @@ class PipeFacts(Struct, frozen=True):
     consumed: int
 
 
-async def ask_about_pipes(host: HostDependencies) -> dict[str, PipeFacts]:
+async def ask_about_pipes(host: ClusterDependencies) -> dict[str, PipeFacts]:
     """Of every group whose leader is in reach."""
     found: dict[str, PipeFacts] = {}
 
@@ -51,7 +51,7 @@ async def ask_about_pipes(host: HostDependencies) -> dict[str, PipeFacts]:
 
 
 class FarPipes(Plumbing):
-    def __init__(self, name: str, host: HostDependencies) -> None:
+    def __init__(self, name: str, host: ClusterDependencies) -> None:
         super().__init__()
         self._name = name
         self._host = host

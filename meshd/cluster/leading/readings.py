@@ -7,8 +7,8 @@ import msgspec
 import trio
 
 from meshd.cluster.calls import GetView
+from meshd.cluster.leading.dependencies import ClusterDependencies
 from meshd.cluster.membership.membership import LEASE_S
-from meshd.cluster.ranks.dependencies import HostDependencies
 from meshd.core.cluster.state import GroupRecord
 from meshd.daemon.service import Daemon
 from meshd.errors import Error, InputError
@@ -16,7 +16,9 @@ from meshd.mailbox.view import ViewCopy
 
 
 class ClusterReadings:
-    def __init__(self, host: HostDependencies, daemon_of: Callable[[str], Daemon | None]) -> None:
+    def __init__(
+        self, host: ClusterDependencies, daemon_of: Callable[[str], Daemon | None]
+    ) -> None:
         """`daemon_of` knows the groups that this host leads."""
         self._host = host
         self._daemon_of = daemon_of

@@ -14,7 +14,9 @@ def as_unreachable(who: str) -> Iterator[None]:
     try:
         yield
     except (OSError, trio.ClosedResourceError, trio.TooSlowError) as error:
-        raise Unreachable(f"cannot reach {who}: {str(error) or 'no answer in time'}") from None
+        unreachable = Unreachable(f"cannot reach {who}: {str(error) or 'no answer in time'}")
+        unreachable.was_closed = isinstance(error, ConnectionError)
+        raise unreachable from None
 
 
 class TlsConnection:
@@ -26,6 +28,10 @@ class TlsConnection:
         if not self.tls:
             raise ConnectionError("the connection is closed")
         return self.tls
+
+    @property
+    def own_ip(self) -> str:
+        return str(self._own().socket.getsockname()[0])
 
     @property
     def idle(self) -> bool:

@@ -15,6 +15,8 @@ REDIAL_S = 0.05
 class Unreachable(Error):
     """A connection could not be made, or has broken."""
 
+    was_closed = False  # by the other end, which did not just fall silent
+
 
 class Connection(Protocol):
     """Frames in order, to and from a host of this cluster. It raises Unreachable once broken."""

@@ -6,26 +6,27 @@ from typing import Protocol
 
 import trio
 
-from meshd.cluster.membership.membership import Membership
 from meshd.cluster.peers import Peers
 from meshd.cluster.ranks.peer_links import PeerLinks
 from meshd.core.cluster.messages import ClusterEvent
 from meshd.core.cluster.state import GroupRecord
-from meshd.daemon.log import Log
+from meshd.daemon.driver import Reporter
 from meshd.daemon.machine import Machine
-from meshd.daemon.service import Daemon
 from meshd.daemon.storage.disk import Folder
+from meshd.daemon.workers.interface import Spawner
+from meshd.mailbox.region import Budget
 
 
 @dataclass(frozen=True)
 class HostDependencies:
     name: str
+    address: str
     machine: Machine
     folder: Folder
-    daemon: Daemon  # it lends its catalog, budget and spawner, and holds no group itself
-    log: Log
+    budget: Budget
+    spawner: Spawner
+    log: Reporter
     nursery: trio.Nursery
-    membership: Membership
     peers: Peers
     peer_links: PeerLinks
     new_id: Callable[[], str]
@@ -33,6 +34,7 @@ class HostDependencies:
 
 class Term(Protocol):
     record: GroupRecord
+    is_replicated: bool
 
     def tell(self, event: ClusterEvent) -> None:
         """Once the term is over, this does nothing."""

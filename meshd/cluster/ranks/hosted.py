@@ -72,7 +72,7 @@ class HostedWorkers:
         inbox, self._orders = trio.open_memory_channel[messages.ToHost](math.inf)
         self._leader = ReliableConnection[messages.ToHost](messages.ToHost, inbox.send_nowait)
         self._connection: Connection | None = None
-        self._kept = Pin(CommitStore(host.daemon.budget))
+        self._kept = Pin(CommitStore(host.budget))
         self._arriving = Draft(self._kept.store)  # the commit that the next epoch starts from
         self._workers: LocalWorkers | None = None
         self._script: HostedScript | None = None
@@ -172,7 +172,7 @@ class HostedWorkers:
         folder = await self._images.get(self.image, self.opening.leader)
         if not self._workers:
             dependencies = WorkerDependencies(
-                host.daemon.spawner, host.daemon.budget, host.machine.make_links, self._printed,
+                host.spawner, host.budget, host.machine.make_links, self._printed,
                 look_up=lambda group: None,
             )  # fmt: skip
             spec = messages.as_hosted(start.spec, str(folder))

@@ -236,7 +236,7 @@ class RemoteWorkers:
         while True:
             with (
                 suppress(Unreachable),
-                host.membership.relying_on(self._name),
+                host.peers.directory.relying_on(self._name),
                 closing(await host.peers.dial(self._name)) as connection,
             ):
                 answer = await exchange(

@@ -107,14 +107,14 @@ class HostedScript:
         has_room: Callable[[], bool],
     ) -> None:  # fmt: skip
         """While the way to the leader has no room, the ranks' output waits."""
-        if not isinstance(spawner := host.daemon.spawner, Subreaper):
+        if not isinstance(spawner := host.spawner, Subreaper):
             raise Error("a script needs real processes")
         self._send = send
         self._has_room = has_room
         self._epoch_id = ""
         streams = Streams(_FarScreen(0, send), _FarScreen(1, send))
         dependencies = ScriptDependencies(
-            host.machine, host.daemon.budget, spawner, streams,
+            host.machine, host.budget, spawner, streams,
             False, lambda text: send(messages.Logged(text)), self._report,
             command=lambda: start.command, wait_for_room=self._wait_for_room,
         )  # fmt: skip

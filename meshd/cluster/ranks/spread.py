@@ -53,7 +53,7 @@ class SpreadWorkers:
         if isinstance(action, actions.Launch | actions.LaunchScript):
             self._launch(action)
             return
-        if isinstance(action, actions.ReserveCommits):
+        if isinstance(action, actions.ReserveCommits) and self._term.is_replicated:
             self._check_size()
         for part in self._parts:
             part.carry_out(action)
@@ -76,9 +76,7 @@ class SpreadWorkers:
             for remote in remotes:
                 remote.launch(order, placement)
         elif self._ranks:
-            meeting = Meeting(
-                split(self._host.membership.me.address, "--advertise")[0], free_port()
-            )
+            meeting = Meeting(split(self._host.address, "--advertise")[0], free_port())
             self._ranks.launch(order, share, meeting)
             for remote in remotes:
                 if isinstance(remote, RemoteRanks):

@@ -64,6 +64,10 @@ def _create(given: Any, options: object) -> Any:
 @cache
 def _store() -> Any:
     """A file, since a TCPStore has a thread and sockets, which no snapshot could carry."""
+    if libraries.rank.assignment.wiring:
+        from meshd.script.distributed.no_store import NoStore
+
+        return NoStore()
     path = os.path.join(libraries.rank.assignment.folder, STORE)
     return sys.modules["torch"].distributed.FileStore(os.fsdecode(path), -1)
 

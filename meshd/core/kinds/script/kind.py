@@ -73,6 +73,8 @@ class ScriptKind(Kind):
         self._trial: events.Call | None = None
         self._differing_lines: set[str] = set()
         self._last_signal = 0
+        self._warning_signals = options.warning_signals if options else ()
+        self._warned_s: dict[int, float] = {}  # when each of those last came
         self._now_s = 0.0
 
     # What the group reads.
@@ -146,6 +148,10 @@ class ScriptKind(Kind):
         for rank in set(range(size)) - self._starters:
             self._standings.ended[rank] = Counters(0, (0,) * size, (0,) * size, 0)
         self.actions += (Tell(rank, messages.GoOn()) for rank in sorted(self._starters))
+        if kept := self._snapshots.kept:  # it knows nothing of the warnings that came after it
+            self.actions += (
+                Signal(it) for it, at_s in self._warned_s.items() if at_s > kept.taken_s
+            )
 
     def suspend(self) -> None:
         super().suspend()
@@ -159,7 +165,9 @@ class ScriptKind(Kind):
 
     def takes_exit(self, event: events.Exited, now_s: float) -> bool:
         rank, status, self._now_s = event.place[0], event.status, now_s
-        if status < 0 and not self._ending and -status not in _SCRIPTS_OWN_SIGNALS:
+        if -status in self._warning_signals:
+            self._warned_s[-status] = now_s
+        elif status < 0 and not self._ending and -status not in _SCRIPTS_OWN_SIGNALS:
             self._last_signal = -status
             return False
         if self.live and event.counters:
@@ -169,7 +177,8 @@ class ScriptKind(Kind):
             text = f"rank {rank} {name_exit(status)}"
             self._end(_Ending(status if status > 0 else 128 - status, text, now_s, rank), now_s)
         if self._ending and self._ending.speaker == rank:
-            self._ending.speaker, self._ending.deadline_s = None, now_s + _OTHERS_GRACE_S
+            grace_s = math.inf if self._warned_s else _OTHERS_GRACE_S  # they may be saving
+            self._ending.speaker, self._ending.deadline_s = None, now_s + grace_s
         return True
 
     def heard(self, event: events.ScriptEvent, now_s: float) -> bool:
@@ -182,6 +191,9 @@ class ScriptKind(Kind):
                 return not self.live
             case events.Interrupt(signal):
                 self._interrupt(signal, now_s)
+            case events.Warned(signal, has_reached_ranks):
+                self._warned_s[signal] = now_s
+                self.actions += [] if has_reached_ranks else [Signal(signal)]
         return False
 
     def _hear_rank(

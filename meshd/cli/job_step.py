@@ -1,0 +1,78 @@
+"""`run` and `exec` under Slurm."""
+
+import atexit
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, closing
+from functools import partial
+from typing import TYPE_CHECKING
+
+import click
+from click.core import ParameterSource
+
+from meshd import slurm
+from meshd.cli.show import complain
+from meshd.errors import InputError
+
+if TYPE_CHECKING:
+    from meshd.daemon.driver import Reporter
+    from meshd.daemon.service import Daemon, Options
+
+OpenDaemon = Callable[["Reporter", "Options"], AbstractAsyncContextManager["Daemon"]]
+
+
+def size_asked_for(n: int, *, is_one_run: bool) -> int:
+    """Without -n, a job step has a rank for each task."""
+    is_given = click.get_current_context().get_parameter_source("n") is not ParameterSource.DEFAULT
+    return slurm.required_job_step().tasks if is_one_run and not is_given else n
+
+
+def run_alone_or_in_step(
+    main: Callable[[OpenDaemon | None], int], size: int, *, is_one_run: bool, unencrypted: bool
+) -> int:
+    """`main` is given what opens the daemon of a job step. Only task 0 runs it."""
+    if is_one_run:
+        step = slurm.required_job_step()
+        if step.task:
+            return _follow(step, encrypts=not unencrypted)
+        return _lead(step, main, size, encrypts=not unencrypted)
+    if unencrypted:
+        raise InputError("--unencrypted needs --slurm, since one host sends nothing")
+    if (found := slurm.job_step()) and found.tasks > 1 and not found.task:
+        complain(
+            f"srun has started {found.tasks} tasks, and each is about to make a separate run. "
+            "Add --slurm to make them one run"
+        )
+    return main(None)
+
+
+def _lead(
+    step: slurm.JobStep, main: Callable[[OpenDaemon], int], size: int, *, encrypts: bool
+) -> int:
+    from meshd.cli.loop import run_trio
+    from meshd.cluster.slurm.leader import StepLeader
+    from meshd.cluster.slurm.meeting import signal_step
+
+    leader = StepLeader(step, size, encrypts=encrypts)
+    try:
+        return main(leader.open_daemon)
+    finally:
+        if not leader.has_opened:
+            run_trio(leader.dismiss)
+        if leader.has_stragglers:
+            atexit.register(signal_step, step, "KILL")  # last of all, since it ends this task too
+
+
+def _follow(step: slurm.JobStep, *, encrypts: bool) -> int:
+    """The status of a step is the highest of its tasks', so task 0's counts if this is 0."""
+    from meshd.cli.loop import run_trio
+    from meshd.cluster.slurm.follower import follow
+    from meshd.cluster.slurm.meeting import signal_step
+    from meshd.daemon.log import Log
+
+    with closing(Log()) as log:
+        fate = run_trio(partial(follow, step, log, encrypts=encrypts))
+    if fate and step.task == 1:
+        complain(f"task 0 of the job step {fate}, and it leads the run")
+    if fate:
+        signal_step(step, "CONT")  # if it was stopped, it now finds us gone, and saves what it has
+    return 1 if fate else 0
