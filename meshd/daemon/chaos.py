@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import trio
 
+from meshd.core.actions import Kill
 from meshd.core.events import RunTrial
 from meshd.core.status import State
 from meshd.daemon.driver import Driver
@@ -25,6 +26,7 @@ _TRIAL_S = (0.02, 0.2)
 _SECOND_TRIAL_SHARE = (0.3, 0.7)
 _QUICK_RECOVERY_S = 1.0
 _LOOK_S = 0.02
+_FAR_KILL_S = 5.0  # for another host to report that it has killed a rank
 
 
 class Chaos:
@@ -46,10 +48,10 @@ class Chaos:
     async def begin(self) -> None:
         """Deal the blows that even the shortest run gets. A paused group goes on."""
         could_try = not self._is_script and await self._run_trial(_FIRST_TRIAL_S)
-        self._kill()
+        await self._kill()
         share = self._random.uniform(*_SECOND_TRIAL_SHARE)
         if could_try and await self._run_trial(_FIRST_TRIAL_S, _GAP_S[1], share):
-            self._kill()
+            await self._kill()
 
     async def _run_trial(self, length_s: float, within_s: float = 0, share: float = 0) -> bool:
         try:
@@ -58,18 +60,25 @@ class Chaos:
             return False  # the group has failed, which its owner will report
         return steps is not None
 
-    def _kill(self, *, everyone: bool = False) -> None:
+    async def _kill(self, *, everyone: bool = False) -> None:
         """Kill one member or, now and then, all of them. The group knows when this returns."""
         kills_all, choice = self._random.random() < 0.1 or everyone, self._random.random()
         place, pids = self._place(), sorted(self._driver.pids().items())
         victims = dict(pids if kills_all or not pids else [pids[int(choice * len(pids))]])
+        own = self._driver.own_pids()
         for rank, pid in victims.items():
-            os.kill(pid, signal.SIGKILL)
+            if rank in own:
+                os.kill(pid, signal.SIGKILL)
+            else:
+                self._driver.workers.carry_out(Kill((rank, 0)))
             self._kills += 1
             self._say(f"killed rank {rank}{place}")
-        for pid in victims.values():
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        for rank in victims.keys() & own.keys():
+            os.waitid(os.P_PID, own[rank], os.WEXITED | os.WNOWAIT)
         self._driver.poll()
+        with trio.move_on_after(_FAR_KILL_S):
+            while victims.items() & self._driver.pids().items() and not victims.keys() & own.keys():
+                await trio.sleep(_LOOK_S)
 
     def _place(self) -> str:
         step = self._driver.status().step
@@ -81,7 +90,9 @@ class Chaos:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._deal_blows)
             if self._is_script and await self._run_trial(math.inf):
-                self._kill(everyone=True)  # one of them waits for this, and others may be exiting
+                await self._kill(
+                    everyone=True
+                )  # one of them waits for this, and others may be exiting
 
     async def _deal_blows(self) -> None:
         for blow in itertools.count():
@@ -94,7 +105,7 @@ class Chaos:
                 if not self._is_script:
                     await self._run_trial(self._random.uniform(*_TRIAL_S))
                 if not self._driver.jobs.queue.is_near_giving_up:
-                    self._kill()
+                    await self._kill()
             else:
                 await self._pause()
 
@@ -111,7 +122,7 @@ class Chaos:
     async def _pause(self) -> None:
         rank = self._random.randrange(self._driver.spec.size)
         pause_s, place = self._random.uniform(*_PAUSE_S), self._place()
-        if not (pid := self._driver.pids().get(rank)):
+        if not (pid := self._driver.own_pids().get(rank)):
             return
         os.kill(pid, signal.SIGSTOP)
         self._pauses += 1
@@ -119,5 +130,5 @@ class Chaos:
         try:
             await trio.sleep(pause_s)
         finally:
-            if self._driver.pids().get(rank) == pid:  # else the pid is no longer ours
+            if self._driver.own_pids().get(rank) == pid:  # else the pid is no longer ours
                 os.kill(pid, signal.SIGCONT)

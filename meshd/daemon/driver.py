@@ -215,6 +215,10 @@ class Driver:
     def pids(self) -> dict[int, int]:
         return self.workers.pids()
 
+    def own_pids(self) -> dict[int, int]:
+        """Of the ranks on this host."""
+        return (self._ranks or self.local).pids()
+
     @property
     def closed(self) -> bool:
         return self._life.cancel_called

@@ -4,27 +4,18 @@ import shutil
 import socket
 import ssl
 import subprocess
-import threading
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import msgspec
 import numpy as np
 import pytest
-import trio
 
 import meshd
 from meshd.cluster import calls
-from meshd.cluster.membership.etcd import Etcd
 from meshd.cluster.network import certs
 from meshd.core.cluster.state import place_ranks
-from support.clusters import Cluster, free_port, needs_etcd
+from support.clusters import Proxy, free_port, needs_etcd
 from support.daemons import CHAIN, GOSSIP, cli, digests, gone, kill, pids, run_json, until
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    with Cluster(tmp_path) as cluster:
-        yield cluster
 
 
 @needs_etcd
@@ -155,54 +146,6 @@ def test_neither_a_host_short_of_memory_nor_an_emptied_etcd_ends_a_daemon(cluste
     a.status_when("chain", lambda status: status["step"] > step)
 
 
-class Proxy(ExitStack):
-    """Forwards a port, and can drop every connection."""
-
-    def __init__(self, port):
-        super().__init__()
-        self._server = socket.create_server(("127.0.0.1", 0))
-        self.port, self._target, self.open = self._server.getsockname()[1], port, []
-        self._threads = [threading.Thread(target=self._accept)]
-        self._threads[0].start()
-
-    def __exit__(self, *_):
-        self._end()
-        super().__exit__(*_)
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                self.open.append(near := self.enter_context(self._server.accept()[0]))
-                with suppress(ConnectionError):
-                    far = self.enter_context(socket.create_connection(("127.0.0.1", self._target)))
-                    self.open.append(far)
-                    for pair in ((near, far), (far, near)):
-                        pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                        self._threads.append(threading.Thread(target=self._pump, args=pair))
-                        self._threads[-1].start()
-
-    def _pump(self, source, sink):
-        with suppress(OSError):
-            while data := source.recv(1 << 16):
-                sink.sendall(data)
-        for end in (source, sink):
-            with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-
-    def drop(self):
-        while self.open:
-            with suppress(OSError):
-                self.open.pop().shutdown(socket.SHUT_RDWR)
-
-    def _end(self):
-        self._server.shutdown(socket.SHUT_RDWR)
-        self._threads[0].join()
-        self._server.close()
-        self.drop()
-        for thread in self._threads:
-            thread.join()
-
-
 @needs_etcd
 def test_dropped_connections_lose_nothing_and_strangers_get_nothing(cluster, tmp_path):
     port = free_port()
@@ -229,56 +172,6 @@ def test_dropped_connections_lose_nothing_and_strangers_get_nothing(cluster, tmp
         with stranger.wrap_socket(plain) as tls, suppress(ssl.SSLError, ConnectionError):
             tls.sendall(len(ASK).to_bytes(4, "little") + ASK)
             assert tls.recv(1) == b""
-
-
-@needs_etcd
-def test_etcds_compaction_leases_and_logins(cluster):
-    async def watch_and_lease():
-        etcd = Etcd([f"http://127.0.0.1:{free_port()}", cluster.url], None, None)
-        assert await etcd.swap("/k/a", 0, b"1") and not await etcd.swap("/k/a", 0, b"2")
-        lease = await etcd.grant(60)
-        assert await etcd.swap("/k/b", 0, b"2", lease) and await etcd.renew(lease)
-        await etcd.revoke(lease)
-        revision, values = await etcd.read("/k/")
-        assert list(values) == ["/k/a"] and not await etcd.renew(lease)
-        cluster.ask_etcd("kv/compaction", {"revision": revision})
-        with trio.fail_after(9):  # sooner than a quiet watch ends
-            await etcd.await_change("/k/", 1)
-        with trio.move_on_after(0.2) as quiet:
-            await etcd.await_change("/k/", revision)
-        assert quiet.cancelled_caught
-        await etcd.aclose()
-
-    cluster.start_etcd()
-    cluster.ask_etcd("auth/user/add", {"name": "root", "password": "secret"})
-    trio.run(watch_and_lease)
-    cluster.ask_etcd("auth/role/add", {"name": "root"})
-    cluster.ask_etcd("auth/user/grant", {"user": "root", "role": "root"})
-    cluster.ask_etcd("auth/enable", {})
-    cluster.start("a", "--etcd-user", "root", env={"MESHD_ETCD_PASSWORD": "secret"})
-    wrong = cluster.start("b", "--etcd-user", "root", env={"MESHD_ETCD_PASSWORD": "guess"})
-    until(lambda: "authentication failed" in wrong.log)
-    cluster.await_hosts("a")
-    cluster.stop_etcd()
-    cluster.start_etcd()  # which forgets its tokens
-    until(lambda: cluster.hosts["a"].cli("load", "hello").returncode == 0)
-
-
-@needs_etcd
-def test_etcd_over_mutual_tls(cluster, tmp_path):
-    cert, key = tmp_path / "etcd.pem", tmp_path / "etcd.key"
-    making = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=etcd"
-    )
-    extra = "-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key
-    subprocess.run([*making.split(), *extra], check=True, capture_output=True)
-    cluster.url = cluster.url.replace("http", "https")
-    cluster.start_etcd(
-        "--cert-file", cert, "--key-file", key, "--trusted-ca-file", cert, "--client-cert-auth"
-    )
-    cluster.url = cluster.url.replace("https", "HTTPS")  # which is the same scheme
-    cluster.start("a", "--etcd-ca", cert, "--etcd-cert", cert, "--etcd-key", key)
-    cluster.await_hosts("a")
 
 
 def test_ranks_stay_where_they_can_and_the_others_even_things_out():

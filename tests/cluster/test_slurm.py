@@ -32,9 +32,9 @@ def task(slurm, number):
         with suppress(psutil.Error):
             variables = process.environ()
             is_ours = variables.get("SLURM_CONF") == slurm.variables["SLURM_CONF"]
-            if is_ours and variables.get("SLURM_PROCID") == str(number):
-                if process.parent().name() == "slurmstepd":
-                    return process
+            is_its = is_ours and variables.get("SLURM_PROCID") == str(number)
+            if is_its and process.parent().name() == "slurmstepd":
+                return process
     return None
 
 
@@ -55,7 +55,9 @@ def start_chain(slurm, folder):
 def goes_on_with_the_right_bits(folder, steps):
     resumed = cli("run", CHAIN, "-n", 3, "--steps", steps + 20, "--checkpoints", folder, "--json")
     assert f"step {steps:,}" in resumed.stderr
-    assert digests(json.loads(resumed.stdout)) == digests(run_json(CHAIN, "-n", 3, "--steps", steps + 20))
+    assert digests(json.loads(resumed.stdout)) == digests(
+        run_json(CHAIN, "-n", 3, "--steps", steps + 20)
+    )
 
 
 @needs_slurm
@@ -107,7 +109,8 @@ def test_a_lost_task_ends_the_step(slurm, tmp_path, number, blow, fate):
     process = start_chain(slurm, tmp_path)
     kill(task(slurm, number).pid, signal.Signals[blow])
     done = finish(process)
-    assert done.returncode == 1 and f"task {number} of the job step" in done.stderr
+    assert done.returncode == (137 if blow == "SIGKILL" else 1)  # srun gives its tasks' highest
+    assert "exit code 1" in done.stderr and f"task {number} of the job step" in done.stderr
     assert fate in done.stderr and "Traceback" not in done.stderr
     if number:
         goes_on_with_the_right_bits(tmp_path, json.loads(done.stdout)["committed_step"])
@@ -208,7 +211,8 @@ def test_a_stranger_gets_no_answer(slurm, tmp_path):
     stranger = f"""
 import contextlib, socket
 for words in (b"GET / HTTP/1.0\\r\\n\\r\\n", b"meshd line guess 0 1".ljust(128)):
-    with socket.create_connection(("127.0.0.1", {port})) as it, contextlib.suppress(ConnectionResetError):
+    it = socket.create_connection(("127.0.0.1", {port}))
+    with it, contextlib.suppress(ConnectionResetError):
         it.sendall(words)
         print(it.recv(100), end="")
 """

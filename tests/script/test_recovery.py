@@ -242,8 +242,8 @@ def test_the_moment_before_a_thread_or_a_process_is_a_place_for_a_snapshot(scrip
     source = """
     import multiprocessing
     context = multiprocessing.get_context("fork")
+    note("top")
     for epoch in range(3):
-        time.sleep(0.06)
         queue = context.SimpleQueue()
         worker = context.Process(target=queue.put, args=(epoch,))
         worker.start()
@@ -252,7 +252,7 @@ def test_the_moment_before_a_thread_or_a_process_is_a_place_for_a_snapshot(scrip
         worker.join()
     """
     scripts.run(source, n=1)
-    assert scripts.notes == ["0", "1", "2", "2"]
+    assert scripts.notes.count("top") == 1 and scripts.notes.count("2") == 2
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 from contextlib import ExitStack, suppress
 
 import httpx
@@ -66,6 +67,12 @@ class Cluster(ExitStack):
         where = ("master", "net") if plugged else ("nomaster",)
         ip("-n", f"{self._tag}-etcd", "link", "set", f"to-{name}", *where)
 
+    def cut_link(self, one, other):
+        """Each of the two sends the other's packets to a card that is not there."""
+        for name, far in ((one, other), (other, one)):
+            nowhere = self._address(far), "lladdr", "02:00:00:00:00:01", "dev", "net"
+            ip("-n", f"{self._tag}-{name}", "neighbour", "replace", *nowhere)
+
     def start_etcd(self, *flags):
         peer = f"http://127.0.0.1:{2380 if self._tag else free_port()}"
         command = [
@@ -107,3 +114,53 @@ class Cluster(ExitStack):
         for daemon in map(self.hosts.get, names):
             until(daemon.answers)
             until(lambda d=daemon: [h["name"] for h in d.client.hosts()["hosts"]] == list(names))
+
+
+class Proxy(ExitStack):
+    """Forwards a port, and can drop every connection."""
+
+    def __init__(self, port):
+        super().__init__()
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self.port, self._target, self.open = self._server.getsockname()[1], port, []
+        self.carried = bytearray()  # in both directions
+        self._threads = [threading.Thread(target=self._accept)]
+        self._threads[0].start()
+
+    def __exit__(self, *_):
+        self._end()
+        super().__exit__(*_)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                self.open.append(near := self.enter_context(self._server.accept()[0]))
+                with suppress(ConnectionError):
+                    far = self.enter_context(socket.create_connection(("127.0.0.1", self._target)))
+                    self.open.append(far)
+                    for pair in ((near, far), (far, near)):
+                        pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        self._threads.append(threading.Thread(target=self._pump, args=pair))
+                        self._threads[-1].start()
+
+    def _pump(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                self.carried += data
+                sink.sendall(data)
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def drop(self):
+        while self.open:
+            with suppress(OSError):
+                self.open.pop().shutdown(socket.SHUT_RDWR)
+
+    def _end(self):
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._threads[0].join()
+        self._server.close()
+        self.drop()
+        for thread in self._threads:
+            thread.join()

@@ -93,7 +93,9 @@ class Slurm(ExitStack):
         return self.popen("srun", *shape.split(), *MESHD, *words, **options)
 
     def signal_step(self, name):
-        self.run("scancel", f"--signal={name}", self.run("squeue", "-hs", "-o", "%i").stdout.strip())
+        self.run(
+            "scancel", f"--signal={name}", self.run("squeue", "-hs", "-o", "%i").stdout.strip()
+        )
 
 
 def finish(process):

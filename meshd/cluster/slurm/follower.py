@@ -33,10 +33,9 @@ async def follow(step: slurm.JobStep, log: Reporter, *, encrypts: bool) -> str |
     """Until task 0 says that the run is over. Returns what became of task 0 if it never does."""
     raise_descriptor_limit()
     folder = meeting.folder_of(step)
-    with (
-        trio.open_signal_receiver(signal.SIGINT, *slurm.SIGNALS),  # task 0 gets them too
-        listen() if step.is_first_on_node else socket.socket() as listener,
-    ):
+    for number in (signal.SIGINT, *slurm.SIGNALS):  # task 0 gets them too, and decides
+        signal.signal(number, lambda number, frame: None)
+    with listen() if step.is_first_on_node else socket.socket() as listener:
         with trio.move_on_after(meeting.MEETING_S) as patience:
             addresses = await meeting.await_addresses(folder)
         if patience.cancelled_caught:

@@ -184,7 +184,8 @@ class StepKind(CommittedKind):
         is_clients = self.may_admit(running) and not self._held_back
         has_request = (is_own or is_clients) and not replay
         due = now_s + grants.ahead_s >= self._commits.due_s
-        if self._commits.must_stop_at((grants.limit, self._tasks.published)) and self._dirty:
+        must_stop = self._commits.must_stop_at((grants.limit, self._tasks.published))
+        if (must_stop or self._is_before_retried_records) and self._dirty:
             if not self._can_commit:
                 return False
             due = True
@@ -253,13 +254,19 @@ class StepKind(CommittedKind):
     def _winding_up(self, running: bool) -> bool:
         return self._grants.limit == (self._grants.end if running else self._grants.goal)
 
+    @property
+    def _is_before_retried_records(self) -> bool:
+        """If they fail again, other code can take over from a commit here and repeat no push."""
+        if not (replay := self._tasks.replay) or replay[0].op != OP_RECORDS:
+            return False
+        return self._tasks.is_new(replay[0]) and replay[0].step <= self._grants.limit
+
     def _needs_commit(self, running: bool) -> bool:
         """Whether somebody is waiting for a commit of what has been published."""
         if not self.initialised or self._winding_up(running) or self._piping.wants_commit:
             return True
         if (replay := self._tasks.replay) and replay[0].op == OP_RECORDS:
-            # If it fails again, other code can take over from here, with nothing to push again.
-            return self._tasks.is_new(replay[0]) and replay[0].step <= self._grants.limit
+            return False
         limit, awaited = self._grants.limit, self._waiters.awaited_commits()
         if (tasks := self._awaited_tasks) is not None:
             awaited.append((0, tasks))
