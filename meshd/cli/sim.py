@@ -56,6 +56,8 @@ class Sim:
                 stack.enter_context(redirect_stdout(sys.stderr))
             subject = stack.enter_context(open_subject(self.request, self.hosts, self.items))
             search = Search(subject, kinds, self.pace)
+            is_spread = self.hosts > 1 and self.pace
+            timed = search.judge.spread_calm_run if is_spread else search.judge.baseline
             if self.replaying:
                 report = search.replay(self.seeds[0], Audience(_narrate, trace))
             else:
@@ -85,7 +87,7 @@ class Sim:
                 subject.steps,
             ]
             finding.replay = shlex.join(map(str, (*words, *self.flags, "--seed", finding.seed)))
-        step_s = calm.stepping_s / max(1, search.judge.steps - 1)
+        step_s = timed.stepping_s / max(1, search.judge.steps - 1)
         result: Result = {
             "seeds": report.seeds,
             "failing_seeds": report.failing_seeds,
@@ -95,8 +97,8 @@ class Sim:
             "digest": calm.digest,
             "metrics": {n: c.last_value for s in calm.final[:1] for n, c in s.curves.items()},
             "step_s": step_s if self.pace and step_s else None,
-            "rounds_per_step": calm.final[0].round / search.judge.steps if calm.final else None,
-            "bytes_per_step": calm.bytes_between_hosts // max(1, search.judge.steps),
+            "rounds_per_step": timed.final[0].round / max(1, search.judge.steps) if timed.final else None,
+            "bytes_per_step": timed.bytes_between_hosts // max(1, search.judge.steps),
         }
         show(result, self._text(result, spec.name, _UNITS[subject.kind]), self.as_json)
         return 1 if report.findings else 0
@@ -120,7 +122,7 @@ class Sim:
             )
         if step_s and (size_bytes := result["bytes_per_step"]):
             lines.append(
-                f"  it has {result['rounds_per_step']:.3g} rounds, and each host sends "
+                f"  rounds in a step: {result['rounds_per_step']:.3g}; each host sends "
                 f"{name_bytes(size_bytes // self.hosts)}"
             )
         return "\n".join([*lines, *map(finding_text, findings)])

@@ -15,7 +15,7 @@ import trio
 from bench import PROGRAMS, TURNS, Row, daemon, in_turns, mpi_turns, warm
 from fine_tuning import fine_tuning
 from fit import fit
-from hosts import hosts
+from hosts import ddp_on_hosts, hosts
 from jobs import job_memory, jobs
 from looking import history, history_memory, page
 from messages import alltoall, channels, crowded, heat, holds, sendrecv
@@ -227,6 +227,7 @@ MEASURES = (
     ppo,
     spike,
     hosts,
+    ddp_on_hosts,
     script_calls,
     script_steps,
     script_start,

@@ -172,3 +172,10 @@ def test_a_step_program_that_consumes_and_pushes_does_too(write_program):
 def test_mistakes_in_items_and_records_are_found(write_program, body, manifest, words):
     with pytest.raises(AssertionError, match=words):
         meshd.testing.simulate(write_program(body, manifest), 2, steps=30, seeds=12)
+
+
+def test_across_hosts_a_slot_goes_to_each_host_once():
+    flags = "--hosts", 3, "--step-ms", 1, "--bandwidth-gbps", 1, "--faults", "none", "--json"
+    report = json.loads(cli("sim", "train", "-n", 6, "--steps", 20, "--seed", 0, *flags).stdout)
+    frames_bytes = (24 + 20) + (24 + 64)  # the payload and the stamp, each with its header
+    assert (report["rounds_per_step"], report["bytes_per_step"]) == (1, 6 * 2 * frames_bytes)

@@ -58,6 +58,11 @@ class Judge:
             record.symptom = Symptom(Sign.DIVERGED, f"the members diverge in {moment.cause}")
         return record
 
+    @cached_property
+    def spread_calm_run(self) -> Record:
+        """The other runs without faults are on one host, so that they show the right bits."""
+        return self.run(self._calm)
+
     def run(
         self, plan: Plan, probe: Probe | None = None, audience: Audience | None = None
     ) -> Record:

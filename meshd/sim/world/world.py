@@ -170,7 +170,7 @@ class World:
             process.wait()
 
     def tell(self, who: str, text: str) -> None:
-        if self._tell:
+        if self._tell and not text.endswith("has joined"):  # every host says so of every other
             self._tell(self.timeline.now_s, f"{who} says: {text}")
         if self.trace:
             self.trace.mark(None, "log", who=who, text=text)
