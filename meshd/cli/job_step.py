@@ -6,10 +6,8 @@ from contextlib import AbstractAsyncContextManager, closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-import click
-from click.core import ParameterSource
-
 from meshd import slurm
+from meshd.cli.options import was_given
 from meshd.cli.show import complain
 from meshd.errors import InputError
 
@@ -22,8 +20,7 @@ OpenDaemon = Callable[["Reporter", "Options"], AbstractAsyncContextManager["Daem
 
 def size_asked_for(n: int, *, is_one_run: bool) -> int:
     """Without -n, a job step has a rank for each task."""
-    is_given = click.get_current_context().get_parameter_source("n") is not ParameterSource.DEFAULT
-    return slurm.required_job_step().tasks if is_one_run and not is_given else n
+    return slurm.required_job_step().tasks if is_one_run and not was_given("n") else n
 
 
 def run_alone_or_in_step(

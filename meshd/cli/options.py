@@ -102,6 +102,11 @@ watcher_options = _all(
 )
 
 
+def was_given(parameter: str) -> bool:
+    source = click.get_current_context().get_parameter_source(parameter)
+    return source is not click.core.ParameterSource.DEFAULT
+
+
 def _complete_group(context: click.Context, param: click.Parameter, start: str) -> list[str]:
     from meshd.control.client import Client
 

@@ -60,7 +60,8 @@ class Run:
         self._terminal = Terminal(lambda text: say(text, self._programs_stream, end=""))
         with self.watchers.opened() as trace_folder:
             options = msgspec.structs.replace(self.request.options, trace_folder=trace_folder)
-            self.request = replace(self.request, options=options)
+            outputs = (self.watchers.trace,) if self.watchers.trace else ()
+            self.request = replace(self.request, options=options, outputs=outputs)
             return run_trio(partial(self._main, open_other_daemon or open_daemon))
 
     @property
@@ -177,7 +178,9 @@ class Run:
         """Returns what failed the group, or else the export."""
         try:
             if self.out and (driver.group.commit or not driver.group.error):
-                await daemon.export(driver.spec.name, self.out.absolute())
+                start, out = self.request.start_from, self.out.absolute()
+                is_source = start is not None and start.resolve().is_relative_to(out.resolve())
+                await daemon.export(driver.spec.name, out, keeps_replay=is_source)
                 self._replay = self.out / REPLAY if driver.can_be_replayed else None
                 plot_metrics(self.out)
             elif driver.can_be_replayed:

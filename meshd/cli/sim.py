@@ -97,7 +97,9 @@ class Sim:
             "digest": calm.digest,
             "metrics": {n: c.last_value for s in calm.final[:1] for n, c in s.curves.items()},
             "step_s": step_s if self.pace and step_s else None,
-            "rounds_per_step": timed.final[0].round / max(1, search.judge.steps) if timed.final else None,
+            "rounds_per_step": timed.final[0].round / max(1, search.judge.steps)
+            if timed.final
+            else None,
             "bytes_per_step": timed.bytes_between_hosts // max(1, search.judge.steps),
         }
         show(result, self._text(result, spec.name, _UNITS[subject.kind]), self.as_json)

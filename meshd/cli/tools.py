@@ -23,6 +23,7 @@ from meshd.cli.options import (
     slurm_options,
     subcommand,
     unencrypted_option,
+    was_given,
     watcher_options,
 )
 from meshd.errors import InputError
@@ -57,6 +58,8 @@ def run(
     """
     if attempts and items is None:
         raise InputError("--attempts needs --items")
+    if was_given("keep") and not checkpoints:
+        raise InputError("--keep needs --checkpoints")
     size, as_json = size_asked_for(n, is_one_run=is_one_run), bool(chosen("json"))
     # In a job step the fork server must wait until the tasks have pooled their CPUs.
     with nullcontext() if is_one_run else head_start() as fork_server:

@@ -10,9 +10,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from meshd.core.commits import Commit
+from meshd.core.finite import is_finite
 from meshd.daemon.commit_store import Draft, Pin, pieces_of
 from meshd.daemon.resizing import at_size
-from meshd.daemon.storage.checkpoints import newest_in, read_commit
+from meshd.daemon.storage.checkpoints import checkpoints_in, read_commit
 from meshd.daemon.storage.disk import Disk
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.view import Array
@@ -23,12 +24,11 @@ _MAX_NAMED = 10
 
 
 def checkpoints_at(path: Path) -> list[Path]:
-    """The newest first. A folder may also be one that `--out` or a sweep has written."""
+    """The newest first."""
     try:
         if path.is_file():
             return [path]
-        folders = path, path / "replay/checkpoints", path / "checkpoints"
-        if found := next(filter(None, map(newest_in, folders)), None):
+        if found := checkpoints_in(path):
             return found
     except (OSError, ValueError) as error:
         raise InputError(f"--from: cannot read {path}: {error}") from None
@@ -81,6 +81,8 @@ async def adopt(
         log(f"warning: the checkpoint lacks {_listed(gained)}, which starts as init has left it")
     if lost := sorted(had - has):
         log(f"warning: the program lacks {_listed(lost)} of the checkpoint, which is left out")
+    if not is_finite(old.snapshots):
+        log("warning: the checkpoint has values that are not finite; an older one may have none")
     kept.keep_only(pieces_of(snapshots))
     log(f"starting from the checkpoint of step {old.step}")
     return Commit(0, snapshots)

@@ -22,7 +22,6 @@ from meshd.daemon.jobs import JobDependencies, Jobs
 from meshd.daemon.plumbing import Plumbing
 from meshd.daemon.readings import ReadingsSupply
 from meshd.daemon.replacer import Replacer
-from meshd.daemon.storage.checkpoints import newest_in
 from meshd.daemon.storage.group_files import GroupFiles
 from meshd.daemon.storage.home import Home
 from meshd.daemon.storage.images import KeptImage
@@ -117,8 +116,9 @@ class GroupRegistry:
 
         async def find_origin(kept: Pin) -> Origin:
             log = partial(self._shared.reporter.log, spec.name)
-            if start_from and not _has_others(checkpoints, sources := checkpoints_at(start_from)):
-                found = await self._adopt(image, jobs, sources, kept)
+            if start_from and not await files.follows_from(start_from):
+                found = await self._adopt(image, jobs, sources := checkpoints_at(start_from), kept)
+                await files.begin_from(sources[0], log)
             else:
                 found = await files.resume(kept, log, None)
             if job_folder:
@@ -351,12 +351,6 @@ class GroupRegistry:
             async with trio.open_nursery() as nursery:
                 for entry in self.entries.values() if self.home.state else ():
                     nursery.start_soon(pause, entry)
-
-
-def _has_others(checkpoints: Path | None, sources: list[Path]) -> bool:
-    """Whether the run has checkpoints of its own, and so has begun before."""
-    own = newest_in(checkpoints) if checkpoints else []
-    return bool(own) and not own[0].samefile(sources[0])
 
 
 async def _await_first_checkpoint(driver: Driver, *, resume: bool) -> None:

@@ -15,7 +15,7 @@ from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
 from meshd.daemon.bell import Bell
 from meshd.daemon.driver import Driver, DriverDependencies, OtherHosts, Reporter, unloaded
-from meshd.daemon.exports import REPLAY, remove_replay, write_record, write_replay
+from meshd.daemon.exports import REPLAY, RUN_FILE, remove_replay, write_record, write_replay
 from meshd.daemon.job_reports import JobStatus
 from meshd.daemon.job_service import JobService
 from meshd.daemon.jobs import JobRequest
@@ -258,14 +258,22 @@ class Daemon:
             else:
                 return outbox.id, []
 
-    async def export(self, name: str, folder: Path) -> None:
+    async def export(self, name: str, folder: Path, *, keeps_replay: bool = False) -> None:
         """Of a group that has failed, it is the last commit that is written, with a replay."""
         driver, disk = await self._readable(name), self._home.disk
         await disk.offload(partial(make_output_folder, folder))
         if not driver.group.error or not (commit := driver.group.commit):
-            await driver.ask(lambda call: events.RunExport(call, str(folder)))
+            try:
+                await driver.ask(lambda call: events.RunExport(call, str(folder)))
+            except Error:
+                if (folder / RUN_FILE).exists():
+                    self._reporter.log(
+                        name, f"warning: {folder} still has an earlier run's results"
+                    )
+                raise
             await write_record(driver, folder, disk)
-            await disk.offload(partial(remove_replay, folder / REPLAY))  # an earlier run's
+            if not keeps_replay:
+                await disk.offload(partial(remove_replay, folder / REPLAY))  # an earlier run's
             return
         await write_replay(driver, commit, folder / REPLAY, disk)
         try:

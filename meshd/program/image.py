@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import xxhash
@@ -19,11 +19,13 @@ KIT_MODULE, KIT_FOLDER = "meshd.programs.kit", "meshd-kit"
 _NOT_PROGRAM = ("pyvenv.cfg", "state.npz", "meshd.lock")
 
 
-def capture(source: Path, image: Path) -> dict[str, str]:
+def capture(source: Path, image: Path, but: Collection[Path] = ()) -> dict[str, str]:
     """Copy a program's folder, and return each file's digest by its relative path."""
     digests: dict[str, str] = {}
     total_bytes = 0
     for path, name in _contents(source):
+        if any(map(path.samefile, but)):
+            continue
         total_bytes += path.stat().st_size
         if total_bytes > MAX_IMAGE_BYTES or len(digests) == MAX_IMAGE_FILES:
             raise InputError(
@@ -50,7 +52,7 @@ def _contents(source: Path) -> Iterator[tuple[Path, Path]]:
 
 def files_in(root: Path) -> Iterator[Path]:
     for path in sorted(root.iterdir()):
-        if path.name.startswith(".") or path.name == "__pycache__":
+        if path.name.startswith((".", "events.out.tfevents.")) or path.name == "__pycache__":
             continue
         if path.is_file():
             yield path

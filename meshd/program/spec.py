@@ -113,6 +113,7 @@ class LoadRequest:
     assignments: list[str] | settings.Table = field(default_factory=list)
     options: RunOptions = field(default_factory=RunOptions)
     start_from: Path | None = None  # a checkpoint, or a folder of them
+    outputs: tuple[Path, ...] = ()  # files that are no part of the program, even in its folder
 
 
 def check_size(size: int, given_to: str) -> None:
@@ -151,7 +152,7 @@ def prepare(
         paths = {key: leaves[key] for key in manifest.paths if os.path.isabs(leaves.get(key, ""))}
         inputs = {key: image.digest_of(Path(path)) for key, path in paths.items()}
         folder = tempfile.mkdtemp(prefix=f"{manifest.name}-", dir=images)
-        files = image.capture(source, Path(folder))
+        files = image.capture(source, Path(folder), request.outputs)
     except (InputError, OSError, ValueError) as error:
         if folder is not None:
             shutil.rmtree(folder, ignore_errors=True)

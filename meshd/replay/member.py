@@ -4,7 +4,7 @@ import mmap
 import random
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
@@ -54,7 +54,7 @@ class Member:
         self._spec = spec
         self._ring: Any = _NoRing()
         self._modules: dict[str, ModuleType] = {}
-        self._generators: tuple[Any, Any, Any] | None = None
+        self._put_back_thread_state = _capture_thread_state()
         self._pushes = Pushes([it.consumer for it in spec.manifest.feed_shapes], time.time, None)
         self.exchange: Any = _InPython(
             join(links.fds_for(rank), rank, links.geometry, 0, spin=False, bound_s=0)
@@ -64,13 +64,14 @@ class Member:
     def turn(self) -> Iterator[None]:
         """What each worker has to itself is swapped in."""
         sys.modules.update(self._modules)
-        if self._generators:
-            _set_generators(*self._generators)
+        if self._spec.size > 1:
+            self._put_back_thread_state()
         native.flush_subnormals(self._spec.manifest.flushes_subnormals)
         yield  # after a failure, all stays as it is for the debugger
         native.flush_subnormals(False)
         if self._spec.size > 1:
-            self._modules, self._generators = take_modules(self._spec.image), _generators()
+            self._modules = take_modules(self._spec.image)
+            self._put_back_thread_state = _capture_thread_state()
 
     def construct(self, saved: Snapshot, store: CommitStore) -> None:
         spec, manifest = self._spec, self._spec.manifest
@@ -123,15 +124,22 @@ class Member:
                 (device.put_input if task.op == OP_INPUT else device.request)(task.data)
 
 
-def _generators() -> tuple[Any, Any, Any]:
-    torch = sys.modules.get("torch")
-    of_torch = torch and (torch.get_rng_state(), torch.is_grad_enabled())
-    return random.getstate(), np.random.get_state(), of_torch
+def _capture_thread_state() -> Callable[[], None]:
+    """Returns what puts back the global generators, and the modes that a `with` block may set."""
+    of_python, of_numpy, errors = random.getstate(), np.random.get_state(), np.geterr()
+    if torch := sys.modules.get("torch"):
+        of_torch, has_gradients = torch.get_rng_state(), torch.is_grad_enabled()
+        casts, cast_dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
 
+    def put_back() -> None:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        np.seterr(**errors)
+        if torch:
+            torch.set_rng_state(of_torch)
+            torch.set_grad_enabled(has_gradients)
+            torch.set_autocast_enabled("cpu", casts)
+            torch.set_autocast_dtype("cpu", cast_dtype)
+            torch.clear_autocast_cache()
 
-def _set_generators(of_python: Any, of_numpy: Any, of_torch: Any) -> None:
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
-    if of_torch:
-        sys.modules["torch"].set_rng_state(of_torch[0])
-        sys.modules["torch"].set_grad_enabled(of_torch[1])
+    return put_back

@@ -55,6 +55,15 @@ def hooks_of(it: Any) -> int:
     return len(it._backward_hooks or ()) + len(it._post_accumulate_grad_hooks or ())
 
 
+def _options_of(group: dict[str, Any]) -> dict[str, str]:
+    """Those that are numbers, or pairs of them as `betas` is."""
+    return {
+        key: repr(value)
+        for key, value in group.items()
+        if all(isinstance(it, int | float) for it in (value if type(value) is tuple else [value]))
+    }
+
+
 class Built:
     def __init__(self, program: Any, state: MemberState) -> None:
         self._program = program
@@ -72,6 +81,12 @@ class Built:
         self.hooks = {key: hooks_of(found.it) for key, found in self.objects.items()}
         self.names = Names(self._modules, {type(found.it) for found in self.objects.values()})
         self.blocks = self._find_blocks()
+        self.settings = xxhash.xxh3_64_hexdigest(ascii(program.ctx.config).encode())
+        self.options = {
+            found.path: [_options_of(group) for group in found.it.param_groups]
+            for found in self.objects.values()
+            if isinstance(found.it, torch.optim.Optimizer)
+        }
         self.outline = {
             found.path: outline for found in self.objects.values() if (outline := _outline(found))
         }

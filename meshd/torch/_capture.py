@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from operator import is_
 from types import FunctionType
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -60,6 +60,8 @@ class BlockRecord(TypedDict, total=False):
 class Description(TypedDict):
     version: int
     outline: dict[str, str]
+    settings: NotRequired[str]  # a digest
+    options: NotRequired[dict[str, list[dict[str, str]]]]  # of each optimiser's groups, as built
     built: dict[str, Record]  # by the path that it was built with
     new: dict[str, Record]
     blocks: list[BlockRecord]
@@ -105,6 +107,8 @@ class Capture:
         description = Description(
             version=VERSION,
             outline=self._built.outline,
+            settings=self._built.settings,
+            options=self._built.options,
             built={built[key].path: it for key, it in records if it and key in built},
             new={self._reach.found[key].path: it for key, it in records if "cls" in it},
             blocks=blocks,

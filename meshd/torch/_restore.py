@@ -56,6 +56,7 @@ class Restore:
         """First the memory and the objects, then what refers to them."""
         description = self._description
         self._check_fit()
+        new_options = self._new_options()
         self._blocks = [self._block(record) for record in description["blocks"]]
         self._new = {path: self._make(path, it) for path, it in description["new"].items()}
         records = [(self._new[path], record) for path, record in description["new"].items()]
@@ -69,6 +70,8 @@ class Restore:
         for step in self._set_attributes, self._set_items, self._load_own_state:
             for it, record in reversed(records):
                 step(it, record)
+        for option in new_options:
+            self._apply(*option)
 
         RemovableHandle.next_id = max(RemovableHandle.next_id, description["next_hook"])
         python, numpy = description["generators"]
@@ -87,12 +90,36 @@ class Restore:
             if old.get(path) != new.get(path):
                 raise Reshaped(
                     f"{path!r} was {old.get(path, 'not there')} and is {new.get(path, 'gone')}; "
-                    "build must make the same modules and optimisers at every launch"
+                    "saved state fits only the modules and optimisers that it was saved with"
                 )
         as_built = [(it.name, it.digest) for it in self._built.blocks.values() if it.digest]
         for attribute, digest in digests_by_attribute(as_built).items():
             if self._description["as_built"].get(attribute, digest) != digest:
                 self._warn(f"build has made other values for {attribute} than it did before")
+
+    def _new_options(self) -> list[tuple[str, int, str, str, Any]]:
+        """Those of optimisers that other settings have changed, as they do under `--from`."""
+        if self._description.get("settings", self._built.settings) == self._built.settings:
+            return []
+        return [
+            (path, index, key, was[key], self._built.by_path[path].param_groups[index][key])
+            for path, groups in self._built.options.items()
+            for index, (was, now) in enumerate(
+                zip(self._description["options"].get(path, ()), groups, strict=False)
+            )
+            for key in now
+            if was.get(key, now[key]) != now[key] and key != "initial_lr"
+        ]
+
+    def _apply(self, path: str, index: int, key: str, as_built_before: str, value: Any) -> None:
+        group = self._built.by_path[path].param_groups[index]
+        if repr(group[key]) == as_built_before and not (key == "lr" and "initial_lr" in group):
+            group[key] = value
+        else:
+            self._warn(
+                f"the settings give {path} {key}={value}, but a scheduler or the program has taken "
+                f"charge of that, so it stays {group[key]}; change it in `step`"
+            )
 
     def _block(self, record: BlockRecord) -> Block:
         size_bytes = record["size_bytes"]

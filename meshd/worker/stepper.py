@@ -60,15 +60,15 @@ class Stepper:
                 check_parked(step, step.send(None))
             except StopIteration:
                 ctx._step = words[STEP] = ctx._step + 1
-                counters[_STEPS] += 1
-                if self.after_step:
-                    self.after_step()
-                if pushes and pushes.needs_tending:
-                    pushes.after_step()
             else:
                 self.parked = step
                 counters[_TIMEOUTS] += 1
                 break
+            counters[_STEPS] += 1
+            if self.after_step:
+                self.after_step()
+            if pushes and pushes.needs_tending:
+                pushes.after_step()
         self.write_progress()
         return ctx._step - first
 

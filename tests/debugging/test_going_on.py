@@ -51,6 +51,49 @@ def test_mended_code_goes_on_from_a_checkpoint(write_program, tmp_path):
     state = np.load(out / "state.npz")
     assert (state["v"][0], state["new"][0]) == (1030, 7)
     assert run_json(*flags)["step"] == 40
+    assert 30 in steps_in(saved / "earlier-1")
+
+
+def test_only_the_same_command_resumes_what_from_began(write_program, tmp_path):
+    def total(steps, by):
+        flags = "--from", "first", "--checkpoints", "saved", "--set", f"by={by}", "--out", "out"
+        done = cli("run", program, "--steps", steps, *flags, cwd=tmp_path)
+        return np.load(tmp_path / "out/state.npz")["v"][0], "resuming" in done.stderr
+
+    program = write_program(COUNTS, BY)
+    run_json(program, "--steps", 30, "--checkpoints", tmp_path / "first")
+    run_json(program, "--steps", 5, "--set", "by=100", "--checkpoints", tmp_path / "saved")
+    assert total(40, 100) == (1030, False)
+    assert total(50, 100) == (2030, True)
+    assert total(50, 10) == (230, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_scheduler", [False, True])
+def test_a_new_learning_rate_applies_or_is_warned_of(tmp_path, has_scheduler):
+    pytest.importorskip("torch")
+    (program := tmp_path / "net").mkdir()
+    (program / "program.toml").write_text('name = "net"\n[config]\nlr = 1.0')
+    (program / "program.py").write_text(f"""
+import torch, meshd.torch
+class Net(meshd.torch.Program):
+    def build(self):
+        self.model = torch.nn.Linear(1, 1)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), self.ctx.config["lr"])
+        if {has_scheduler}: self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 99)
+    async def step(self):
+        self.ctx.metric("lr", self.optimizer.param_groups[0]["lr"])
+""")
+    run_json(program, "--steps", 2, "--checkpoints", tmp_path / "saved")
+    done = cli("run", program, "--steps", 4, "--set", "lr=0.5", "--from", tmp_path / "saved")
+    assert f"lr {1 if has_scheduler else 0.5}\n" in done.stdout
+    assert ("so it stays 1.0" in done.stdout) == has_scheduler
+
+
+def test_what_watches_a_run_is_no_part_of_its_program(write_program, tmp_path):
+    flags = "--checkpoints", tmp_path / "saved", "--trace", "trace.json", "--tensorboard", "board"
+    program = write_program(COUNTS, BY)
+    assert [run_json(".", "--steps", n, *flags, cwd=program)["step"] for n in (3, 6)] == [3, 6]
 
 
 def test_arrays_that_do_not_fit_are_named(write_program, tmp_path):

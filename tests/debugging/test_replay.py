@@ -165,3 +165,23 @@ def test_the_sanitizer_changes_no_bit(client):
     assert client.wait("plain")["digest"] == client.wait("sanitized")["digest"] is not None
     with pytest.raises(meshd.InputError, match="--sanitize is for programs in C"):
         client.load("train", sanitize=True)
+
+
+def test_a_mode_that_one_rank_is_in_does_not_reach_the_others(write_program):
+    body = """
+        async def step(self):
+            if self.ctx.rank == 0:
+                with np.errstate(divide="raise"): await self.ctx.barrier()
+                assert self.ctx.step < 3, "the real fault"
+            else:
+                np.ones(1) / 0
+                await self.ctx.barrier()
+    """
+    assert "the real fault" in failed_run(write_program(body))[1]
+
+
+def test_going_on_from_a_failed_run_leaves_its_replay(write_program, tmp_path):
+    failed_run(write_program(FAILS_LATE), "--out", out := tmp_path / "out")
+    mended = write_program(FAILS_LATE.replace("700", "0.5"))
+    assert cli("run", mended, "-n", 2, "--steps", 800, "--from", out, "--out", out).returncode == 0
+    assert cli("replay", out).returncode == 1

@@ -31,8 +31,9 @@ def recording(path: Path) -> Iterator["Timeline"]:
             yield timeline
         finally:
             try:
-                with path.open("w") as file:
-                    timeline.write(file)
+                if timeline.has_begun or not path.stat().st_size:
+                    with path.open("w") as file:
+                        timeline.write(file)
             except OSError as error:
                 raise Error(f"cannot write the trace {path}: {limits.explain(error)}") from None
 
@@ -43,6 +44,11 @@ class Timeline:
         self._began_ns = time.monotonic_ns()
         self._states = [(self._began_ns, "starting")]
         self._marks: list[tuple[int, str]] = []
+
+    @property
+    def has_begun(self) -> bool:
+        """Until then, the trace of an earlier run is worth more."""
+        return len(self._states) > 1
 
     def mark(self, text: str) -> None:
         if len(self._marks) < _MAX_MARKS:

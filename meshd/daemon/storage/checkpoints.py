@@ -1,5 +1,7 @@
 """One group's folder of checkpoints: saving commits, and choosing the one to resume from."""
 
+import glob
+import itertools
 import re
 import zipfile
 from collections.abc import Callable
@@ -8,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from msgspec.structs import replace
 
 from meshd import limits
@@ -26,11 +29,14 @@ from meshd.daemon.storage.checkpoint_format import (
 from meshd.daemon.storage.disk import PARTIAL, ClaimedFolder, Disk
 from meshd.errors import Code, Error, InputError
 from meshd.program.catalog import SHIPPED
+from meshd.program.image import digest_of
 from meshd.program.resumed_settings import ResumedSettings
 from meshd.program.settings import flatten
 from meshd.program.spec import Spec
 
 _JOURNALED = 3  # the journal has the tasks since the oldest of this many checkpoints
+_ORIGIN = "meshd.from"  # says which `--from` the checkpoints beside it follow from
+_EARLIER = "earlier-"
 _NAME = re.compile(r"step-(\d+)(?:-tasks-(\d+))?\.npz")
 
 
@@ -41,9 +47,12 @@ def _found_in(folder: Path) -> dict[Path, int]:
     return {path: tasks for _, tasks, path in in_order}
 
 
-def newest_in(folder: Path) -> list[Path]:
-    """The newest first."""
-    return list(reversed(_found_in(folder))) if folder.is_dir() else []
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The newest first. The folder may also be one that `--out` or a sweep has written."""
+    for it in (folder, folder / "replay/checkpoints", folder / "checkpoints"):
+        if it.is_dir() and (found := _found_in(it)):
+            return list(reversed(found))
+    return []
 
 
 def _is_finite(path: Path) -> bool:
@@ -100,6 +109,39 @@ class Checkpoints:
     @property
     def intact(self) -> bool:
         return not (kept := list(self._kept)) or kept[-1].exists() or kept != list(self._kept)
+
+    def follows_from(self, start: Path) -> bool:
+        """Whether the same command has begun here before, with that `--from`."""
+        if not self._kept or not (origin := self._folder.path / _ORIGIN).exists():
+            return False
+        digest, _, fingerprint = origin.read_text().partition("\n")
+        if fingerprint != self._fingerprint():
+            return False
+        if start.is_dir() and start.samefile(self._folder.path):
+            return True
+        candidates = [start, *start.parent.glob(f"{_EARLIER}*/{glob.escape(start.name)}")]
+        if start.is_dir():
+            candidates = checkpoints_in(start)[:1]
+        return digest in map(digest_of, candidates)
+
+    def begin_from(self, source: Path) -> Path | None:
+        """Returns the folder to which it has moved another run's checkpoints, if it had some."""
+        folder, earlier = self._folder.path, None
+        origin = f"{digest_of(source)}\n{self._fingerprint()}"
+        if found := _found_in(folder):
+            names = (folder / f"{_EARLIER}{number}" for number in itertools.count(1))
+            (earlier := next(it for it in names if not it.exists())).mkdir()
+            for path in found:
+                path.rename(earlier / path.name)
+        self._kept = {}
+        with self._disk.replacing(folder / _ORIGIN, folder / PARTIAL) as file:
+            file.write(origin.encode())
+        return earlier
+
+    def _fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(
+            ascii((self._spec.size, self._spec.fingerprint())).encode()
+        )
 
     def forget_deleted(self) -> None:
         self._kept = {path: tasks for path, tasks in self._kept.items() if path.exists()}

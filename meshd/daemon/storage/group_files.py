@@ -82,7 +82,19 @@ class GroupFiles:
             log(f"resuming from the checkpoint of step {commit.step}")
         return replace(origin, commit=commit)
 
+    async def follows_from(self, start: Path) -> bool:
+        checkpoints = self._checkpoints
+        return checkpoints is not None and await self._disk.offload(
+            partial(checkpoints.follows_from, start)
+        )
+
     # Writing.
+
+    async def begin_from(self, source: Path, log: Callable[[str], None]) -> None:
+        if not self._checkpoints or self._state:
+            return
+        if earlier := await self._disk.offload(partial(self._checkpoints.begin_from, source)):
+            log(f"the checkpoints of the run before have moved to {earlier}")
 
     async def append(self, batch: Batch) -> events.Appended:
         def append_if_intact(journal: Journal) -> bool:
