@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 MPI4PY := mpi4py-4.1.2
 NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
 
-.PHONY: run test test-slow lint sanitize arm install-check conda-check soak learn fuzz bench mpi4py-suite beside-peers clean
+.PHONY: run test test-slow docs reference lint sanitize arm install-check conda-check soak learn fuzz bench mpi4py-suite beside-peers clean
 
 run: .venv/installed  ## Train a group of two
 	@$(BIN)/meshd run train -n 2 --steps 20000
@@ -14,6 +14,12 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not soak and not learn"
+
+docs: .venv/installed-dev  ## The manual as a site, in build/site
+	$(BIN)/mkdocs build --strict --quiet
+
+reference: .venv/installed-dev  ## The pages that come from the code. It needs PyTorch
+	$(BIN)/python docs/generate.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,35 +1,35 @@
 """The docs' examples run, and their tables match the code.
 
-A fenced block with `file=PATH` is written there. `sh` and `python` blocks are run in order, with a
+A fenced block with `title="PATH"` is written there. `sh` and `python` blocks are run in order, with a
 daemon up. Other blocks are only shown.
 """
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from meshd.cli import meshd
-from meshd.control.methods import METHODS
+from meshd.cli.by_task import TASKS
 from meshd.core.status import GroupStatus, MemberStatus, PipeStatus, ScriptStatus
 from meshd.daemon.job_reports import JobStatus
 from meshd.program.manifest import Manifest
 from support.daemons import cli
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(\w+)(?: file=(\S+))?\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r'^```(\w+)(?: title="(\S+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 RUNNERS = {"sh": ["bash", "-euc"], "python": [sys.executable, "-c"]}
 
 
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if any(b[0] in RUNNERS for b in BLOCK.findall(page.read_text()))],
-    ids=lambda page: page.name,
+    ids=lambda page: page.stem,
 )
 @pytest.mark.slow
 def test_the_examples_run(page, daemon, tmp_path):
@@ -49,7 +49,7 @@ def test_the_readme_shows_what_make_run_prints():
 
 
 def test_the_simulators_page_shows_a_real_finding(tmp_path):
-    page = (ROOT / "docs/simulator.md").read_text()
+    page = (ROOT / "docs/guides/simulator.md").read_text()
     (tmp_path / "forgetful").mkdir()
     for _, file, text in BLOCK.findall(page):
         if file:
@@ -68,30 +68,26 @@ def test_links_lead_somewhere():
                 assert anchor in [h.lower().replace(" ", "-") for h in headings], (page, anchor)
 
 
-def methods_table():
-    rows = ["| Method | Parameters, with optional ones in brackets | Does |", "|---|---|---|"]
-    for name, params in METHODS.items():
-        fields = msgspec.structs.fields(params)
-        spelled = ", ".join(f"`{f.name}`" if f.required else f"[`{f.name}`]" for f in fields)
-        rows.append(f"| `{name}` | {spelled} | {params.__doc__} |")
-    return "\n".join(rows)
+@pytest.mark.parametrize("name", ["commands.md", "control.md", "python.md"])
+def test_the_generated_reference_is_up_to_date(name):
+    if name == "python.md":
+        pytest.importorskip("torch")
+    page = runpy.run_path(str(ROOT / "docs/generate.py"))["page"](name)
+    assert (ROOT / "docs/reference" / name).read_text() == page, "run `make reference`"
+
+
+def test_help_lists_every_command_under_one_task():
+    assert sorted(name for names in TASKS.values() for name in names) == sorted(meshd.commands)
+    assert "Watch a group:\n  status " in cli("--help").stdout
 
 
 def test_the_reference_is_complete():
-    control = (ROOT / "docs/control.md").read_text()
-    assert methods_table() in control, f"docs/control.md should have:\n{methods_table()}"
+    control = (ROOT / "docs/reference/control.md").read_text()
     for status in (GroupStatus, MemberStatus, PipeStatus, ScriptStatus):
         assert all(f"`{field}`" in control for field in status.__dataclass_fields__)
-    jobs = (ROOT / "docs/jobs.md").read_text()
+    jobs = (ROOT / "docs/guides/jobs.md").read_text()
     assert all(f"`{field}`" in jobs for field in JobStatus.__dataclass_fields__)
-    manual = (ROOT / "docs/commands.md").read_text()
-    manual += (ROOT / "docs/scripts.md").read_text()
-    of_jobs = {f"job {name}": it for name, it in meshd.commands["job"].commands.items()}
-    for name, command in (meshd.commands | of_jobs).items():
-        assert f"`meshd {name}" in manual and "For example" in command.epilog
-        flags = (p.opts for p in command.params if p.opts[-1][0] == "-")
-        assert all(opts[-1].replace("_", "-") in manual for opts in flags)
-    manifest = (ROOT / "docs/manifest.md").read_text()
+    manifest = (ROOT / "docs/reference/manifest.md").read_text()
     for key in Manifest.__struct_encode_fields__:
         assert f"`{key}`" in manifest
 
@@ -101,6 +97,6 @@ def test_troubleshooting_quotes_real_messages():
         path.read_text() for d in ("meshd", "relay") for path in (ROOT / d).rglob("*.py")
     )
     quoted = re.findall(
-        r"^\| ``? ?(.+?) ?``? \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M
+        r"^\| ``? ?(.+?) ?``? \|", (ROOT / "docs/guides/troubleshooting.md").read_text(), re.M
     )
     assert len(quoted) > 15 and [message for message in quoted if message not in source] == []

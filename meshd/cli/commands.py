@@ -38,7 +38,7 @@ from meshd.text import log_line
 @run_options
 @click.option("--name", metavar="NAME", help="The group's name. [default: the program's]")
 def load(program: str, **options: Any) -> None:
-    """Load a group and start it.
+    """Load a group and start it. This returns once its init has run.
 
     PROGRAM is a catalog name, such as train, or a folder.
     """

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from meshd.cli.by_task import CommandsByTask
 from meshd.cli.show import Result, complain, group_text, show
 from meshd.errors import Error
 
@@ -144,12 +145,13 @@ class Between(click.FloatRange):
         return number
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=CommandsByTask, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="meshd", message="meshd %(version)s")
 @_socket()
 @_json()
 def meshd() -> None:
-    """Run device programs and data-parallel training without the hardware.
+    """Run MPI scripts, data-parallel training and device programs, with the same bits through any
+    crash.
 
     \b
     meshd exec -n 2 python script.py       in place of mpirun or torchrun

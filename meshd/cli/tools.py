@@ -54,7 +54,8 @@ def run(
 ) -> int:  # fmt: skip
     """Run one group to its end, on a daemon of its own.
 
-    PROGRAM is a catalog name, such as train, or a folder.
+    PROGRAM is a catalog name, such as train, or a folder. Ctrl-C, SIGTERM or SIGHUP stops the group
+    between two steps, and still writes --out. A second signal, or five seconds, ends it at once.
     """
     if attempts and items is None:
         raise InputError("--attempts needs --items")
@@ -193,18 +194,24 @@ def sim(
     "--programs", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     metavar="DIR", help="A folder of program folders, to add to the catalog.",
 )  # fmt: skip
-@click.option("--autoload", is_flag=True, help="Load every program that has `autostart`.")
+@click.option(
+    "--autoload", is_flag=True,
+    help="Load every program that has `autostart`: those in --programs, or else the shipped ones.",
+)  # fmt: skip
 @click.option("--state", type=Path, metavar="FILE", help="Bring groups back after a restart.")
 @click.option("--control", metavar="HOST:PORT", help="Open the text port, on loopback.")
 @click.option("--control-open", is_flag=True, help="Let any user and host use the text port.")
 @click.option("--http", metavar="HOST:PORT", help="Serve a live page, /status and /metrics.")
 @click.option("--logs", type=Path, metavar="DIR", help="Write workers' output to DIR/NAME.log.")
 @click.option(
-    "--log-format", type=click.Choice(["text", "json"]), default="text", help="[default: text]"
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="How the log is written. [default: text]",
 )
 @click.option(
     "--memory-mb", type=click.IntRange(1), metavar="MB",
-    help="The budget for shared memory. [default: 3/4 of the machine's]",
+    help="The budget for shared memory. [default: 3/4 of what the machine or cgroup has]",
 )  # fmt: skip
 @click.option("--etcd", metavar="URL[,URL]", help="Join the cluster that this etcd coordinates.")
 @click.option("--host", metavar="NAME", help="This host's name in the cluster.")
@@ -230,7 +237,7 @@ def serve(
     if cluster or peer:
         raise InputError(
             "--cluster and --peer are not supported: this meshd joins hosts through etcd, with "
-            "--etcd, --host, --peer-listen and --tls; see docs/cluster.md"
+            "--etcd, --host, --peer-listen and --tls; see docs/guides/cluster.md"
         )
     flags = None
     if any(joining.values()):
@@ -272,7 +279,10 @@ def certs(folder: Path) -> None:
 
 @subcommand("meshd top", json=False)
 def top() -> None:
-    """Watch the daemon's groups, and start, stop or reset them."""
+    """Watch the daemon's groups, and start, stop or reset them.
+
+    The key `s` starts the chosen group, `x` stops it, and `r` twice resets it.
+    """
     connect().status()  # if there is no daemon, say so in a plain line
     if not sys.stdout.isatty():
         raise InputError("top needs a terminal; for scripts there is `meshd status --json`")
@@ -297,7 +307,10 @@ def new(name: Path, compiled: bool) -> None:
 @subcommand('eval "$(meshd completion bash)"', socket=False, json=False)
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 def completion(shell: str) -> None:
-    """Print the script that completes commands, programs and groups in a shell."""
+    """Print the script that completes commands, programs and groups in a shell.
+
+    Add the line of the example to ~/.bashrc.
+    """
     from click.shell_completion import shell_complete
 
     shell_complete(meshd, {}, "meshd", "_MESHD_COMPLETE", f"{shell}_source")

@@ -17,7 +17,8 @@ _CLEARING_S = 5.0
 
 
 class AsyncClient(Calls[Coroutine[Any, Any, dict[str, Any]]]):
-    """Any number of tasks may call at once, and any call may be cancelled.
+    """It has the methods of `Client`, to be awaited. Any number of tasks may call at once, and any
+    call may be cancelled.
 
     Each call in flight has a connection to itself, so the client needs no background task, and a
     cancelled `wait` is one that the daemon forgets.

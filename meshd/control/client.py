@@ -87,6 +87,7 @@ class Client(Calls[dict[str, Any]]):
                     yield value
 
     def close(self) -> None:
+        """Close the connection. A later call makes a new one."""
         if self._socket:
             self._socket.close()
             self._socket = None

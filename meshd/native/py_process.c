@@ -1,6 +1,7 @@
 /* What a script's snapshots need to do to their process, and to know of it. */
 #include "binding.h"
 
+#include <dlfcn.h>
 #include <link.h>
 #include <signal.h>
 #include <sys/wait.h>
@@ -49,8 +50,9 @@ static PyObject *loaded_libraries(PyObject *module, PyObject *unused) {
 }
 
 /* A hook in Python would be called for every id() and every frame, and slow a script down. Each
- * CPython since 3.8 exports this function, though the limited API leaves it out. */
-extern int PySys_AddAuditHook(int (*)(const char *, PyObject *, void *), void *);
+ * CPython since 3.8 exports this function, but the stable ABI leaves it out. So it is looked up,
+ * and a Python without it can still load this module. */
+#define ADD_AUDIT_HOOK "PySys_AddAuditHook"
 
 static int on_audit_event(const char *event, PyObject *args, void *handlers) {
     /* Only these begin as the events of files, threads and processes do. */
@@ -64,7 +66,10 @@ static int on_audit_event(const char *event, PyObject *args, void *handlers) {
 }
 
 static PyObject *watch_audit_events(PyObject *module, PyObject *handlers) {
-    return PySys_AddAuditHook(on_audit_event, Py_NewRef(handlers)) < 0 ? NULL : Py_NewRef(Py_None);
+    int (*add_hook)(int (*)(const char *, PyObject *, void *), void *);
+    if (!(*(void **)&add_hook = dlsym(RTLD_DEFAULT, ADD_AUDIT_HOOK)))
+        return PyErr_Format(PyExc_RuntimeError, "scripts need a Python that has " ADD_AUDIT_HOOK);
+    return add_hook(on_audit_event, Py_NewRef(handlers)) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 PyMethodDef process_functions[] = {

@@ -65,6 +65,10 @@ class MemberState:
 
 
 class Context(Rounds):
+    """What a program is given as `ctx`. Beside its methods, it has the attributes `config` (the
+    settings), `given` (the keys that the user has set), `folder` (the program's own files) and
+    `param` (from the manifest)."""
+
     config: Mapping[str, Any]
     given: frozenset[str]
     folder: Path

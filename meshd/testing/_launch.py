@@ -105,6 +105,7 @@ class Member:
 
     @property
     def counters(self) -> dict[str, int]:
+        """The runtime's counters and those of the manifest, as they are now."""
         return self._mailbox.counters(self._spec.manifest.counter_names)
 
     @property

@@ -252,7 +252,7 @@ class Capture:
             self._warn(f"{trouble}; after a crash it is as build left it")
             return
         remedy = (
-            "Choose each step's batch by ctx.step, as docs/pytorch.md shows for a DataLoader"
+            "Choose each step's batch by ctx.step, as docs/guides/pytorch.md shows for a DataLoader"
             if isinstance(found.it, Iterator)
             else "Make it in build and leave it alone, or hold it in an object that has "
             "state_dict and load_state_dict"

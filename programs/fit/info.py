@@ -11,6 +11,8 @@ from meshd.programs.kit.settings import Count, Positive
 
 
 class Info(Struct, frozen=True):
+    """How a model is trained. Its ONNX file keeps this in its metadata."""
+
     learning_rate: Positive = 0.001
     batch_size: Count = 32
     loss: Literal["mse", "cross_entropy"] = "mse"
@@ -20,6 +22,7 @@ class Info(Struct, frozen=True):
     steps: Annotated[int, Meta(ge=0)] = 0  # updates made, over the model's whole life
 
     def metadata(self) -> dict[str, str]:
+        """As it is written to an ONNX file."""
         return {key: str(value) for key, value in asdict(self).items()}
 
 

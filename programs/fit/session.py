@@ -19,6 +19,8 @@ from .model import Model
 
 
 class Session:
+    """Trains an ONNX model in this process, one batch at a time."""
+
     def __init__(self) -> None:
         self._model: Model | None = None
         self._info = Info()
@@ -33,6 +35,7 @@ class Session:
         self._info = Info(**read_info(self._model.metadata))
 
     def get_info(self) -> Info:
+        """The training info, with what `set_info` has changed."""
         if not self._model:
             raise self._out_of_order("get_info")
         return self._learner.info if self._learner else self._info
@@ -47,6 +50,7 @@ class Session:
         self._info = replace(self._info, **changes)
 
     def prepare(self) -> None:
+        """Check the info, and get ready for `train`."""
         if not self._model or self._learner:
             raise self._out_of_order("prepare")
         self._learner = Learner(self._model, checked(asdict(self._info), Info), in_memory)
@@ -78,6 +82,7 @@ class Session:
         return self._loss
 
     def export(self, path: str | PathLike[str]) -> None:
+        """Write the trained model as ONNX, with its training info."""
         if not self._learner:
             raise self._out_of_order("export")
         self._learner.export(Path(path), {})

@@ -59,6 +59,7 @@ class Network:
         return network
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the network as JSON, which the `spike` program reads."""
         with writing(Path(path)) as file:
             file.write(msgspec.json.encode(self._form))
 
@@ -72,6 +73,8 @@ class Network:
         self, name: str, size: int, *, tau_syn_s: float = 0.005, tau_mem_s: float | None = 0.02,
         refractory_s: float = 0.0, bias: ArrayLike = 0.0,
     ) -> None:  # fmt: skip
+        """Add `size` neurons, which spike when their voltage passes 1. They leak, unless
+        `tau_mem_s` is None."""
         dt, what = self._dt, f"block {name!r}"
         for time_s in (tau_syn_s, 1 if tau_mem_s is None else tau_mem_s, refractory_s):
             _floats(time_s, f"a time constant of {what}", 0)

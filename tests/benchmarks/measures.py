@@ -1,4 +1,4 @@
-"""Each function yields rows of the table. docs/performance.md explains the methods."""
+"""Each function yields rows of the table. docs/reference/performance.md explains the methods."""
 
 import itertools
 import os

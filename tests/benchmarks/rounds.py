@@ -57,7 +57,7 @@ def allreduce():
 
 
 def growth():
-    """Also draws docs/rounds.png."""
+    """Also draws docs/pictures/rounds.png."""
     curves = {}
     for link in ("direct", "relay"):
         rows = (
@@ -87,7 +87,7 @@ def _draw(curves):
     axes.set_title(f"A sum of 20 bytes, on {len(os.sched_getaffinity(0))} cores", loc="left")
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(HERE.parents[1] / "docs/rounds.png", dpi=110)
+    figure.savefig(HERE.parents[1] / "docs/pictures/rounds.png", dpi=110)
 
 
 def steps_per_s(client, name, seconds):

@@ -9,8 +9,8 @@ import meshd
 from meshd.programs.spike import Chips, Network
 from support.daemons import kill, pids
 
-PAGE = (Path(__file__).parents[2] / "docs/spike.md").read_text()
-(EXAMPLE,) = re.findall(r"^```python file=learn.py\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+PAGE = (Path(__file__).parents[2] / "docs/guides/spike.md").read_text()
+(EXAMPLE,) = re.findall(r'^```python title="learn.py"\n(.*?)^```', PAGE, re.MULTILINE | re.DOTALL)
 
 
 def small(spikes=()):

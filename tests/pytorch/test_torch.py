@@ -13,8 +13,8 @@ from support.daemons import digests, kill, pids, run_json, until
 torch = pytest.importorskip("torch", reason="install PyTorch to test meshd.torch")
 
 RELEASED = Path(__file__).parent / "released"
-PAGE = (Path(__file__).parents[2] / "docs/pytorch.md").read_text()
-FILES = dict(re.findall(r"^```\w+ file=(\S+)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+PAGE = (Path(__file__).parents[2] / "docs/guides/pytorch.md").read_text()
+FILES = dict(re.findall(r'^```\w+ title="(\S+)"\n(.*?)^```', PAGE, re.MULTILINE | re.DOTALL))
 
 
 def write(folder, source, manifest=""):

@@ -1,4 +1,4 @@
-"""What a daemon keeps on disk. docs/recovery.md describes the formats.
+"""What a daemon keeps on disk. docs/guides/recovery.md describes the formats.
 
 group_files.py  one group's image, checkpoints and journal together. Start here
 state_file.py   the list of groups

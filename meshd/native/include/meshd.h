@@ -1,7 +1,7 @@
 /* The interface of a compiled program: a folder with program.toml and program.c.
  *
  * All state lives in arrays from meshd_array. A static variable may point into them, and holds
- * nothing else: each launch starts with fresh ones. docs/compiled.md has the rest. */
+ * nothing else: each launch starts with fresh ones. docs/guides/compiled.md has the rest. */
 #pragma once
 
 #include <stddef.h>
