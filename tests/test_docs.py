@@ -1,7 +1,7 @@
 """The docs' examples run, and their tables match the code.
 
-A fenced block with `title="PATH"` is written there. `sh` and `python` blocks are run in order, with a
-daemon up. Other blocks are only shown.
+A fenced block with `title="PATH"` is written there. `sh` and `python` blocks are run in order,
+with a daemon up. Other blocks are only shown.
 """
 
 import os

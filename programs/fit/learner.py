@@ -43,6 +43,7 @@ class Learner:
         self._scoring = Network(graph.nodes, graph.source, scored, tensors, shapes)
         self._whole = Network(graph.nodes, graph.source, graph.output, tensors, ())
         self._input_shape = (-1, *graph.row_shapes[graph.source])
+        self.takes_stacks = self._scoring.takes_stacks and len(self._input_shape) == 2
 
     def init(self) -> None:
         for name, tensor in self.weights.tensors.items():
@@ -75,6 +76,16 @@ class Learner:
         if gradients is not None:
             self._scoring.backward(values, dy.reshape(scores.shape), gradients)
         return loss, flat
+
+    @np.errstate(all="ignore")
+    def score_stack(
+        self, x: Array, y: Array, gradients: Mapping[str, Array]
+    ) -> tuple[Array, Array]:
+        """As `score` would each of a stack of batches, in far fewer calls. See `takes_stacks`."""
+        values = self._scoring.forward(x)
+        losses, dy = self._loss(scores := values[self._scoring.output], y, stacked=True)
+        self._scoring.backward(values, dy, gradients)
+        return losses, scores
 
     def divisor(self, rows: int) -> int:
         """Of a batch's summed loss."""

@@ -58,6 +58,7 @@ class Fit(meshd.Program):
         self.shards = Shards(ctx, count_shards(settings, info, weights.size))
         self.parts = self.shards.buffer(weights.size + 2)  # each a gradient, then a tally
         self.gradients = [weights.split(part) for part in self.parts]
+        self.stacked_gradients = weights.split(self.parts[: len(self.shards.mine)])
 
     def init(self) -> None:
         self.learner.init()
@@ -71,11 +72,10 @@ class Fit(meshd.Program):
         ctx, learner, shards = self.ctx, self.learner, self.shards
         self.check_model()
         rows = self.batches.rows(ctx.step)
-        for at, shard in enumerate(shards.mine):
-            if len(mine := rows[shards.rows(shard, len(rows))]):
-                self.parts[at, -2:] = self.tally(mine, self.gradients[at])
-            else:
-                self.parts[at] = 0
+        if learner.takes_stacks and len(shards.mine) > 1 and len(rows) % shards.count == 0:
+            self.score_shards_together(rows.reshape(shards.count, -1)[ctx.rank :: ctx.size])
+        else:
+            self.score_each_shard(rows)
         total = await shards.total(self.parts)
 
         if not learner.update(total[:-2], len(rows)):
@@ -92,6 +92,22 @@ class Fit(meshd.Program):
         self.losses.after_batch(self.epoch_tally[0], loss / len(rows))
         if (ctx.step + 1) % self.batches.per_epoch == 0:
             await self.end_epoch()
+
+    def score_each_shard(self, rows: Array) -> None:
+        for at, shard in enumerate(self.shards.mine):
+            if len(mine := rows[self.shards.rows(shard, len(rows))]):
+                self.parts[at, -2:] = self.tally(mine, self.gradients[at])
+            else:
+                self.parts[at] = 0
+
+    def score_shards_together(self, rows: Array) -> None:
+        """`rows` has a line for each of our shards. The bits are those of `score_each_shard`."""
+        data, parts = self.data, self.parts[: len(rows)]
+        expected = data.expected(rows.ravel()).reshape(*rows.shape, -1)
+        parts[:, -2], scores = self.learner.score_stack(
+            data.inputs.take(rows, 0), expected, self.stacked_gradients
+        )
+        parts[:, -1] = (scores.argmax(2) == data.labels[rows]).sum(1) if data.classes else 0
 
     def tally(self, rows: Array, gradients: dict[str, Array] | None = None) -> tuple[float, int]:
         """The rows' summed loss, and how many are given the right class."""

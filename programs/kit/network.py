@@ -51,6 +51,11 @@ class Network:
         self._tensors = {name: tensor for name, tensor in tensors.items() if name in needed}
         self._trained = [name for name in trained if name in needed]
 
+        shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+        self.takes_stacks = all(
+            node.operator.takes_stacks(list(map(shapes.get, node.inputs))) for node in self._nodes
+        )
+
         # A gradient is computed only along the paths from a trained tensor to the output.
         moving = set(self._trained)
         self._reverse: list[tuple[Node, list[tuple[int, str]]]] = []

@@ -9,6 +9,11 @@ from meshd.programs.kit.weights import Array, Shape
 
 
 class Operator(ABC):
+    def takes_stacks(self, shapes: list[Shape | None]) -> bool:
+        """Whether it also takes a stack of matrices, and gives each the bits that it would get
+        alone. `shapes` has those of its inputs that are weights, whose gradients are stacks too."""
+        return False
+
     @abstractmethod
     def forward(self, inputs: list[Array]) -> Array: ...
 
@@ -41,6 +46,12 @@ class Gemm(Operator):
         a, b = inputs[:2]
         return a.T if self.transpose_a else a, b.T if self.transpose_b else b
 
+    def takes_stacks(self, shapes: list[Shape | None]) -> bool:
+        a, b, *bias = shapes
+        if a is not None or b is None or self.transpose_a:
+            return False
+        return all(it == (b[not self.transpose_b],) for it in bias)
+
     def forward(self, inputs: list[Array]) -> Array:
         a, b = self._factors(inputs)
         y: Array = a @ b
@@ -55,7 +66,9 @@ class Gemm(Operator):
         if index == 0:
             gradient = b @ dy.T if self.transpose_a else dy @ b.T
         elif index == 1:
-            gradient = dy.T @ a if self.transpose_b else a.T @ dy
+            gradient = dy.swapaxes(-1, -2) @ a if self.transpose_b else a.swapaxes(-1, -2) @ dy
+        elif dy.ndim == 3:
+            gradient = np.add.reduce(dy, 1)
         else:
             gradient = _unbroadcast(dy, inputs[2].shape)
         scale = self.beta if index == 2 else self.alpha
@@ -84,7 +97,12 @@ class Add(Operator):
         return _unbroadcast(dy, inputs[index].shape)
 
 
-class Relu(Operator):
+class _Activation(Operator):
+    def takes_stacks(self, shapes: list[Shape | None]) -> bool:
+        return shapes == [None]
+
+
+class Relu(_Activation):
     def forward(self, inputs: list[Array]) -> Array:
         return np.maximum(inputs[0], 0)
 
@@ -92,7 +110,7 @@ class Relu(Operator):
         return dy * (y > 0)
 
 
-class Tanh(Operator):
+class Tanh(_Activation):
     def forward(self, inputs: list[Array]) -> Array:
         return np.tanh(inputs[0])
 
@@ -100,7 +118,7 @@ class Tanh(Operator):
         return dy * (1 - y * y)
 
 
-class Sigmoid(Operator):
+class Sigmoid(_Activation):
     def forward(self, inputs: list[Array]) -> Array:
         small = np.exp(-np.abs(inputs[0]))  # which cannot overflow
         return np.where(inputs[0] < 0, small, 1) / (1 + small)

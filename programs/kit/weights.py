@@ -26,10 +26,12 @@ class Weights:
         self.tensors = self.split(self.vector)
 
     def split(self, vector: Array) -> dict[str, Array]:
-        """Views of the start of any vector, such as a gradient, in the weights' shapes."""
+        """Views of the start of any vector, such as a gradient, in the weights' shapes. A stack of
+        vectors gives stacks."""
         tensors, start = {}, 0
         for name, shape in self._shapes.items():
-            tensors[name] = vector[start : (start := start + math.prod(shape))].reshape(shape)
+            part = vector[..., start : (start := start + math.prod(shape))]
+            tensors[name] = part.reshape(vector.shape[:-1] + shape)
         return tensors
 
 

@@ -96,7 +96,7 @@ def _against_pytorch(client, data, table):
     peer = rates[3:].max()
     for what, ours, target in (
         ("best settings", rates[:2].max(), 1.0),
-        ("defaults", rates[2], math.inf),
+        ("defaults", rates[2], 1.5),
     ):
         measure = f"fit, digits, {what}; PyTorch at its best thread count"
         yield Row(measure, _spell(ours), _spell(peer), ours / peer, target, at_least=True)

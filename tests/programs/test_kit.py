@@ -12,10 +12,10 @@ from meshd.programs.kit import losses
 from meshd.programs.kit import operators as ops
 from meshd.programs.kit.extras import need
 from meshd.programs.kit.files import writing
-from meshd.programs.kit.network import Network, Node
+from meshd.programs.kit.network import Network, Node, dense
 from meshd.programs.kit.optimisers import Adam, Sgd
 from meshd.programs.kit.settings import Positive, checked
-from meshd.programs.kit.weights import in_memory
+from meshd.programs.kit.weights import Weights, in_memory
 from support.daemons import run_json
 
 
@@ -139,3 +139,29 @@ def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(tmp_path):
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"earlier"
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_each_batch_of_a_stack_gets_the_bits_that_it_would_alone(seed):
+    rng = np.random.default_rng(seed)
+    rows, *widths = (int(it) for it in rng.choice([1, 2, 7, 16, 33, 200], 4))
+    nodes, shapes = dense("y", "x", widths, (ops.Relu, ops.Tanh, ops.Sigmoid)[seed % 3]())
+    if seed % 5 == 0:
+        nodes[0] = nodes[0]._replace(operator=ops.Gemm(2, 3, transpose_b=True))
+        shapes["y.0.weight"] = shapes["y.0.weight"][::-1]
+    weights = Weights(in_memory, shapes)
+    weights.vector[:] = rng.normal(size=weights.size)
+    network = Network(nodes, "x", "y", weights.tensors, shapes)
+    loss_of = (losses.squared_error, losses.cross_entropy)[seed % 2]
+    x, y = (rng.random((3, rows, width), np.float32) for width in (widths[0], widths[-1]))
+
+    def score(x, y, gradient, **options):
+        values = network.forward(x)
+        loss, dy = loss_of(values["y"], y, **options)
+        network.backward(values, dy, weights.split(gradient))
+        return loss
+
+    together, alone = np.zeros((2, 3, weights.size), np.float32)
+    assert network.takes_stacks
+    assert score(x, y, together, stacked=True).tolist() == list(map(score, x, y, alone))
+    assert together.tobytes() == alone.tobytes()

@@ -345,3 +345,23 @@ def test_chaos_compares_a_redo_from_a_snapshot_too(scripts):
     """
     scripts.run(source, "--chaos", 1)
     assert re.findall(r"warning: \S*/(it.py:\d+): after a recovery", scripts.err) == ["it.py:5"]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", range(20))
+def test_many_kills_change_neither_a_scripts_output_nor_its_files(scripts, seed):
+    source = """
+    x = np.random.default_rng(rank).random(20_000)
+    with open(f"log{rank}", "w") as log:
+        for turn in range(3000):
+            x = np.sin(world.sendrecv(x, (rank + 1) % size) + world.allreduce(x[turn]))
+            if turn % 100 == 0:
+                print(turn, x.sum().hex(), file=log, flush=True)
+                if rank == 0: print(turn, x[0].hex())
+    """
+
+    def result(*options):
+        printed = scripts.run(source, *options, n=3)
+        return printed, [path.read_text() for path in sorted(scripts.folder.glob("log?"))]
+
+    assert result() == result("--chaos", seed) and scripts.status["recoveries"]

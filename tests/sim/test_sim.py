@@ -179,3 +179,11 @@ def test_across_hosts_a_slot_goes_to_each_host_once():
     report = json.loads(cli("sim", "train", "-n", 6, "--steps", 20, "--seed", 0, *flags).stdout)
     frames_bytes = (24 + 20) + (24 + 64)  # the payload and the stamp, each with its header
     assert (report["rounds_per_step"], report["bytes_per_step"]) == (1, 6 * 2 * frames_bytes)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("hosts", [1, 3])
+@pytest.mark.parametrize("program", [GOSSIP, "collatz", "filter"], ids=["messages", "job", "pipes"])
+def test_a_thousand_seeds_of_each_other_kind_of_program(program, hosts):
+    assert simulate(program, 3, steps=30, seeds=1000 // hosts, hosts=hosts).faults["kill"] > 50

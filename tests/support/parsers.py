@@ -1,15 +1,23 @@
 """Each function feeds bytes to one parser, and checks that it answers or refuses, and no more."""
 
+import json
+import os
 import tempfile
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import msgpack
 
 from meshd import InputError
+from meshd.cli.launch_line import split_launch_line
 from meshd.control import wire
 from meshd.control.dispatch import parse
 from meshd.control.text_port import wire as text
+from meshd.daemon.scripts.transcript import Transcript
+from meshd.daemon.storage.disk import Disk
+from meshd.daemon.storage.segments import Segments
+from meshd.program import items
 from meshd.program.documents import plain, read_document
 from meshd.program.manifest import read_manifest
 from meshd.program.setting_values import by_format
@@ -27,7 +35,7 @@ def rpc(data):
 def text_port(data):
     """However the bytes are cut up, they mean the same."""
 
-    def items(chunks):
+    def parsed(chunks):
         parser, found = text.Parser(), []
         for chunk in [*filter(None, chunks), b""]:
             found += parser.feed(chunk)
@@ -35,7 +43,7 @@ def text_port(data):
                 break
         return found
 
-    assert items([data]) == items(data[at : at + 7] for at in range(0, len(data), 7))
+    assert parsed([data]) == parsed(data[at : at + 7] for at in range(0, len(data), 7))
 
 
 def documents(data):
@@ -48,3 +56,52 @@ def documents(data):
             (folder / file).write_bytes(data)
             with suppress(InputError):
                 msgpack.packb(plain(by_format(read_document(folder / file)), file))
+
+
+def job_items(data):
+    with suppress(InputError):
+        ranges = items.parse_set(data.decode(errors="replace"))
+        assert all(first[1] < second[0] for first, second in pairwise(ranges))
+    with tempfile.TemporaryDirectory() as name, suppress(InputError):
+        (path := Path(name, "items.jsonl")).write_bytes(data)
+        for line in items.read_item_file(path):
+            json.loads(line)
+
+
+def pipe_shapes(data):
+    inbox, _, feed = data.decode(errors="replace").partition(" ")
+    with tempfile.TemporaryDirectory() as name, suppress(InputError):
+        keys = f"inbox = {json.dumps(inbox)}\ninbox_type = 't'\nfeeds = [{json.dumps(feed)}]"
+        Path(name, "program.toml").write_text(f"name = 'a'\n{keys}")
+        manifest = read_manifest(Path(name))
+        assert manifest.inbox_shape.record_bytes % 4 == 0 and len(manifest.feed_shapes) == 1
+
+
+def launch_line(data):
+    with suppress(InputError):
+        words = os.fsdecode(data.replace(b"\0", b"")).split(" ")
+        interpreter, script = split_launch_line(words, is_module=False)
+        assert interpreter and script
+
+
+def script_output(data):
+    """What a recovery prints again is not shown again, wherever the first attempt was cut off."""
+    transcript, cut = Transcript(), sum(data[:1]) % (len(data) + 1)
+    shown = transcript.feed(data[:cut])
+    transcript.rewind()
+    assert shown + transcript.feed(data) + transcript.finish() == data
+
+
+def journal(data):
+    """However a file is damaged, a reader gets only records that were written, in their order."""
+    with tempfile.TemporaryDirectory() as name:
+        written = [data[at : at + 9] for at in range(0, len(data), 9)] or [b""]
+        (segments := Segments(Path(name, "journal"), Disk(), is_durable=False)).append(
+            list(enumerate(written))
+        )
+        (path,) = segments.paths.values()
+        sound, at = path.read_bytes(), int.from_bytes(data[:2]) % path.stat().st_size
+        path.write_bytes(sound[:at] + data[3:] + sound[at + sum(data[2:3]) :])
+        read = Segments(path.parent, Disk()).read(1, lambda warning: None)
+        found = [msgpack.unpackb(body) for _, body in read]
+        assert found == sorted(found) and all(written[index] == it for index, it in found)
