@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 MPI4PY := mpi4py-4.1.2
 NATIVE := $(wildcard meshd/native/*.c meshd/native/*.h)
 
-.PHONY: run test test-slow docs reference lint sanitize arm install-check conda-check soak learn fuzz bench mpi4py-suite beside-peers clean
+.PHONY: run test test-slow docs reference lint sanitize arm dist install-check conda-check soak learn fuzz bench mpi4py-suite beside-peers clean
 
 run: .venv/installed  ## Train a group of two
 	@$(BIN)/meshd run train -n 2 --steps 20000
@@ -32,6 +32,12 @@ sanitize:  ## The C code under ThreadSanitizer and AddressSanitizer
 
 arm:  ## The C code, cross-compiled and run under qemu
 	bash tests/native/arm.sh
+
+dist: .venv/installed-dev  ## An sdist, and from it a manylinux wheel for the stable ABI
+	rm -rf dist build/wheel
+	$(BIN)/python -m build --outdir build/wheel
+	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	mv build/wheel/*.tar.gz dist
 
 install-check: .venv/installed-dev  ## A wheel and a git URL, each run outside the checkout
 	bash tests/install_check.sh

@@ -27,7 +27,9 @@ def _command(path, command):
     usage = " ".join([path, *command.collect_usage_pieces(context)]).strip()
     lines = [f"### `{path}`", "", inspect.cleandoc(command.help), "", "```text", usage, "```", ""]
     records = [it for param in command.params if (it := param.get_help_record(context))]
-    if flags := [it for it in records if not it[0].startswith(_SHARED_FLAGS)]:
+    if flags := [
+        it for it in records if it[0].startswith("-") and not it[0].startswith(_SHARED_FLAGS)
+    ]:
         lines += ["| Option | Meaning |", "|---|---|"]
         lines += [f"| `{flag.replace('|', ' or ')}` | {_cell(text)} |" for flag, text in flags]
         lines.append("")
@@ -64,7 +66,7 @@ def _signature(function):
         for it in inspect.signature(function).parameters.values()
         if it.name != "self"
     ]
-    return str(inspect.Signature(parameters))
+    return str(inspect.Signature(parameters)).replace("'", '"')
 
 
 def _entry(heading, name, it, text):
@@ -73,7 +75,7 @@ def _entry(heading, name, it, text):
     spelled = f"{'await ' if inspect.iscoroutinefunction(function) else ''}{name}{call}"
     if not text:
         raise SystemExit(f"{heading} is public, so it needs a docstring")
-    return [heading, "", "```py", spelled, "```", "", text, ""]
+    return [heading, "", "```text", spelled, "```", "", text, ""]
 
 
 def _class(path, cls):
@@ -81,7 +83,7 @@ def _class(path, cls):
     if path == "meshd.AsyncClient":  # its docstring says that it has the methods of `Client`
         return lines
     if cls.__name__ in ("Client", "Chips", "Network", "Session"):  # those that users make
-        lines[2:2] = ["```py", cls.__name__ + _signature(cls.__init__), "```", ""]
+        lines[2:2] = ["```text", cls.__name__ + _signature(cls.__init__), "```", ""]
     for name in (it for it in dir(cls) if not it.startswith("_")):
         member = inspect.getattr_static(cls, name)
         if inspect.isfunction(member) or isinstance(member, property):

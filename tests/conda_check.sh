@@ -9,7 +9,7 @@ trap 'rm -rf "$work"' EXIT
 
 git clone --quiet . "$work/clone"
 cd "$work"
-for version in 3.12 3.14; do
+for version in 3.11 3.14; do  # the oldest and the newest that meshd claims
     micromamba create --quiet --yes --prefix "$work/$version" --override-channels \
         --channel conda-forge "python=$version" pip
     "$version/bin/python" -m pip install --quiet ./clone

@@ -142,8 +142,8 @@ def reset(name: str) -> None:
 def upgrade(name: str, program: str | None) -> None:
     """Switch all members to new code, at one step.
 
-    PROGRAM defaults to the folder that the group came from. The view is kept if `view_abi` and
-    the arrays are unchanged.
+    PROGRAM defaults to the folder that the group came from. The view is kept if the arrays,
+    `view_abi`, `view_bytes` and the inbox are unchanged.
     """
     result = connect().upgrade(name, program)
     report(result, f"view {result['view']}\n{group_text(result)}")
