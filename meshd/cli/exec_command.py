@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from signal import SIGINT
 from typing import Any
 
 import click
@@ -129,12 +130,16 @@ def execute(
         from meshd.program.script import Command, ScriptRequest
         from meshd.program.spec import ScriptOptions
 
-    warnings = tuple(map(int, slurm.SIGNALS)) if slurm.is_in_a_job() else ()
+    warnings = tuple(map(int, (SIGINT, *slurm.SIGNALS))) if slurm.is_in_a_job() else ()
     options = ScriptOptions(not no_snapshots, order, sync_sends, chaos is not None, warnings)
     request = ScriptRequest(
         Command(command[0], command[1], os.getcwdb(), environment), size, options, name, link
     )
     execution = Execution(request, chaos, status, Watchers(**watched), tags=tag_output)
     return run_alone_or_in_step(
-        execution.main, size, is_one_run=is_one_run, unencrypted=unencrypted
+        execution.main,
+        size,
+        is_one_run=is_one_run,
+        unencrypted=unencrypted,
+        environment=environment,
     )

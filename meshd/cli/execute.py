@@ -4,7 +4,6 @@ import errno
 import json
 import math
 import os
-import select
 import signal
 import sys
 import traceback
@@ -19,7 +18,7 @@ import trio
 from meshd import limits
 from meshd.cli.job_step import OpenDaemon
 from meshd.cli.loop import ending_signals, run_trio, show_stacks_on_request
-from meshd.cli.show import complain, lost_output, say, silence
+from meshd.cli.show import complain, say, write_all
 from meshd.cli.signals import pass_signals_on
 from meshd.cli.watchers import Watchers
 from meshd.daemon.chaos import Chaos
@@ -50,8 +49,8 @@ class Execution:
         self._status_file = status_file
         self._watchers = watchers
         self._terminal = Terminal(self._show_prompt)
-        self._stdout = SharedScreen(partial(_write, 1), tags=tags)
-        self._stderr = SharedScreen(partial(_write, 2), tags=tags)
+        self._stdout = SharedScreen(partial(write_all, 1, is_stdout=True), tags=tags)
+        self._stderr = SharedScreen(partial(write_all, 2, is_stdout=False), tags=tags)
 
     def main(self, open_other_daemon: OpenDaemon | None = None) -> int:
         """Returns the exit status."""
@@ -147,17 +146,3 @@ async def _read_stdin() -> bytes:
             if error.errno != errno.EIO:
                 return b""
             await trio.sleep(_BACKGROUND_RETRY_S)
-
-
-def _write(fd: int, data: bytes) -> None:
-    """A slow reader holds the script back. One that has gone is no reason to stop it."""
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(fd, rest) :]
-        except BlockingIOError:
-            select.select([], [fd], [])
-        except OSError as error:
-            silence(sys.stdout if fd == 1 else sys.stderr)
-            if fd == 1 and error.errno not in (errno.EPIPE, errno.EIO):
-                lost_output.append(error)

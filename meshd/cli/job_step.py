@@ -1,8 +1,10 @@
 """`run` and `exec` under Slurm."""
 
 import atexit
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, closing
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -24,13 +26,15 @@ def size_asked_for(n: int, *, is_one_run: bool) -> int:
 
 
 def run_alone_or_in_step(
-    main: Callable[[OpenDaemon | None], int], size: int, *, is_one_run: bool, unencrypted: bool
-) -> int:
-    """`main` is given what opens the daemon of a job step. Only task 0 runs it."""
+    main: Callable[[OpenDaemon | None], int], size: int, *, is_one_run: bool, unencrypted: bool,
+    environment: Mapping[bytes, bytes] | None = None,
+) -> int:  # fmt: skip
+    """`main` is given what opens the daemon of a job step. Only task 0 runs it. `environment` is
+    for a script's ranks on this task's node."""
     if is_one_run:
         step = slurm.required_job_step()
         if step.task:
-            return _follow(step, encrypts=not unencrypted)
+            return _follow(step, environment, encrypts=not unencrypted)
         return _lead(step, main, size, encrypts=not unencrypted)
     if unencrypted:
         raise InputError("--unencrypted needs --slurm, since one host sends nothing")
@@ -46,12 +50,17 @@ def _lead(
     step: slurm.JobStep, main: Callable[[OpenDaemon], int], size: int, *, encrypts: bool
 ) -> int:
     from meshd.cli.loop import run_trio
+    from meshd.cli.spool import spooled
     from meshd.cluster.slurm.leader import StepLeader
     from meshd.cluster.slurm.meeting import signal_step
 
     leader = StepLeader(step, size, encrypts=encrypts)
     try:
-        return main(leader.open_daemon)
+        with ExitStack() as stack:
+            for fd in (1, 2):  # or a reader that pauses would make this task seem silent
+                if not os.isatty(fd):
+                    stack.enter_context(spooled(fd))
+            return main(leader.open_daemon)
     finally:
         if not leader.has_opened:
             run_trio(leader.dismiss)
@@ -59,15 +68,25 @@ def _lead(
             atexit.register(signal_step, step, "KILL")  # last of all, since it ends this task too
 
 
-def _follow(step: slurm.JobStep, *, encrypts: bool) -> int:
+def _discard_stdin() -> None:
+    """srun sends its stdin to every task, and stalls if one does not read it or closes it."""
+    with suppress(OSError):
+        while os.read(0, 64 << 10):
+            pass
+
+
+def _follow(
+    step: slurm.JobStep, environment: Mapping[bytes, bytes] | None, *, encrypts: bool
+) -> int:
     """The status of a step is the highest of its tasks', so task 0's counts if this is 0."""
     from meshd.cli.loop import run_trio
     from meshd.cluster.slurm.follower import follow
     from meshd.cluster.slurm.meeting import signal_step
     from meshd.daemon.log import Log
 
+    threading.Thread(target=_discard_stdin, daemon=True).start()
     with closing(Log()) as log:
-        fate = run_trio(partial(follow, step, log, encrypts=encrypts))
+        fate = run_trio(partial(follow, step, log, environment, encrypts=encrypts))
     if fate and step.task == 1:
         complain(f"task 0 of the job step {fate}, and it leads the run")
     if fate:

@@ -58,7 +58,7 @@ def progress_bar(first: Reading, rate_period_s: float = 3) -> Iterator[Callable[
         with bar:
             yield draw
     except OSError:  # the terminal has closed
-        silence(sys.stderr)
+        silence(sys.stderr.fileno())
 
 
 async def keep_drawing(

@@ -1,5 +1,6 @@
 """`meshd run`: one group on a daemon of its own, inside this process."""
 
+import math
 import shlex
 import signal
 import sys
@@ -111,7 +112,11 @@ class Run:
         groups = [group for group in daemon.statuses() if group.state is not State.STARTING]
 
         async def stop(name: str) -> None:
-            with trio.move_on_after(DRAIN_S) as patience, suppress(Error):
+            is_slurms = slurm.is_in_a_job() and self._signal in slurm.SIGNALS  # it has a limit
+            with (
+                trio.move_on_after(math.inf if is_slurms else DRAIN_S) as patience,
+                suppress(Error),
+            ):
                 await daemon.set_running(name, running=False)
             if patience.cancelled_caught:
                 run.cancel()

@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import os
+import select
 import sys
 from array import array
 from collections.abc import Callable
@@ -26,16 +27,30 @@ def say(text: str, stream: TextIO, end: str = "\n") -> None:
     try:
         print(printable(text), file=stream, end=end, flush=True)
     except OSError as error:
-        silence(stream)
+        silence(stream.fileno())
         if stream is sys.stdout:
             reader_has_gone.append(error)
             if error.errno not in (errno.EPIPE, errno.EIO):
                 lost_output.append(error)
 
 
-def silence(stream: TextIO) -> None:
+def write_all(fd: int, data: bytes, *, is_stdout: bool) -> None:
+    """It waits for a slow reader. One that has gone is no reason to stop working."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+        except OSError as error:
+            silence(fd)
+            if is_stdout and error.errno not in (errno.EPIPE, errno.EIO):
+                lost_output.append(error)
+
+
+def silence(fd: int) -> None:
     with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
+        os.dup2(nowhere.fileno(), fd)
 
 
 def complain(text: str) -> None:

@@ -5,7 +5,6 @@ import signal
 import subprocess
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import trio
 
@@ -26,15 +25,20 @@ async def pass_signals_on(
         with _bystander() as exit_fd:
             number = await anext(signals)
             blows.cancel()
-            if exit_fd is not None and number in slurm.SIGNALS:
-                wait = partial(select.select, [exit_fd], [], [], _BROADCAST_S)
-                has_reached_all = bool((await trio.to_thread.run_sync(wait))[0])
-                driver.feed([events.Warned(number, has_reached_all)])
-                continue
+            has_reached_all = exit_fd is not None and await _becomes_readable(exit_fd)
+        if exit_fd is not None and number in slurm.SIGNALS:
+            driver.feed([events.Warned(number, has_reached_all)])
+            continue
         terminal.interrupt()
         if not number == last == signal.SIGHUP:
-            driver.feed([events.Interrupt(number)])
+            driver.feed([events.Interrupt(number, has_reached_all)])
         last = number
+
+
+async def _becomes_readable(fd: int) -> bool:
+    with trio.move_on_after(_BROADCAST_S):
+        await trio.lowlevel.wait_readable(fd)
+    return bool(select.select([fd], [], [], 0)[0])
 
 
 @contextmanager

@@ -82,6 +82,7 @@ class Interrupt:
     """A user has sent a script a signal. A second ends it at once."""
 
     signal: int
+    has_reached_ranks: bool = False
 
 
 @dataclass(frozen=True, slots=True)

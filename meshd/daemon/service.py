@@ -262,15 +262,15 @@ class Daemon:
         """Of a group that has failed, it is the last commit that is written, with a replay."""
         driver, disk = await self._readable(name), self._home.disk
         await disk.offload(partial(make_output_folder, folder))
-        if not driver.group.error or not (commit := driver.group.commit):
+        if not (driver.group.error and driver.group.commit):
             try:
                 await driver.ask(lambda call: events.RunExport(call, str(folder)))
             except Error:
-                if (folder / RUN_FILE).exists():
-                    self._reporter.log(
-                        name, f"warning: {folder} still has an earlier run's results"
-                    )
-                raise
+                if not (driver.group.error and driver.group.commit):
+                    if (folder / RUN_FILE).exists():
+                        self._reporter.log(name, f"warning: {folder} has an earlier run's results")
+                    raise
+        if not driver.group.error or not (commit := driver.group.commit):
             await write_record(driver, folder, disk)
             if not keeps_replay:
                 await disk.offload(partial(remove_replay, folder / REPLAY))  # an earlier run's

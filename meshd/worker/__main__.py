@@ -13,7 +13,7 @@ def _outlast_slurms_signals() -> None:
     """They go to every process, and the daemon needs its workers for the last checkpoint. Unlike
     SIG_IGN, a handler does not pass to the commands that a program runs."""
     if slurm.is_in_a_job():
-        for number in slurm.SIGNALS:
+        for number in (signal.SIGINT, *slurm.SIGNALS):
             signal.signal(number, lambda number, frame: None)
 
 

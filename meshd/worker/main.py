@@ -23,7 +23,8 @@ def work(channel_fd: int, lifeline_fd: int) -> NoReturn:
     status = 1
     try:
         arm_lifeline(lifeline_fd)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # so a KeyboardInterrupt is the program's own
+        if not slurm.is_in_a_job():  # so that a KeyboardInterrupt is the program's own
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.register_at_fork(after_in_child=_heed_sigterm)
         write_stack_when_asked()
         sys.meta_path.insert(0, imports := ImportLog())

@@ -1,6 +1,7 @@
 """`run --slurm` and `exec --slurm`, under a real Slurm."""
 
 import json
+import os
 import shlex
 import signal
 import sys
@@ -88,12 +89,15 @@ def test_mistakes_are_said_once(slurm):
         done = finish(slurm.srun("-N 3", *words.split()))
         ours = [line for line in done.stderr.splitlines() if line.startswith("meshd:")]
         assert done.returncode == 2 and len(ours) == 1 and complaint in ours[0], done.stderr
+    nowhere = os.environ | {"MESHD_SLURM_DIR": "/proc/nowhere"}
+    done = finish(slurm.srun("-N 3", "run", "train", "--slurm", env=nowhere))
+    assert done.returncode == 2 and done.stderr.count("set $MESHD_SLURM_DIR") == 1
     done = finish(slurm.srun("-N 3", "run", "train", "--steps", 1))
     assert done.stderr.count("each is about to make a separate run. Add --slurm") == 1
 
 
 @needs_slurm
-@pytest.mark.parametrize("name", ["USR1", "TERM"])
+@pytest.mark.parametrize("name", ["USR1", "TERM", "INT"])
 def test_a_signal_to_every_process_gives_a_checkpoint(slurm, tmp_path, name):
     process = start_chain(slurm, tmp_path)
     slurm.signal_step(name)
@@ -220,6 +224,67 @@ for words in (b"GET / HTTP/1.0\\r\\n\\r\\n", b"meshd line guess 0 1".ljust(128))
     assert done.returncode == 0 and not done.stdout.replace("b''", "")
     slurm.signal_step("TERM")
     assert result_of(process, 143)["recoveries"] == 0
+
+
+@needs_slurm
+def test_a_recovery_takes_back_what_several_nodes_did_to_one_file_and_one_folder(slurm, scripts):
+    source = """
+        snapshot()
+        if rank == 0: os.mkdir("out")
+        for turn in range(100):
+            world.Barrier()
+            with open("log", "a") as log: print(rank, turn, file=log)
+            Path(f"out/{rank}-{turn}").touch(exist_ok=False)
+            if turn in (40, 90): die_once(f"at{turn}", rank=1)
+    """
+    done = finish(start_script(slurm, scripts, source))
+    assert (done.returncode, scripts.status["recoveries"]) == (0, 2), done.stderr
+    expected = sorted(f"{rank} {turn}" for rank in range(3) for turn in range(100))
+    assert sorted((scripts.folder / "log").read_text().splitlines()) == expected
+    assert len(list(scripts.folder.glob("out/*"))) == 300
+
+
+@needs_slurm
+def test_much_input_a_reader_that_pauses_and_each_nodes_own_variables(slurm, scripts):
+    scripts.write("""
+        lines = world.bcast(None if rank else sum(1 for _ in sys.stdin))
+        for _ in range(20_000): print(os.environ["OWN"], lines, "." * 100)
+    """)
+    task = "OWN=$SLURMD_NODENAME exec " + shlex.join([*MESHD, "exec", "--slurm", "it.py"])
+    line = (
+        f"seq 4000000 | srun -N3 sh -c {shlex.quote(task)} | (sleep 14; cut -c-10 | sort | uniq -c)"
+    )
+    done = slurm.run("sh", "-c", line, cwd=scripts.folder, env=scripts.environment)
+    assert done.stdout.split() == [it for n in "123" for it in ("20000", f"n{n}", "4000000")]
+
+
+@needs_slurm
+def test_exports_of_one_name_from_two_nodes_are_refused(slurm, write_program, tmp_path):
+    body = """
+        async def step(self): pass
+        async def export(self, folder):
+            (folder / "alike").write_text("the same")
+            with (folder / "all.csv").open("a") as file: print(self.ctx.rank, file=file)
+    """
+    words = "run", write_program(body), "--steps", 1, "--out", tmp_path / "out", "--slurm"
+    done = finish(slurm.srun("-N 2", *words))
+    assert done.returncode and "have both exported all.csv" in done.stderr
+
+
+@needs_slurm
+def test_a_task_that_is_lost_during_the_export_does_not_cost_the_results(
+    slurm, write_program, tmp_path
+):
+    body = """
+        async def step(self): pass
+        async def export(self, folder):
+            if self.ctx.rank == 2 and first_time("exporting"): time.sleep(100)
+    """
+    words = "run", write_program(body), "--steps", 1, "--out", tmp_path / "out", "--slurm"
+    process = slurm.srun("-N 3", *words)
+    until((tmp_path / "exporting").exists)
+    kill(task(slurm, 2).pid)
+    assert "is gone" in finish(process).stderr and (tmp_path / "out/state.npz").exists()
 
 
 def test_the_cpus_and_memory_that_slurm_gave_are_limits(monkeypatch):

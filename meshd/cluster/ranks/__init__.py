@@ -4,6 +4,8 @@ spread.py      the leader's view: its own workers, and a set for each other host
 remote.py      the leader's end of one such set
 hosted.py      the other end, which runs the workers
 scripts.py     both ends, for a script's ranks
+undo_order.py  the order in which hosts undo a script's changes to files
+landing.py     other hosts' parts of an export
 server.py      answers the other hosts' connections
 peer_links.py  makes the lines on which members of two hosts exchange
 """

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import msgspec
@@ -32,8 +32,12 @@ _LINK_BYTES_PER_S = 100e6  # assumed, to space commits by what they cost to send
 
 
 class HostedGroups:
-    def __init__(self, host: HostDependencies) -> None:
+    def __init__(
+        self, host: HostDependencies, environment: Mapping[bytes, bytes] | None = None
+    ) -> None:
+        """A script's ranks get `environment`, if this host has one, in place of their caller's."""
         self._host = host
+        self._environment = environment
         self._by_connection: dict[str, HostedWorkers] = {}
         self._images = ImageCache(host, lambda: {it.image for it in self._by_connection.values()})
 
@@ -47,7 +51,7 @@ class HostedGroups:
         if opening.connection_id not in self._by_connection:
             if opening.received is not None:
                 raise Error(f"host {self._host.name} no longer has those workers", Code.NOT_FOUND)
-            workers = HostedWorkers(opening, self._host, self._images)
+            workers = HostedWorkers(opening, self._host, self._images, self._environment)
             self._by_connection[opening.connection_id] = workers
             self._host.nursery.start_soon(run, workers)
         return self._by_connection[opening.connection_id]
@@ -63,7 +67,14 @@ class HostedGroups:
 
 
 class HostedWorkers:
-    def __init__(self, opening: OpenWorkers, host: HostDependencies, images: ImageCache) -> None:
+    def __init__(
+        self,
+        opening: OpenWorkers,
+        host: HostDependencies,
+        images: ImageCache,
+        environment: Mapping[bytes, bytes] | None,
+    ) -> None:
+        self._environment = environment
         self.opening = opening
         self.scope = trio.CancelScope()
         self.image: str | None = None  # its digest
@@ -191,6 +202,9 @@ class HostedWorkers:
         )
 
     def _start_script(self, start: messages.StartScript, nursery: trio.Nursery) -> None:
+        if self._environment is not None:
+            command = msgspec.structs.replace(start.command, environment=dict(self._environment))
+            start = msgspec.structs.replace(start, command=command)
         if not self._script:
             self._script = HostedScript(
                 start, self._host, self._leader.send, lambda: self._leader.backlog < _MAX_BACKLOG

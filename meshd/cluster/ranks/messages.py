@@ -10,6 +10,7 @@ from meshd.cluster.calls import Files, PeerMessage
 from meshd.core import actions, events
 from meshd.daemon.commit_store import Draft
 from meshd.daemon.scripts.environment import Meeting
+from meshd.daemon.scripts.undo import Dated
 from meshd.daemon.workers.member import ViewLayout
 from meshd.mailbox.region import CHUNK_BYTES
 from meshd.program.script import Command
@@ -126,10 +127,16 @@ class SignalRanks(PeerMessage, frozen=True):
     signal: int
 
 
+class UndoChanges(PeerMessage, frozen=True):
+    """It is this host's turn. A count of None says that all hosts are done."""
+
+    count: int | None
+
+
 ToHost = (
     PiecePart | StartEpoch | PublishTicket | HoldMembers | ReleaseMembers | KillWorker | ReserveRoom
     | RespawnWorker | KeepReported | EndWorkers
-    | StartScript | TellRank | NudgeRank | SettleSnapshot | SignalRanks
+    | StartScript | TellRank | NudgeRank | SettleSnapshot | SignalRanks | UndoChanges
 )  # fmt: skip
 
 
@@ -227,6 +234,13 @@ class Logged(PeerMessage, frozen=True):
     text: str
 
 
+class ChangesLeft(PeerMessage, frozen=True):
+    """A script's changes to files, before the host's first turn. An empty list ends a turn."""
+
+    epoch_id: str
+    changes: list[Dated]
+
+
 class CopyLost(PeerMessage, frozen=True):
     number: int  # of the snapshot
 
@@ -240,4 +254,6 @@ class OutOfReach(PeerMessage, frozen=True):
     host: str
 
 
-ToLeader = PiecePart | News | Printed | Wrote | Logged | CopyLost | CannotGoOn | OutOfReach
+ToLeader = (
+    PiecePart | News | Printed | Wrote | Logged | CopyLost | ChangesLeft | CannotGoOn | OutOfReach
+)

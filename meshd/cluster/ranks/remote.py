@@ -1,23 +1,21 @@
 """The leader's end of the workers that one other host runs for its group."""
 
-import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import msgspec
 import trio
 
-from meshd.cluster import files
 from meshd.cluster.calls import Files, GetStacks, OpenWorkers
 from meshd.cluster.network.interface import REDIAL_S, Unreachable
 from meshd.cluster.network.reliable import ReliableConnection
 from meshd.cluster.peers import Deposed, exchange, result_of
 from meshd.cluster.ranks import messages
 from meshd.cluster.ranks.dependencies import HostDependencies, Term
+from meshd.cluster.ranks.landing import Landing
 from meshd.core import actions, events
 from meshd.core.cluster.leadership import SILENCE_S
 from meshd.core.cluster.messages import Dismissed, HostSilent
@@ -26,7 +24,7 @@ from meshd.daemon.commit_store import pieces_of
 from meshd.daemon.workers.local import LocalWorkers
 from meshd.daemon.workers.peering import Dump
 from meshd.errors import Code, Error, InternalError, error_for
-from meshd.mailbox.tickets import TicketKind, TicketStatus
+from meshd.mailbox.tickets import TicketStatus
 from meshd.program.spec import Spec
 from meshd.worker.snapshot import Piece, Snapshot
 
@@ -57,7 +55,7 @@ class RemoteWorkers:
         self._samples: dict[int, events.Sample] = {}
         self._pids: dict[int, int] = {}
         self._heard_s = 0.0
-        self._export_folder = Path()  # one export is open at a time
+        self.landing: Landing | None = None  # one export is open at a time
         host.nursery.start_soon(self._stay_connected)
 
     # Actions.
@@ -99,9 +97,7 @@ class RemoteWorkers:
         match action:
             case _ if self.ended:
                 pass
-            case actions.Publish(_, ticket, ranks) if any(rank in ranks for rank in self._ranks):
-                if ticket.attachment and ticket.kind is TicketKind.EXPORT:
-                    self._export_folder = Path(os.fsdecode(ticket.attachment))
+            case actions.Publish(_, _, ranks) if any(rank in ranks for rank in self._ranks):
                 send(messages.PublishTicket(action))
             case actions.RequestHold():
                 send(messages.HoldMembers())
@@ -204,9 +200,9 @@ class RemoteWorkers:
 
     async def _land_export(self, event: events.Completed, exported: Files, epoch_id: str) -> None:
         """No ticket follows an open export, so this completion may be late."""
-        disk = self._host.machine.disk
         try:
-            await disk.offload(partial(files.unpack, self._export_folder, exported, disk))
+            if self.landing:
+                await self.landing.land(self._name, exported, self._host.machine.disk)
         except Error as error:
             event = replace(event, status=TicketStatus.REFUSED, text=str(error))
         if epoch_id == self._epoch_id and not self.ended:

@@ -4,7 +4,7 @@ Each host keeps the frozen copies of its own ranks, and undoes their changes to 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,11 @@ import trio
 from meshd.cluster.ranks import messages
 from meshd.cluster.ranks.dependencies import HostDependencies
 from meshd.cluster.ranks.remote import RemoteWorkers
+from meshd.cluster.ranks.undo_order import turns
 from meshd.core import actions, events
 from meshd.daemon.scripts.environment import Meeting
 from meshd.daemon.scripts.ranks import ScriptDependencies, ScriptRanks, Streams
+from meshd.daemon.scripts.undo import Dated
 from meshd.daemon.workers.interface import Share, Subreaper
 from meshd.errors import Error
 from meshd.script import messages as of_ranks
@@ -42,6 +44,7 @@ class RemoteRanks(RemoteWorkers):
         lost = [event for event in self._news if isinstance(event, events.SnapshotLost)]
         self._begin(placement, lambda rank: events.Sample(0, 0, (0,), {}, {}))
         self._news += lost
+        self._answers, self.answers = trio.open_memory_channel[list[Dated]](math.inf)
         start = messages.StartScript(self._spec, self.here.command(), order, placement, meeting)
         self._connection.send(start)
 
@@ -67,6 +70,9 @@ class RemoteRanks(RemoteWorkers):
             case _:
                 super().carry_out(action)
 
+    def undo(self, count: int | None) -> None:
+        self._connection.send(messages.UndoChanges(count))
+
     def lose(self) -> None:
         if not self.ended:
             self._news += map(events.SnapshotLost, sorted(self._snapshots))
@@ -76,6 +82,8 @@ class RemoteRanks(RemoteWorkers):
         if isinstance(message, messages.Wrote):
             self.here.show(message.rank, message.stream, message.data)
             self._on_news()
+        elif isinstance(message, messages.ChangesLeft) and message.epoch_id == self._epoch_id:
+            self._answers.send_nowait(message.changes)
         elif isinstance(message, messages.CopyLost) and not self.ended:
             self._news.append(events.SnapshotLost(message.number))
         super()._hear(message)
@@ -85,6 +93,20 @@ class RemoteRanks(RemoteWorkers):
             self._news.append(events.Said(report.rank, _unwrapped(report.said), report.counters))
         else:
             super()._take(report)
+
+
+async def undo_in_turns(
+    others: list[RemoteRanks], own: list[Dated], undo_own: Callable[[int], Awaitable[None]]
+) -> None:
+    lists = [own, *[await other.answers.receive() for other in others]]
+    for host, count in turns(lists):
+        if host:
+            others[host - 1].undo(count)
+            await others[host - 1].answers.receive()
+        else:
+            await undo_own(count)
+    for other in others:
+        other.undo(None)
 
 
 class _FarScreen:
@@ -134,7 +156,15 @@ class HostedScript:
 
     def start_epoch(self, start: messages.StartScript, share: Share) -> None:
         self._epoch_id = start.placement.epoch_id
-        self.ranks.launch(start.order, share, start.meeting)
+        self._turns, given = trio.open_memory_channel[int | None](math.inf)
+
+        async def in_turns(changes: list[Dated], undo: Callable[[int], Awaitable[None]]) -> None:
+            self._send(messages.ChangesLeft(start.placement.epoch_id, changes))
+            while (count := await given.receive()) is not None:
+                await undo(count)
+                self._send(messages.ChangesLeft(start.placement.epoch_id, []))
+
+        self.ranks.launch(start.order, share, start.meeting, in_turns)
 
     def obey(self, order: messages.ToHost) -> None:
         carry_out = self.ranks.carry_out
@@ -145,6 +175,8 @@ class HostedScript:
                 carry_out(actions.Nudge(rank, op))
             case messages.SettleSnapshot(number, is_kept):
                 carry_out((actions.KeepSnapshot if is_kept else actions.DropSnapshot)(number))
+            case messages.UndoChanges(count):
+                self._turns.send_nowait(count)
             case messages.SignalRanks(number):
                 carry_out(actions.Signal(number))
             case messages.KillWorker(place):

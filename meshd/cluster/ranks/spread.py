@@ -1,14 +1,18 @@
 """All of a group's workers, as its leader sees them: its own, and a set on each other host."""
 
+import os
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle, islice
+from pathlib import Path
 
 import trio
 
 from meshd.cluster.ranks.dependencies import HostDependencies, Term
+from meshd.cluster.ranks.landing import Landing
 from meshd.cluster.ranks.messages import Placement
 from meshd.cluster.ranks.remote import RemoteWorkers
-from meshd.cluster.ranks.scripts import RemoteRanks
+from meshd.cluster.ranks.scripts import RemoteRanks, undo_in_turns
 from meshd.control.tcp import split
 from meshd.core import actions, events
 from meshd.core.cluster.messages import HostSilent, Pinned
@@ -18,6 +22,7 @@ from meshd.daemon.workers.interface import WorkerSet
 from meshd.daemon.workers.local import LocalWorkers
 from meshd.daemon.workers.peering import Dump
 from meshd.errors import InputError
+from meshd.mailbox.tickets import TicketKind
 from meshd.program.spec import Spec
 from meshd.text import name_bytes
 
@@ -39,6 +44,7 @@ class SpreadWorkers:
         self._host = host
         self._hosts = self._placed()
         self._may_move = False
+        self._landing: Landing | None = None
         self._news: list[events.Event] = []
 
     def _placed(self) -> tuple[str, ...]:
@@ -55,11 +61,24 @@ class SpreadWorkers:
             return
         if isinstance(action, actions.ReserveCommits) and self._term.is_replicated:
             self._check_size()
+        if isinstance(action, actions.Publish) and action.ticket.kind is TicketKind.EXPORT:
+            folder = Path(os.fsdecode(action.ticket.attachment or b""))
+            self._expect(Landing(action.number, folder, self._local.members))
+        elif isinstance(action, actions.Release):
+            self._expect(None)
         for part in self._parts:
             part.carry_out(action)
 
+    def _expect(self, landing: Landing | None) -> None:
+        if self._landing:
+            self._landing.abandon()
+        self._landing = landing
+        for remote in self._remote.values():
+            remote.landing = landing
+
     def _launch(self, order: actions.Launch | actions.LaunchScript) -> None:
         me, term = self._host.name, self._term
+        self._expect(None)
         on_one_host = isinstance(order, actions.Launch) and order.on_one_host
         if not (isinstance(order, actions.LaunchScript) and order.snapshot):  # copies cannot move
             self._hosts = (me,) * self.spec.size if on_one_host else self._placed()
@@ -77,10 +96,10 @@ class SpreadWorkers:
                 remote.launch(order, placement)
         elif self._ranks:
             meeting = Meeting(split(self._host.address, "--advertise")[0], free_port())
-            self._ranks.launch(order, share, meeting)
-            for remote in remotes:
-                if isinstance(remote, RemoteRanks):
-                    remote.launch_script(order, placement, meeting)
+            others = [remote for remote in remotes if isinstance(remote, RemoteRanks)]
+            self._ranks.launch(order, share, meeting, partial(undo_in_turns, others))
+            for other in others:
+                other.launch_script(order, placement, meeting)
         self._may_move, self._news = not (on_one_host or self._ranks), []
         term.tell(Pinned(on_one_host, self._may_move))
 
@@ -111,7 +130,11 @@ class SpreadWorkers:
 
     def gather(self) -> list[events.Event]:
         news, self._news = self._news, []
-        return [event for part in self._parts for event in part.gather()] + news
+        gathered = [event for part in self._parts for event in part.gather()]
+        for event in gathered:
+            if self._landing and isinstance(event, events.Completed):
+                self._landing.completed(event.ticket, event.rank)
+        return gathered + news
 
     def samples(self) -> dict[int, events.Sample]:
         return {rank: sample for part in self._parts for rank, sample in part.samples().items()}
@@ -135,5 +158,6 @@ class SpreadWorkers:
 
     async def aclose(self) -> None:
         self.closed = True
+        self._expect(None)
         for part in self._parts:
             await part.aclose()

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -29,7 +30,9 @@ from meshd.limits import raise_descriptor_limit
 _FROM_LEADER = msgpack.Decoder(Roster | Beat | Farewell)
 
 
-async def follow(step: slurm.JobStep, log: Reporter, *, encrypts: bool) -> str | None:
+async def follow(
+    step: slurm.JobStep, log: Reporter, environment: Mapping[bytes, bytes] | None, *, encrypts: bool
+) -> str | None:
     """Until task 0 says that the run is over. Returns what became of task 0 if it never does."""
     raise_descriptor_limit()
     folder = meeting.folder_of(step)
@@ -45,7 +48,7 @@ async def follow(step: slurm.JobStep, log: Reporter, *, encrypts: bool) -> str |
             )
         with closing(TcpNetwork(listener, folder, encrypts=encrypts)) as network:
             joined = await _introduction(step, network, addresses, listener.getsockname()[1])
-            return await _Follower(step, joined, network, folder, log).run()
+            return await _Follower(step, joined, network, folder, log, environment).run()
 
 
 async def _introduction(
@@ -74,12 +77,14 @@ class _Follower:
         network: TcpNetwork,
         folder: Path,
         log: Reporter,
+        environment: Mapping[bytes, bytes] | None,
     ) -> None:
         self._step = step
         self._joined = joined
         self._network = network
         self._folder = folder
         self._log = log
+        self._environment = environment
         self._runs_ranks = False
         self._pulse = meeting.Pulse()
 
@@ -122,5 +127,5 @@ class _Follower:
         name, network = self._step.node, self._network
         machine = Machine(warms_up=roster.warms_up)
         async with open_node(name, roster.hosts, roster.cpus, network, machine, self._log) as host:
-            server = RankServer(host, HostedGroups(host), tuple)
+            server = RankServer(host, HostedGroups(host, self._environment), tuple)
             await network.serve(server.serve, host.peer_links.answer_line)

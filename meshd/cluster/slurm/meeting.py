@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -68,16 +69,22 @@ def folder_of(step: JobStep) -> Path:
 
 
 @contextmanager
-def private_folder(folder: Path) -> Iterator[None]:
-    """With the certificates of this job step."""
+def _explained(folder: Path) -> Iterator[None]:
     try:
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(0o700, parents=True)
+        yield
     except OSError as error:
         raise InputError(
-            f"cannot make {folder}: {limits.explain(error)}; set ${FOLDER_VARIABLE} to a folder "
+            f"cannot use {folder}: {limits.explain(error)}; set ${FOLDER_VARIABLE} to a folder "
             "that all nodes share"
         ) from None
+
+
+@contextmanager
+def private_folder(folder: Path) -> Iterator[None]:
+    """With the certificates of this job step."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with _explained(folder):
+        folder.mkdir(0o700, parents=True)
     try:
         certs.make(folder)
         yield
@@ -102,11 +109,14 @@ def _address_towards_srun() -> list[str]:
 
 
 async def await_addresses(folder: Path) -> list[str]:
+    with _explained(folder):  # if task 0 cannot make it, there is nothing to wait for
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder.parent).close()
     while True:
         for above in reversed([folder, *folder.parents][:4]):
             with suppress(OSError):
                 os.scandir(above).close()  # so that NFS forgets that a name was missing
-        with suppress(FileNotFoundError):
+        with _explained(folder), suppress(FileNotFoundError):
             if (found := folder.lstat()).st_uid != os.getuid() or found.st_mode & 0o077:
                 raise Error(f"{folder} is not private to you, so its keys are not trusted")
             return msgspec.json.decode((folder / _ADDRESSES).read_bytes(), type=list[str])

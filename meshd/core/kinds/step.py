@@ -1,8 +1,8 @@
 """What to publish for a step program.
 
-A member's ring is a script that all members follow: init, then grants, with client tasks, commits
+Every member gets the same tickets in the same order: init, then grants, with client tasks, commits
 and exports between them. Whatever follows a grant therefore happens at the same step everywhere,
-which is all that a hold is. A recovery goes back to the last commit and publishes the script
+which is all that a hold is. A recovery goes back to the last commit and publishes the tickets
 again from there, with each client task at its old step. `grants.py` keeps track of the steps,
 and `committed.py` of what has been done.
 """

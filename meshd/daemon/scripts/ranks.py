@@ -2,7 +2,7 @@
 
 A launch kills the old ranks and waits until they are gone. It then undoes what they did to files,
 and only then starts or wakes the new ones. Across hosts the lines come between the first two, so
-no host undoes anything while another's old ranks still run.
+no host undoes anything while another's old ranks still run, and the hosts then undo in turns.
 """
 
 import math
@@ -27,7 +27,7 @@ from meshd.daemon.scripts.environment import Meeting, environment_of, free_port
 from meshd.daemon.scripts.processes import Child, RankProcess
 from meshd.daemon.scripts.stdin import Stdin
 from meshd.daemon.scripts.transcript import Transcript
-from meshd.daemon.scripts.undo import Undo
+from meshd.daemon.scripts.undo import InTurns, Undo
 from meshd.daemon.terminal import Prompts, Terminal
 from meshd.daemon.workers.interface import Share, Subreaper
 from meshd.daemon.workers.output import CRASH_REPORT_BYTES, last_words_in
@@ -79,6 +79,7 @@ class _Due(NamedTuple):
     order: actions.LaunchScript
     share: Share | None
     meeting: Meeting
+    in_turns: InTurns | None
 
 
 class ScriptRanks:
@@ -94,7 +95,7 @@ class ScriptRanks:
         self._news: list[events.Event] = []
         self._due: _Due | None = None
         self._chores: list[Callable[[], object]] = []  # for a thread, in order
-        self._nap = trio.CancelScope()
+        self._nap, self._taking_back = trio.CancelScope(), trio.CancelScope()
 
         self._own_ranks: Sequence[int] = ()
         self._ranks: dict[int, RankProcess] = {}
@@ -146,7 +147,8 @@ class ScriptRanks:
             elif (due := self._due) and not self._links:
                 self._open_epoch(due.share)
             elif due:
-                await self._take_back()
+                with trio.CancelScope() as self._taking_back:
+                    await self._take_back(due.in_turns)
                 if self._due is due:
                     self._due = None
                     self._start_ranks(due)
@@ -190,10 +192,16 @@ class ScriptRanks:
             case actions.Release():
                 self._release()
 
-    def launch(self, order: actions.LaunchScript, share: Share | None, meeting: Meeting) -> None:
+    def launch(
+        self,
+        order: actions.LaunchScript,
+        share: Share | None,
+        meeting: Meeting,
+        in_turns: InTurns | None = None,
+    ) -> None:
         self._end_epoch()
         self._copies.drop_all(but=order.snapshot)
-        self._due = _Due(order, share, meeting)
+        self._due = _Due(order, share, meeting, in_turns)
         self._own_ranks = share.ranks if share else range(self._spec.size)
         self._nap.cancel()
 
@@ -233,6 +241,7 @@ class ScriptRanks:
             self._dying.add(child)
 
     def _end_epoch(self) -> None:
+        self._taking_back.cancel()
         self._calls |= {rank: sample.step for rank, sample in self.samples().items() if sample.step}
         while self._ranks:
             self._dismiss(self._ranks.popitem()[1])
@@ -284,12 +293,10 @@ class ScriptRanks:
 
     # Launches.
 
-    async def _take_back(self) -> None:
-        if any((journals := self._copies.journals_of(self._copies.kept)).glob("*")):
-            before = self._undo.aside
-            await self._dependencies.machine.disk.offload(partial(self._undo.take_back, journals))
-            if self._undo.aside != before:
-                self._dependencies.log(f"what a recovery takes back is kept in {self._undo.aside}")
+    async def _take_back(self, in_turns: InTurns | None) -> None:
+        journals = self._copies.journals_of(self._copies.kept)
+        if aside := await self._undo.run(journals, self._dependencies.machine.disk, in_turns):
+            self._dependencies.log(f"what a recovery takes back is kept in {aside}")
 
     def _open_epoch(self, share: Share | None) -> None:
         spec, budget = self._spec, self._dependencies.budget
@@ -308,7 +315,7 @@ class ScriptRanks:
         self._nap.cancel()
 
     def _start_ranks(self, due: _Due) -> None:
-        spec, (order, share, meeting) = self._spec, due
+        spec, (order, share, meeting, _) = self._spec, due
         self._absent = tuple(rank for rank in range(spec.size) if rank not in order.ranks)
         if order.snapshot != self._copies.kept:  # that one is lost, so what came before stays done
             self._start_over()

@@ -1,7 +1,7 @@
 """Takes back what a script's ranks did to files since a snapshot, newest change first.
 
-Nothing is deleted: whatever has to go is *set aside*, in a folder that the user is told of. It
-waits for the disk, and no rank may be running.
+Nothing is deleted: whatever has to go is *set aside*, in a folder that the user is told of. No
+rank may be running meanwhile.
 """
 
 import filecmp
@@ -9,35 +9,87 @@ import marshal
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 from zlib import crc32
 
+from meshd.daemon.storage.disk import Disk
 from meshd.errors import Error
 from meshd.script.snapshot.entries import AT_SNAPSHOT, SINCE, Change, Entry
+
+
+class Dated(NamedTuple):
+    """What another host needs to know of a change."""
+
+    time_ns: int  # by the wall clock, or 0 if it is from before the snapshot
+    change: int
+    path: bytes
+    size: int
+
+
+# Across hosts: it is given this host's changes, and a function that undoes so many more of them.
+# It returns once all hosts have undone theirs.
+InTurns = Callable[[list[Dated], Callable[[int], Awaitable[None]]], Awaitable[None]]
 
 
 class Undo:
     def __init__(self) -> None:
         self.aside: Path | None = None
         self._count = 0
+        self._is_under_way = False
+        self._due: deque[Entry] = deque()
+        self._used: list[Path] = []  # journals and copies
         self._strangers: list[tuple[Path, Path]] = []  # each where it is now, and where it was
 
-    def take_back(self, folder: Path) -> None:
-        """`folder` has the journals."""
-        since = sorted(_entries(folder, SINCE))
-        for entry in since:
-            if entry.change == Change.IRREVERSIBLE:
-                raise Error(_cannot_undo(entry, entry.other.decode()))
-        for entry in [*reversed(since), *_entries(folder, AT_SNAPSHOT)]:
+    async def run(self, folder: Path, disk: Disk, in_turns: InTurns | None) -> Path | None:
+        """`folder` has the journals. If this is cancelled, the next call goes on from where it was.
+        Returns the folder for what is set aside, the first time that it is used."""
+        before, has_journals = self.aside, any(folder.glob("*"))
+        changes = await disk.offload(partial(self._list_changes, folder)) if has_journals else []
+        if in_turns:
+            await in_turns(changes, lambda count: disk.offload(partial(self._take_back, count)))
+        elif changes:
+            await disk.offload(partial(self._take_back, len(changes)))
+        if has_journals:
+            await disk.offload(self._finish)
+        return None if before else self.aside
+
+    def _list_changes(self, folder: Path) -> list[Dated]:
+        """Those that are still to be undone, newest first."""
+        if not self._is_under_way:
+            since = sorted(_entries(folder, SINCE))
+            for entry in since:
+                if entry.change == Change.IRREVERSIBLE:
+                    raise Error(_cannot_undo(entry, entry.other.decode()))
+            self._due = deque([*reversed(since), *_entries(folder, AT_SNAPSHOT)])
+            kinds = Change.OVERWRITTEN, Change.REMOVED
+            copies = (_path(it.other) for it in since if it.change in kinds)
+            self._used = [*copies, *folder.glob(f"*{SINCE.decode()}")]
+            self._is_under_way = True
+        boot_ns = time.time_ns() - time.monotonic_ns()
+        return [
+            Dated(it.time_ns and boot_ns + it.time_ns, it.change, it.path, it.size)
+            for it in self._due
+        ]
+
+    def _take_back(self, count: int) -> None:
+        """The next of those."""
+        for _ in range(count):
+            entry = self._due.popleft()
             try:
                 self._undo(entry, _path(entry.path), _path(entry.other))
             except OSError as error:
                 raise Error(_cannot_undo(entry, error.strerror or str(error))) from None
-        copies = (it.other for it in since if it.change in (Change.OVERWRITTEN, Change.REMOVED))
-        for used in (*map(_path, copies), *folder.glob(f"*{SINCE.decode()}")):
-            used.unlink(missing_ok=True)
+
+    def _finish(self) -> None:
+        self._is_under_way = False
+        while self._used:
+            self._used.pop().unlink(missing_ok=True)
 
     def _undo(self, entry: Entry, path: Path, other: Path) -> None:
         exists = os.path.lexists(path)

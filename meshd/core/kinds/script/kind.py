@@ -189,8 +189,8 @@ class ScriptKind(Kind):
             case events.SnapshotLost(number) if self._snapshots.lost(number, now_s):
                 self._lost_snapshot = True
                 return not self.live
-            case events.Interrupt(signal):
-                self._interrupt(signal, now_s)
+            case events.Interrupt(signal, has_reached_ranks):
+                self._interrupt(signal, has_reached_ranks, now_s)
             case events.Warned(signal, has_reached_ranks):
                 self._warned_s[signal] = now_s
                 self.actions += [] if has_reached_ranks else [Signal(signal)]
@@ -262,13 +262,13 @@ class ScriptKind(Kind):
         if self._ending:
             self._ending.queue.append((rank, report.summary))
 
-    def _interrupt(self, signal: int, now_s: float) -> None:
+    def _interrupt(self, signal: int, has_reached_ranks: bool, now_s: float) -> None:
         if self._ending:
             self._ending.deadline_s = now_s
         elif not self._outcome:
             deadline_s = now_s + _OWN_GRACE_S
             self._end(_Ending(128 + signal, "interrupted", deadline_s, is_interrupted=True), now_s)
-            self.actions.append(Signal(signal))
+            self.actions += [] if has_reached_ranks else [Signal(signal)]
 
     def _wind_up(self, ending: _Ending, now_s: float) -> None:
         standings = self._standings
