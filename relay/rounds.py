@@ -1,10 +1,12 @@
 """A whole group's collectives: numpy arrays in, native rounds underneath, numpy arrays out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from meshd import native
 from meshd.native import BARRIER, BROADCAST, DONE, GATHER, MISMATCH, STAMP_ONLY, UNFIT, UNFOLDED
 from meshd.relay.communicator import Communicator
 from meshd.relay.exchange import (
@@ -21,7 +23,6 @@ from meshd.relay.exchange import (
 )
 from meshd.text import name_ranks
 
-_CHEAP_COPY_BYTES = 4096  # up to here, copying and folding in place beats a second array
 _SHARED_OUT_BYTES = 256 << 10  # from here on, a relay is spared copying all of `x` to every rank
 _NOTHING = np.empty(0, np.uint8)
 
@@ -33,6 +34,10 @@ class Rounds(Communicator):
         _, (size, _, _, relayed) = exchange.place()
         super().__init__(exchange, tuple(range(size)))
         self._shares_by_message = relayed and size > 2  # direct rounds share a fold out themselves
+        # The simulator and traces watch each call, so their exchanges take no shortcut.
+        self._sum_small: Callable[..., Any] = (
+            exchange.sum_small if isinstance(exchange, native.Exchange) else lambda *args: None
+        )
 
     def _forbid_messages(self) -> None:
         super()._forbid_messages()
@@ -42,13 +47,15 @@ class Rounds(Communicator):
         self, x: ArrayLike, *, op: str = "sum", out: NDArray[Any] | None = None
     ) -> NDArray[Any]:
         """Fold every member's `x` in rank order, with "sum", "min" or "max". `out` may be `x`."""
+        if op == "sum" and (small := self._sum_small(self._step, x, out)) is not None:
+            if type(small) is not tuple:
+                return small  # type: ignore[no-any-return]
+            await self._see_through(small[0])
+            return small[1]  # type: ignore[no-any-return]
         if type(x) is not np.ndarray:
             x = numbers(x)
         if out is None:
-            if x.nbytes <= _CHEAP_COPY_BYTES:
-                out = x = x.copy()
-            else:
-                out = np.empty(x.shape, x.dtype)
+            out = np.empty(x.shape, x.dtype)
         if op not in OPERATIONS or (self._shares_by_message and x.nbytes >= _SHARED_OUT_BYTES):
             outcome = UNFIT
         else:

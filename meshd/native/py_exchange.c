@@ -43,6 +43,8 @@ void exchange_drop_arrays(Exchange *self) {
 }
 
 static void exchange_dealloc(Exchange *self) {
+    Py_XDECREF(self->results[0]);
+    Py_XDECREF(self->results[1]);
     exchange_drop_arrays(self);
     if (self->legs) inbox_clear(&self->member);
     disconnect_member(&self->member);
@@ -207,6 +209,7 @@ static PyMethodDef exchange_methods[] = {
     METHOD("begin_trade", exchange_begin_trade, METH_FASTCALL),
     METHOD("found", exchange_found, METH_NOARGS),
     METHOD("accept", exchange_accept, METH_O),
+    METHOD("sum_small", exchange_sum_small, METH_FASTCALL),
     METHOD("resume", exchange_resume, METH_NOARGS),
     METHOD("act", exchange_act, METH_NOARGS),
     METHOD("await_ticket", exchange_await_ticket, METH_FASTCALL),

@@ -22,6 +22,7 @@ typedef struct {
     struct array in, out; /* the collective's */
     struct leg *legs;     /* room for one with each rank. The list under way starts at the first */
     struct held_pages held;
+    PyObject *results[2]; /* of the last small sums, the newer first */
 } Exchange;
 
 bool exchange_check_idle(Exchange *); /* false with an exception set */
@@ -30,6 +31,7 @@ PyObject *exchange_resume(Exchange *, PyObject *unused);
 
 /* In py_round.c. */
 PyObject *exchange_run(Exchange *, PyObject *const *args, Py_ssize_t count);
+PyObject *exchange_sum_small(Exchange *, PyObject *const *args, Py_ssize_t count);
 PyObject *exchange_begin(Exchange *, PyObject *const *args, Py_ssize_t count);
 PyObject *exchange_stamp(Exchange *, PyObject *rank);
 

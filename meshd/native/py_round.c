@@ -1,5 +1,7 @@
 #include "py_exchange.h"
 
+#define SMALL_BYTES 4096
+
 static void stamp_shape(struct stamp *stamp, int ndim, const Py_intptr_t *shape) {
     stamp->ndim = (uint16_t)ndim;
     for (int axis = 0; axis < ndim; axis++) {
@@ -93,6 +95,44 @@ static bool begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
 PyObject *exchange_run(Exchange *self, PyObject *const *args, Py_ssize_t count) {
     if (!begin(self, args, count)) return NULL;
     return self->busy ? exchange_resume(self, NULL) : PyLong_FromLong(UNFIT);
+}
+
+/* Making an array takes longer than a round does, so one that the program has dropped is used
+ * again. There are two, since a loop still holds its last result. Returns a borrowed reference. */
+static PyObject *result_like(Exchange *self, PyObject *x) {
+    PyObject **results = self->results;
+    for (int at = 0; at < 2; at++)
+        if (array_is_free_and_like(results[at], x)) return results[at];
+    PyObject *made = PyObject_CallMethod(x, "copy", NULL), *oldest = results[1];
+    if (!made) return NULL;
+    results[1] = results[0];
+    results[0] = made;
+    Py_XDECREF(oldest);
+    return made;
+}
+
+/* `sum_small(step, x, out)` is `run` for the commonest call. It gives the result; or None if it has
+ * begun nothing; or the outcome and the array that will have the result. */
+PyObject *exchange_sum_small(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    struct array x;
+    if (!check_arity(count, 3)) return NULL;
+    if (self->busy || !array_borrow(args[1], false, &x)) Py_RETURN_NONE;
+    array_return(&x);
+    if (x.bytes > SMALL_BYTES) Py_RETURN_NONE;
+    struct call call = {.operation = SUM, .step = PyLong_AsUnsignedLongLong(args[0])};
+    if (call.step == UINT64_MAX && PyErr_Occurred()) return NULL;
+    PyObject *out = args[2] == Py_None ? result_like(self, args[1]) : args[2];
+    if (!out) return NULL;
+    if (!take_arrays(self, &call, args[1], out)) {
+        exchange_drop_arrays(self);
+        Py_RETURN_NONE;
+    }
+    self->busy = IN_COLLECTIVE;
+    PyObject *outcome = exchange_resume(self, NULL);
+    if (!outcome) return NULL;
+    if (self->busy) return Py_BuildValue("NO", outcome, out);
+    Py_DECREF(outcome);
+    return Py_NewRef(out);
 }
 
 PyObject *exchange_begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {

@@ -22,7 +22,7 @@ from messages import alltoall, channels, crowded, heat, holds, sendrecv
 from ppo import ppo
 from rans import rans
 from recovery import recovery, torch_recovery
-from rounds import allreduce, growth, train
+from rounds import allreduce, growth, small_sums, train
 from scripts import (
     script_calls,
     script_memory,
@@ -193,6 +193,7 @@ def scale():
 
 
 MEASURES = (
+    small_sums,
     allreduce,
     crowded,
     growth,

@@ -75,7 +75,7 @@ def sums_apart(world, times, x):
 
 
 KINDS = {
-    "allreduce": sums, "allreduce apart": sums_apart, "sendrecv": swaps, "alltoall": all_to_alls,
+    "allreduce": sums, "allreduce_anew": sums, "allreduce apart": sums_apart, "sendrecv": swaps, "alltoall": all_to_alls,
     "ping-pong": ping_pongs, "bcast": pickled_broadcasts,
 }  # fmt: skip
 

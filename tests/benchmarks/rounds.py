@@ -9,7 +9,7 @@ from bench import HERE, PROGRAMS, Row, daemon, in_tens, in_turns, mpi_turns, war
 
 # Payload, floats, calls, members, link and target.
 SUMS = [
-    *(("20 B", 5, 60_000 // n, n, "direct", most) for n, most in ((2, 0.5), (4, 0.7), (8, 0.6))),
+    *(("20 B", 5, 60_000 // n, n, "direct", most) for n, most in ((4, 0.7), (8, 0.6))),
     *(
         (size, floats, calls, n, "direct", 0.9)
         for size, floats, calls in (
@@ -47,6 +47,11 @@ def timed_calls(measure, kind, floats, calls, members, target, link="direct", tu
         measure += f", {members} members, {link}; Open MPI over {transport}"
         row = in_turns(measure, ours, peer, target, turns=turns)
     return row, [np.median(np.concatenate(side)) / 1e3 for side in times]
+
+
+def small_sums():
+    yield timed_calls("allreduce, 20 B, with `out`", "allreduce", 5, 30_000, 2, 0.35)[0]
+    yield timed_calls("allreduce, 20 B, without `out`", "allreduce_anew", 5, 30_000, 2, 0.5)[0]
 
 
 def allreduce():
@@ -113,5 +118,5 @@ def train():
     in_numpy, python, with_ours, compiled = np.transpose(turns[1:])
     measure = "train, 2 members, direct; its step under Open MPI"
     yield rates(f"{measure}, all in numpy", python, in_numpy, 1)
-    yield rates(f"{measure}, with meshd's warp sum", python, with_ours, np.inf)
+    yield rates(f"{measure}, with meshd's warp sum", python, with_ours, 1)
     yield rates("train-c, 2 members, direct; train", compiled, python, 20)

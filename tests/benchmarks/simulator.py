@@ -60,5 +60,5 @@ def sim():
     with open_subject(LoadRequest("train", Path.cwd(), MEMBERS, STEPS)) as subject:
         search = Search(subject, kinds_for(1), {})
         measure = "a simulated seed of train, 3 members, 200 steps; their arithmetic alone"
-        row = in_turns(measure, mean_seed, lambda: [arithmetic() for _ in range(15)], 3, "ms")
+        row = in_turns(measure, mean_seed, lambda: [arithmetic() for _ in range(15)], 4, "ms")
     yield row

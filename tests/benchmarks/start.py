@@ -47,4 +47,4 @@ def start():
     measure = "`meshd run train -n 2 --steps 1`, {}; the same step under mpirun"
     yield in_turns(measure.format("time"), our_time, peer_time, 1, "ms", turns=15)
     ours, peer = np.median([(our_memory(), peer_memory()) for _ in range(7)], 0)
-    yield Row(measure.format("peak PSS"), f"{ours:.1f} MiB", f"{peer:.1f} MiB", ours / peer, 1.5)
+    yield Row(measure.format("peak PSS"), f"{ours:.1f} MiB", f"{peer:.1f} MiB", ours / peer, 1)

@@ -14,6 +14,7 @@ from meshd.mailbox.region import map_whole
 from meshd.relay.exchange import Mismatch, join
 from meshd.relay.links import Link, geometry_of
 from support.bench import PENDING, Bench, poke
+from support.daemons import run_json
 
 
 def test_a_round_is_delivered_even_when_its_sender_is_already_in_the_next():
@@ -191,3 +192,23 @@ def test_an_unaligned_array_is_summed(out):
     x = np.frombuffer(b"." + np.arange(1000.0).tobytes(), offset=1)
     with closing(Bench(1)) as bench:
         np.testing.assert_array_equal(bench.run([bench.members[0].allreduce(x, out=out)])[0], x)
+
+
+def test_a_small_sum_never_reuses_a_result_that_the_program_can_still_reach(write_program, link):
+    body = """
+        async def step(self):
+            import weakref
+            total = lambda value, *more: self.ctx.allreduce(np.full(3, value, *more))
+            whole, part, buffer = await total(1), (await total(2))[1:], memoryview(await total(3))
+            weak = weakref.ref(await total(4))
+            for value in range(10, 20):
+                (await total(value)).flags.writeable = value % 2
+                assert (await total(value, np.int8)).dtype == np.int8
+                (await total(value)).shape = 3, 1
+                if value == 15 and self.ctx.rank: time.sleep(0.15)  # so that the other parks
+                last = await total(value)
+                assert last.tolist() == [2 * value] * 3 and last.flags.writeable
+                assert weak() is None or weak()[0] == 8
+            assert (whole[0], part[0], buffer[0]) == (2, 4, 6)
+    """
+    assert run_json(write_program(body), "-n", 2, "--steps", 1, "--link", link)["state"] == "done"

@@ -24,6 +24,13 @@ async def allreduce(ctx, times, x):
         times[i] = perf_counter_ns() - began
 
 
+async def allreduce_anew(ctx, times, x):
+    for i in range(len(times)):
+        began = perf_counter_ns()
+        await ctx.allreduce(x)
+        times[i] = perf_counter_ns() - began
+
+
 async def sendrecv(ctx, times, x):
     other, out = 1 - ctx.rank, aligned(len(x), "out")
     for i in range(len(times)):
