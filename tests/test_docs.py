@@ -45,7 +45,7 @@ def test_the_examples_run(page, daemon, tmp_path):
 
 def test_the_readme_shows_what_make_run_prints():
     output = re.sub(r"  timeouts \d+", "", cli("run", "train", "-n", 2, "--steps", 20000).stdout)
-    assert f"$ make run\n{output}$" in PAGES[0].read_text()
+    assert f"$ make run\n{output}```" in PAGES[0].read_text()
 
 
 def test_the_simulators_page_shows_a_real_finding(tmp_path):
