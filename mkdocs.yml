@@ -13,7 +13,7 @@ theme:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 
-plugins: [search, offline]
+plugins: [search]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -26,7 +26,7 @@ validation:
   anchors: warn
 
 nav:
-  - index.md
+  - Start here: index.md
   - Tutorial:
       - tutorial/script.md
       - tutorial/device-program.md
@@ -45,7 +45,7 @@ nav:
       - guides/operating.md
       - guides/troubleshooting.md
   - Shipped programs:
-      - guides/fit.md
+      - "fit: a network for a table": guides/fit.md
       - guides/rans.md
       - guides/ppo.md
       - guides/spike.md
