@@ -48,6 +48,7 @@ def test_chaos_fails_a_program_whose_result_a_restart_changes(write_program, bod
     assert "same bits" not in done.stdout
 
 
+@pytest.mark.slow
 def test_chaos_says_how_many_steps_it_has_compared(write_program):
     folder = write_program("async def step(self): self.v += self.ctx.step")
     status = run_json(folder, "--steps", 9, "--chaos", 1)

@@ -68,6 +68,7 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_ends_cleanly():
 
 
 @pytest.mark.parametrize("method", ["def init(self)", "async def step(self)"])
+@pytest.mark.slow
 def test_ctrl_c_ends_a_run_whose_program_is_stuck(write_program, tmp_path, method):
     folder = write_program(f"{method}: first_time('stuck'); time.sleep(1000)")
     with subprocess.Popen([*MESHD, "run", folder], stderr=subprocess.PIPE, text=True) as run:

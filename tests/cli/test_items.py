@@ -77,6 +77,7 @@ def test_results_are_written_in_order_as_json(write_program, tmp_path):
 
 
 @pytest.mark.parametrize("blow", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_an_interrupted_run_does_only_what_is_missing(write_program, tmp_path, blow):
     body = """
         def item(self, item):

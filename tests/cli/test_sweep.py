@@ -36,6 +36,7 @@ def inits(folder):
     return sorted(map(int, (folder / "inits").read_text().split()))
 
 
+@pytest.mark.slow
 def test_it_says_which_was_best_and_then_does_only_what_is_missing(words, tmp_path):
     words += ["--grid=x=4,1,2,3", "--grid=name==a/b"]
     done = cli(*words, cwd=tmp_path)
@@ -55,6 +56,7 @@ def test_it_says_which_was_best_and_then_does_only_what_is_missing(words, tmp_pa
     assert done.stderr.count("done earlier") == 3 and inits(tmp_path) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_a_result_of_other_code_is_never_kept(words, tmp_path):
     cli(*words, "--grid=x=2", cwd=tmp_path)
     (code := words[1] / "program.py").write_text(code.read_text().replace("x - 2", "x - 5"))
@@ -64,6 +66,7 @@ def test_a_result_of_other_code_is_never_kept(words, tmp_path):
 
 
 @pytest.mark.parametrize("blow", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_it_survives_being_interrupted(words, tmp_path, blow):
     words += ["--grid=x=1,7,2", "--at-once=1"]
     with subprocess.Popen([*MESHD, *words], cwd=tmp_path) as sweep:

@@ -42,6 +42,7 @@ def hosts(status):
     return [member["host"] for member in status["members"]]
 
 
+@pytest.mark.slow
 def test_a_killed_leader_and_a_paused_host_that_wakes_while_etcd_restarts(cluster):
     a, b, c = cluster.form()
     run = Run(a)
@@ -71,6 +72,7 @@ def test_a_killed_leader_and_a_paused_host_that_wakes_while_etcd_restarts(cluste
     run.check(b)
 
 
+@pytest.mark.slow
 def test_a_leader_that_is_cut_off_affects_nothing_and_a_lost_member_is_moved(tmp_path):
     with Cluster(tmp_path, namespaces=True) as cluster:
         a, _, c = cluster.form()
@@ -90,6 +92,7 @@ def test_a_leader_that_is_cut_off_affects_nothing_and_a_lost_member_is_moved(tmp
         run.check(a)
 
 
+@pytest.mark.slow
 def test_a_cluster_that_is_shut_down_comes_back_from_its_state(tmp_path):
     with Cluster(tmp_path) as cluster:
         a, b, c = cluster.form("abc", "--state", "state")
@@ -104,6 +107,7 @@ def test_a_cluster_that_is_shut_down_comes_back_from_its_state(tmp_path):
 
 
 @pytest.mark.parametrize("cluster", ["loopback"], indirect=True)
+@pytest.mark.slow
 def test_large_and_empty_arrays_follow_their_ranks_from_host_to_host(cluster, write_program):
     body = """
         def __init__(self, ctx):
@@ -133,6 +137,7 @@ def test_large_and_empty_arrays_follow_their_ranks_from_host_to_host(cluster, wr
 
 
 @pytest.mark.parametrize("cluster", ["loopback"], indirect=True)
+@pytest.mark.slow
 def test_files_deleted_on_the_leader_do_not_cost_the_deputy_its_copy(cluster):
     a, b = cluster.form("ab", "--state", "state")
     a.client.load(CHAIN, n=2)
@@ -146,6 +151,7 @@ def test_files_deleted_on_the_leader_do_not_cost_the_deputy_its_copy(cluster):
 
 
 @pytest.mark.parametrize("cluster", ["loopback"], indirect=True)
+@pytest.mark.slow
 def test_a_job_comes_through_the_loss_of_a_worker_and_of_its_leader(
     cluster, write_program, tmp_path
 ):

@@ -107,6 +107,7 @@ def test_a_damaged_file_is_named_and_passed_over(folder, damage):
     check_file(saved(folder)[-1])
 
 
+@pytest.mark.slow
 def test_another_run_is_refused_with_the_difference(folder):
     run_json(*chain_run(folder, "--steps", 100))
     before = [path.read_bytes() for path in saved(folder)]

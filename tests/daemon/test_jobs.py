@@ -185,6 +185,7 @@ def test_endless_items_end_at_their_deadline(client, write_program):
     assert rows == [{"item": 7, "result": True}]
 
 
+@pytest.mark.slow
 def test_every_item_ends_once_through_kills_of_workers_and_the_daemon(serve, write_program):
     body = "def item(self, item): time.sleep(0.001); return item, os.urandom(8)"
     daemon, chance, seen = serve("--state", "state"), random.Random(0), {}

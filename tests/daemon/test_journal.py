@@ -80,6 +80,7 @@ def test_a_later_version_and_a_missing_journal_are_errors(tmp_path, monkeypatch)
         read(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_request_costs_its_own_bytes_and_a_full_journal_only_holds_clients_back(
     serve, write_program, tmp_path
 ):

@@ -90,6 +90,7 @@ def test_unload_frees_a_full_disk_and_holds_after_a_crash(serve, write_program, 
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.slow
 def test_a_terminal_that_closes_ends_a_run_as_sigterm_does(tmp_path):
     command = [*MESHD, "run", CHAIN, "--out", "out", "--checkpoints", "saved"]
     terminal, far_end = os.openpty()

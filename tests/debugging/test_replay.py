@@ -180,6 +180,7 @@ def test_a_mode_that_one_rank_is_in_does_not_reach_the_others(write_program):
     assert "the real fault" in failed_run(write_program(body))[1]
 
 
+@pytest.mark.slow
 def test_going_on_from_a_failed_run_leaves_its_replay(write_program, tmp_path):
     failed_run(write_program(FAILS_LATE), "--out", out := tmp_path / "out")
     mended = write_program(FAILS_LATE.replace("700", "0.5"))

@@ -158,6 +158,7 @@ def test_an_export_and_a_request_take_raw_rows(read, tmp_path):
         read("y,soil,mass\n9,peat,80\n", Model.load(path))
 
 
+@pytest.mark.slow
 def test_a_table_that_diverges_is_warned_of_and_is_learnt_once_scaled(tmp_path):
     rows = [f"{3000 + 50 * n},{n % 2 == 0},{200 + n + 30 * (n % 2)}" for n in range(40)]
     config = {"data": saved(tmp_path, "\n".join(["mass,red,y", *rows])), "target": "y"}

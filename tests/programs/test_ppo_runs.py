@@ -31,6 +31,7 @@ def digest(status):
     return only
 
 
+@pytest.mark.slow
 def test_no_size_fault_or_resumption_changes_a_bit(tmp_path):
     three = meshd.testing.simulate("ppo", 3, steps=6, seeds=3, config=SMALL)
     four = meshd.testing.simulate("ppo", 4, steps=6, seeds=1, config=SMALL)

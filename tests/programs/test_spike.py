@@ -63,6 +63,7 @@ def random_network(rng):
     return {"inputs": inputs, "blocks": blocks, "connections": connections, "probes": probes}
 
 
+@pytest.mark.slow
 def test_random_networks_follow_the_scalar_rules_on_any_number_of_chips():
     overflowing = 0
     for seed in range(80):
@@ -98,6 +99,7 @@ def test_the_recorded_traces(flags, tmp_path):
         assert report.digest == status["members"][0]["digest"]
 
 
+@pytest.mark.slow
 def test_the_built_in_network_runs_and_survives_the_simulator(tmp_path):
     status = run_json("spike", "--out", tmp_path)
     assert status["step"] == 300 and status["members"][0]["counters"]["spikes"] > 100

@@ -55,7 +55,7 @@ def test_an_environment_with_neither_meshd_nor_mpi4py(tmp_path):
         ("-n 65 it.py", "1 to 64"),
         ("-n two it.py", "-n needs a number"),
         ("it.py : -n 1 it.py", "there is no `:`"),
-        ("-host other it.py", "--host cannot be other"),
+        ("-host other it.py", "--host must be this host, not other"),
         ("--nnodes 2 it.py", "--nnodes must be 1"),
         ("--status /no/where it.py", "cannot write /no/where"),
         ("--detach --chaos 1 it.py", "do not go with --detach"),
@@ -138,6 +138,7 @@ def test_a_prompt_shows_and_only_rank_0_reads(scripts):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_signal_leaves_no_process_behind(scripts, number):
     source = """
     snapshot()

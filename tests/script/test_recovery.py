@@ -73,6 +73,7 @@ def test_chaos_in_the_middle_of_long_sums_and_messages(scripts, link):
     assert scripts.status["recoveries"] > 1 and scripts.status["script"]["snapshots"] > 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_has_ended_is_not_run_again(scripts):
     source = """
     import support.in_script

@@ -125,6 +125,7 @@ def test_it_is_found_and_named(mistake, write_program):
     assert len(finding["faults"]) == {"in a copy": 0, "set by a request": 2}.get(mistake, usually)
 
 
+@pytest.mark.slow
 def test_a_replay_shows_the_same_finding_and_stops_at_a_breakpoint(write_program):
     body = MISTAKES["on self"][0] + "    if ctx.step == 3 and ctx.rank == 1: breakpoint()"
     folder = write_program(body, "[config]\nx = ''")

@@ -18,6 +18,7 @@ def test_train_has_no_finding_and_the_bits_of_a_real_run(members):
     assert report.digest == run_json("train", "-n", members, "--steps", 40)["members"][0]["digest"]
 
 
+@pytest.mark.slow
 def test_a_hash_of_every_round_and_task_meets_every_kind_of_fault():
     report = simulate(CHAIN, 3, steps=40, seeds=100, config={"pause_every": 5})
     assert report.seeds == 100 and all(report.faults[kind] > 0 for kind in kinds_for(1))
@@ -141,6 +142,7 @@ def test_jobs_and_pipes_come_through_their_faults(program, hosts):
     assert report.faults["kill"]
 
 
+@pytest.mark.slow
 def test_a_step_program_that_consumes_and_pushes_does_too(write_program):
     body = """
         def init(self): self.ctx.push(b"init")

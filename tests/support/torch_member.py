@@ -32,7 +32,7 @@ class Context:
     rank, size = 0, 1
 
     def __init__(self, cls, step=0):
-        self.step, self.metrics = step, []
+        self.step, self.metrics, self.config = step, [], {}
         self.folder = Path(sys.modules[cls.__module__].__file__).parent
         self._state = SimpleNamespace(view=mmap.mmap(-1, 64), layout=Layout(0, None))
 
