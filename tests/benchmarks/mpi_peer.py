@@ -75,9 +75,14 @@ def sums_apart(world, times, x):
 
 
 KINDS = {
-    "allreduce": sums, "allreduce_anew": sums, "allreduce apart": sums_apart, "sendrecv": swaps, "alltoall": all_to_alls,
-    "ping-pong": ping_pongs, "bcast": pickled_broadcasts,
-}  # fmt: skip
+    "allreduce": sums,
+    "allreduce_anew": sums,
+    "allreduce apart": sums_apart,
+    "sendrecv": swaps,
+    "alltoall": all_to_alls,
+    "ping-pong": ping_pongs,
+    "bcast": pickled_broadcasts,
+}
 
 fifo, kind, calls, floats = sys.argv[1:]
 with open(fifo, "rb", buffering=0) as turns:
