@@ -1,6 +1,5 @@
 """A whole group's collectives: numpy arrays in, native rounds underneath, numpy arrays out."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,9 +34,8 @@ class Rounds(Communicator):
         super().__init__(exchange, tuple(range(size)))
         self._shares_by_message = relayed and size > 2  # direct rounds share a fold out themselves
         # The simulator and traces watch each call, so their exchanges take no shortcut.
-        self._sum_small: Callable[..., Any] = (
-            exchange.sum_small if isinstance(exchange, native.Exchange) else lambda *args: None
-        )
+        if isinstance(exchange, native.Exchange):
+            self.allreduce = exchange.quick_allreduce(self)  # type: ignore[method-assign]
 
     def _forbid_messages(self) -> None:
         super()._forbid_messages()
@@ -47,11 +45,6 @@ class Rounds(Communicator):
         self, x: ArrayLike, *, op: str = "sum", out: NDArray[Any] | None = None
     ) -> NDArray[Any]:
         """Fold every member's `x` in rank order, with "sum", "min" or "max". `out` may be `x`."""
-        if op == "sum" and (small := self._sum_small(self._step, x, out)) is not None:
-            if type(small) is not tuple:
-                return small  # type: ignore[no-any-return]
-            await self._see_through(small[0])
-            return small[1]  # type: ignore[no-any-return]
         if type(x) is not np.ndarray:
             x = numbers(x)
         if out is None:

@@ -153,8 +153,8 @@ class Exchange:
     ) -> Exchange: ...
     def run(self, operation: int, root: int, step: int, x: object, out: object, /) -> int:
         """Start a collective. UNFIT, with nothing sent, unless both are plain arrays that match."""
-    def sum_small(self, step: int, x: object, out: object, /) -> Any:
-        """The sum; or None, with nothing sent; or an outcome and the array that awaits the sum."""
+    def quick_allreduce(self, owner: object, /) -> Any:
+        """A stand-in for `owner.allreduce` that runs a small sum itself, at `owner._step`."""
     def resume(self) -> int:
         """Go on with the collective or transfer that is under way."""
     def begin(self, operation: int, root: int, step: int, x: object, out: object, /) -> bool:

@@ -76,14 +76,18 @@ static enum outcome run(Exchange *self, int64_t *deadline_ns) {
     return outcome;
 }
 
-PyObject *exchange_resume(Exchange *self, PyObject *unused) {
-    if (!check_busy(self)) return NULL;
+enum outcome exchange_go_on(Exchange *self) {
     enum outcome outcome;
     int64_t deadline_ns = 0;
     WAIT(outcome, &self->member.patience, run(self, &deadline_ns));
-    if (outcome == INTERRUPTED) return NULL;
     if (outcome == DONE) exchange_drop_arrays(self);
-    return PyLong_FromLong(outcome);
+    return outcome;
+}
+
+PyObject *exchange_resume(Exchange *self, PyObject *unused) {
+    if (!check_busy(self)) return NULL;
+    enum outcome outcome = exchange_go_on(self);
+    return outcome == INTERRUPTED ? NULL : PyLong_FromLong(outcome);
 }
 
 static PyObject *exchange_act(Exchange *self, PyObject *unused) {
@@ -209,7 +213,7 @@ static PyMethodDef exchange_methods[] = {
     METHOD("begin_trade", exchange_begin_trade, METH_FASTCALL),
     METHOD("found", exchange_found, METH_NOARGS),
     METHOD("accept", exchange_accept, METH_O),
-    METHOD("sum_small", exchange_sum_small, METH_FASTCALL),
+    METHOD("quick_allreduce", exchange_quick_allreduce, METH_O),
     METHOD("resume", exchange_resume, METH_NOARGS),
     METHOD("act", exchange_act, METH_NOARGS),
     METHOD("await_ticket", exchange_await_ticket, METH_FASTCALL),

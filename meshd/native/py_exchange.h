@@ -23,17 +23,23 @@ typedef struct {
     struct leg *legs;     /* room for one with each rank. The list under way starts at the first */
     struct held_pages held;
     PyObject *results[2]; /* of the last small sums, the newer first */
+    enum outcome handed_over; /* unless DONE: a small sum has begun the call that `run` gets next */
 } Exchange;
 
 bool exchange_check_idle(Exchange *); /* false with an exception set */
 void exchange_drop_arrays(Exchange *);
+enum outcome exchange_go_on(Exchange *); /* INTERRUPTED with an exception set */
 PyObject *exchange_resume(Exchange *, PyObject *unused);
 
 /* In py_round.c. */
+struct call;
+bool exchange_take_arrays(Exchange *, struct call *, PyObject *x, PyObject *out); /* if they fit */
 PyObject *exchange_run(Exchange *, PyObject *const *args, Py_ssize_t count);
-PyObject *exchange_sum_small(Exchange *, PyObject *const *args, Py_ssize_t count);
 PyObject *exchange_begin(Exchange *, PyObject *const *args, Py_ssize_t count);
 PyObject *exchange_stamp(Exchange *, PyObject *rank);
+
+/* In py_small_sum.c. */
+PyObject *exchange_quick_allreduce(Exchange *, PyObject *owner);
 
 /* In py_transfer.c. */
 PyObject *exchange_transfer(Exchange *, PyObject *const *args, Py_ssize_t count);

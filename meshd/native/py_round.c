@@ -1,7 +1,5 @@
 #include "py_exchange.h"
 
-#define SMALL_BYTES 4096
-
 static void stamp_shape(struct stamp *stamp, int ndim, const Py_intptr_t *shape) {
     stamp->ndim = (uint16_t)ndim;
     for (int axis = 0; axis < ndim; axis++) {
@@ -71,6 +69,14 @@ static bool take_arrays(Exchange *self, struct call *call, PyObject *x, PyObject
            arrays_fit(self, in, gathers);
 }
 
+bool exchange_take_arrays(Exchange *self, struct call *call, PyObject *x, PyObject *out) {
+    if (call->operation & STAMP_ONLY ? take_stamp_only(self, call, x) : take_arrays(self, call, x, out))
+        self->busy = IN_COLLECTIVE;
+    else
+        exchange_drop_arrays(self);
+    return self->busy;
+}
+
 /* False with an exception set. Otherwise the collective has begun if `busy` is set. */
 static bool begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
     uint32_t operation, root;
@@ -84,55 +90,16 @@ static bool begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {
         return false;
     }
     struct call call = {.operation = (uint16_t)operation, .root = (uint16_t)root, .step = step};
-    if (operation & STAMP_ONLY ? take_stamp_only(self, &call, args[3])
-                               : take_arrays(self, &call, args[3], args[4]))
-        self->busy = IN_COLLECTIVE;
-    else
-        exchange_drop_arrays(self);
+    exchange_take_arrays(self, &call, args[3], args[4]);
     return true;
 }
 
 PyObject *exchange_run(Exchange *self, PyObject *const *args, Py_ssize_t count) {
+    enum outcome begun = self->handed_over;
+    self->handed_over = DONE;
+    if (begun != DONE && count == 5 && args[4] == self->out.holder) return PyLong_FromLong(begun);
     if (!begin(self, args, count)) return NULL;
     return self->busy ? exchange_resume(self, NULL) : PyLong_FromLong(UNFIT);
-}
-
-/* Making an array takes longer than a round does, so one that the program has dropped is used
- * again. There are two, since a loop still holds its last result. Returns a borrowed reference. */
-static PyObject *result_like(Exchange *self, PyObject *x) {
-    PyObject **results = self->results;
-    for (int at = 0; at < 2; at++)
-        if (array_is_free_and_like(results[at], x)) return results[at];
-    PyObject *made = PyObject_CallMethod(x, "copy", NULL), *oldest = results[1];
-    if (!made) return NULL;
-    results[1] = results[0];
-    results[0] = made;
-    Py_XDECREF(oldest);
-    return made;
-}
-
-/* `sum_small(step, x, out)` is `run` for the commonest call. It gives the result; or None if it has
- * begun nothing; or the outcome and the array that will have the result. */
-PyObject *exchange_sum_small(Exchange *self, PyObject *const *args, Py_ssize_t count) {
-    struct array x;
-    if (!check_arity(count, 3)) return NULL;
-    if (self->busy || !array_borrow(args[1], false, &x)) Py_RETURN_NONE;
-    array_return(&x);
-    if (x.bytes > SMALL_BYTES) Py_RETURN_NONE;
-    struct call call = {.operation = SUM, .step = PyLong_AsUnsignedLongLong(args[0])};
-    if (call.step == UINT64_MAX && PyErr_Occurred()) return NULL;
-    PyObject *out = args[2] == Py_None ? result_like(self, args[1]) : args[2];
-    if (!out) return NULL;
-    if (!take_arrays(self, &call, args[1], out)) {
-        exchange_drop_arrays(self);
-        Py_RETURN_NONE;
-    }
-    self->busy = IN_COLLECTIVE;
-    PyObject *outcome = exchange_resume(self, NULL);
-    if (!outcome) return NULL;
-    if (self->busy) return Py_BuildValue("NO", outcome, out);
-    Py_DECREF(outcome);
-    return Py_NewRef(out);
 }
 
 PyObject *exchange_begin(Exchange *self, PyObject *const *args, Py_ssize_t count) {

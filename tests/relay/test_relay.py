@@ -1,6 +1,7 @@
 """Rounds and the relay in one process, stepped by hand."""
 
 import fcntl
+import inspect
 import os
 from contextlib import closing
 from functools import reduce
@@ -212,3 +213,24 @@ def test_a_small_sum_never_reuses_a_result_that_the_program_can_still_reach(writ
             assert (whole[0], part[0], buffer[0]) == (2, 4, 6)
     """
     assert run_json(write_program(body), "-n", 2, "--steps", 1, "--link", link)["state"] == "done"
+
+
+def test_a_small_sum_behaves_as_the_coroutine_that_it_stands_for():
+    x = np.ones(3)
+    with closing(Bench(1)) as bench:
+        allreduce = bench.members[0].allreduce
+        call = allreduce(x)
+        assert inspect.iscoroutine(call) and call.__name__ == "allreduce"
+        call.close()
+
+        async def twice():
+            assert (await (call := allreduce(x, out=x))) is x
+            await call
+
+        with pytest.raises(RuntimeError, match="already awaited"):
+            twice().send(None)
+        with pytest.raises(StopIteration) as stop:
+            next(allreduce(x))  # as `await` does it from Python 3.12 on
+        assert stop.value.value.tolist() == [1, 1, 1]
+        with pytest.raises(TypeError, match="unexpected keyword argument 'to'"):
+            allreduce(x, to=1)
