@@ -23,8 +23,7 @@ from meshd.cli.signals import pass_signals_on
 from meshd.cli.watchers import Watchers
 from meshd.daemon.chaos import Chaos
 from meshd.daemon.machine import Machine
-from meshd.daemon.scripts.console import CopiedScreen, LogScreen, Screen, SharedScreen
-from meshd.daemon.scripts.ranks import Streams
+from meshd.daemon.scripts.console import CopiedScreen, LogScreen, Screen, SharedScreen, Streams
 from meshd.daemon.service import Daemon, Options, open_daemon
 from meshd.daemon.terminal import Terminal
 from meshd.errors import Error, InputError

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 
@@ -20,8 +20,7 @@ from meshd.daemon.bell import Bell
 from meshd.daemon.commit_store import CommitStore, Pin, pieces_of
 from meshd.daemon.jobs import Jobs
 from meshd.daemon.machine import Machine
-from meshd.daemon.scripts.console import LogScreen
-from meshd.daemon.scripts.ranks import ScriptDependencies, ScriptRanks, Streams
+from meshd.daemon.scripts.console import LogScreen, Streams
 from meshd.daemon.storage.group_files import GroupFiles
 from meshd.daemon.terminal import Terminal
 from meshd.daemon.views import Views
@@ -32,6 +31,9 @@ from meshd.mailbox.region import Budget
 from meshd.mailbox.tickets import OP_LEASE, TicketKind
 from meshd.mailbox.view import ViewCopy
 from meshd.program.spec import Spec
+
+if TYPE_CHECKING:
+    from meshd.daemon.scripts.ranks import ScriptRanks
 
 _LINGER_S = 0.0002
 _GROUP_LINGER_S = 0.001  # several members must first come to a hold
@@ -58,7 +60,7 @@ class OtherHosts(Protocol):
         self,
         spec: Spec,
         local: LocalWorkers,
-        ranks: ScriptRanks | None,
+        ranks: "ScriptRanks | None",
         on_news: Callable[[], None],
     ) -> WorkerSet:
         """All of the group's workers. They call `on_news` when there is something to gather."""
@@ -155,7 +157,9 @@ class Driver:
         files.on_lost = self._save_everything
         shared.nursery.start_soon(self._live, find_origin, name=spec.name)
 
-    def _script_ranks(self) -> ScriptRanks:
+    def _script_ranks(self) -> "ScriptRanks":
+        from meshd.daemon.scripts.ranks import ScriptDependencies, ScriptRanks  # few need it
+
         shared, name = self._shared, self.spec.name
         if not isinstance(shared.spawner, Subreaper):
             raise InputError("a script needs real processes")

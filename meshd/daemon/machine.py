@@ -19,8 +19,8 @@ class Machine:
     def __init__(
         self, disk: Disk | None = None, started: Interpreter | None = None, *, warms_up: bool = True
     ) -> None:
-        """`started` is a fork server that has had a head start. Unless the machine `warms_up`, none
-        starts before a program needs it."""
+        """`started` is a fork server that has had a head start, and only a daemon with one group
+        has one. Unless the machine `warms_up`, none starts before a program needs it."""
         self.disk = disk or Disk()
         self._started = started
         self.warms_up = warms_up

@@ -22,7 +22,7 @@ from meshd.daemon.jobs import JobRequest
 from meshd.daemon.machine import Machine
 from meshd.daemon.plumbing import Plumbing
 from meshd.daemon.registry import GroupRegistry, cannot_be_changed
-from meshd.daemon.scripts.ranks import Streams
+from meshd.daemon.scripts.console import Streams
 from meshd.daemon.storage.checkpoints import resumed_settings
 from meshd.daemon.storage.disk import Folder, make_output_folder
 from meshd.daemon.storage.home import Home

@@ -77,6 +77,8 @@ class _ForkServer:
                 _complain(fds[1], error)
         finally:
             close_all(fds)
+        if isinstance(message, messages.ForkServerFor) and message.is_last:
+            os._exit(0)
 
     def _fork(self, child: Callable[[], NoReturn]) -> None:
         if os.fork() == 0:

@@ -213,6 +213,7 @@ class ForkServerFor(Struct, frozen=True, tag=True):
 
     image: str
     sanitize: bool = False
+    is_last: bool = False  # so the server that gets this exits
 
 
 ToForkServer = ForkWorker | ForkServerFor | Imported

@@ -55,6 +55,13 @@ class Interpreter:
             arm_lifeline(lifeline, self.pid)
             self._cleanup = cleanup.pop_all()
 
+    def reap(self) -> None:
+        """It has exited. The rest of its process group lasts until `close` drops their lifeline."""
+        if self._process.returncode is None:
+            self._process.wait()
+        else:  # a later child has been given its number
+            os.waitpid(self.pid, 0)
+
     def close(self) -> int:
         """Kill its process group. Returns its exit status, or minus the signal that ended it."""
         self._cleanup.close()

@@ -224,7 +224,8 @@ def test_a_small_sum_behaves_as_the_coroutine_that_it_stands_for():
         call.close()
 
         async def twice():
-            assert (await (call := allreduce(x, out=x))) is x
+            call = allreduce(x, out=x)
+            assert await call is x
             await call
 
         with pytest.raises(RuntimeError, match="already awaited"):

@@ -16,8 +16,9 @@ from meshd.cluster.ranks.dependencies import HostDependencies
 from meshd.cluster.ranks.remote import RemoteWorkers
 from meshd.cluster.ranks.undo_order import turns
 from meshd.core import actions, events
+from meshd.daemon.scripts.console import Streams
 from meshd.daemon.scripts.environment import Meeting
-from meshd.daemon.scripts.ranks import ScriptDependencies, ScriptRanks, Streams
+from meshd.daemon.scripts.ranks import ScriptDependencies, ScriptRanks
 from meshd.daemon.scripts.undo import Dated
 from meshd.daemon.workers.interface import Share, Subreaper
 from meshd.errors import Error
@@ -80,7 +81,7 @@ class RemoteRanks(RemoteWorkers):
 
     def _hear(self, message: messages.ToLeader) -> None:
         if isinstance(message, messages.Wrote):
-            self.here.show(message.rank, message.stream, message.data)
+            self.here.printing.show(message.rank, message.stream, message.data)
             self._on_news()
         elif isinstance(message, messages.ChangesLeft) and message.epoch_id == self._epoch_id:
             self._answers.send_nowait(message.changes)

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from meshd.daemon.workers.output import Output
@@ -21,6 +22,15 @@ class Screen(Protocol):
 
     def show(self, rank: int, data: bytes, now_s: float) -> None: ...
     def flush(self, now_s: float) -> None: ...
+
+
+@dataclass(frozen=True)
+class Streams:
+    """What a script is attached to."""
+
+    stdout: Screen
+    stderr: Screen
+    read_stdin: Callable[[], Awaitable[bytes]] | None = None
 
 
 class LogScreen:

@@ -21,12 +21,12 @@ import trio
 from meshd import limits
 from meshd.core import actions, events
 from meshd.daemon.machine import Machine
-from meshd.daemon.scripts.console import Screen
+from meshd.daemon.scripts.console import Streams
 from meshd.daemon.scripts.copies import Copies
 from meshd.daemon.scripts.environment import Meeting, environment_of, free_port
+from meshd.daemon.scripts.printing import Printing
 from meshd.daemon.scripts.processes import Child, RankProcess
 from meshd.daemon.scripts.stdin import Stdin
-from meshd.daemon.scripts.transcript import Transcript
 from meshd.daemon.scripts.undo import InTurns, Undo
 from meshd.daemon.terminal import Prompts, Terminal
 from meshd.daemon.workers.interface import Share, Subreaper
@@ -50,15 +50,6 @@ from meshd.worker.messages import ProgramKind
 
 _LOG_BYTES = LOG_BYTES + TABLE_BYTES  # a rank's choices, and then its checksums
 _DYING_S = 10.0  # how long closing waits for killed processes to be gone
-
-
-@dataclass(frozen=True)
-class Streams:
-    """What a script is attached to."""
-
-    stdout: Screen
-    stderr: Screen
-    read_stdin: Callable[[], Awaitable[bytes]] | None = None
 
 
 @dataclass(frozen=True)
@@ -86,9 +77,8 @@ class ScriptRanks:
     def __init__(self, spec: Spec, dependencies: ScriptDependencies) -> None:
         self._spec = spec
         self._dependencies = dependencies
-        self._screens = dependencies.streams.stdout, dependencies.streams.stderr
+        self.printing = Printing(dependencies.streams, spec.size)
         self._stdin = Stdin(dependencies.streams.read_stdin)
-        self._transcripts = [(Transcript(), Transcript()) for _ in range(spec.size)]
         self._prompts = Prompts(dependencies.terminal, self._stdin.open_for_a_prompt)
         self._undo = Undo()
         self._poller = Poller()
@@ -122,11 +112,9 @@ class ScriptRanks:
                 if self._chores or self._may_go_on_launching:
                     await self._work()
                 else:
-                    due_s = min(screen.due_s for screen in self._screens)
-                    with trio.CancelScope(deadline=due_s) as self._nap:
+                    with trio.CancelScope(deadline=self.printing.due_s) as self._nap:
                         await trio.lowlevel.wait_readable(self._poller)
-                for screen in self._screens:
-                    screen.flush(trio.current_time())
+                self.printing.flush(trio.current_time())
                 if self._dependencies.wait_for_room:
                     await self._dependencies.wait_for_room()
                 self._dependencies.on_news()
@@ -160,10 +148,7 @@ class ScriptRanks:
 
     def gather(self) -> list[events.Event]:
         self._poller.serve()
-        if (
-            self._may_go_on_launching
-            or min(screen.due_s for screen in self._screens) < self._nap.deadline
-        ):
+        if self._may_go_on_launching or self.printing.due_s < self._nap.deadline:
             self._nap.cancel()
         news, self._news = self._news, []
         return news
@@ -258,8 +243,7 @@ class ScriptRanks:
         self._end_epoch()
         self._due = None
         self._copies.drop_all()
-        for screen in self._screens:
-            screen.flush(math.inf)
+        self.printing.flush(math.inf)
         self._undo.return_strangers(at_the_end=True)
         while self._logs:
             self._logs.popitem()[1].close()
@@ -284,9 +268,7 @@ class ScriptRanks:
     def _keep(self, number: int) -> None:
         for process in self._ranks.values():
             process.drain_output()
-        for pair in self._transcripts:
-            for transcript in pair:
-                transcript.keep()
+        self.printing.keep()
         self._stdin.keep()
         self._undo.return_strangers(at_the_end=False)
         self._copies.keep(number)
@@ -339,17 +321,17 @@ class ScriptRanks:
 
     def _start_over(self) -> None:
         self._stdin.start_over()
-        self._transcripts = [(Transcript(), Transcript()) for _ in self._transcripts]
+        self.printing.start_over()
         self._copies.keep(0)
         while self._logs:
             self._logs.popitem()[1].close()
 
     def _new_process(self, rank: int) -> RankProcess:
-        for transcript in self._transcripts[rank]:
-            transcript.rewind()
+        self.printing.rewind(rank)
         stdin_fd = os.open(os.devnull, os.O_RDONLY) if rank else self._stdin.open()
+        on_output = partial(self.printing.feed, rank)
         process = self._ranks[rank] = RankProcess(
-            stdin_fd, self._poller, self._dependencies.subreaper, partial(self._on_output, rank)
+            stdin_fd, self._poller, self._dependencies.subreaper, on_output
         )
         process.on_message = partial(self._on_message, rank)
         process.on_nonsense = lambda text: self._news.append(
@@ -417,20 +399,11 @@ class ScriptRanks:
         relay, calls = self._links.relay, self._mailboxes[rank].gauges[0].words[STEP]
         return events.Counters(relay.released(rank), *relay.flow_counters(rank), calls)
 
-    def _on_output(self, rank: int, stream: int, data: bytes) -> None:
-        if new := self._transcripts[rank][stream].feed(data):
-            self.show(rank, stream, new)
-
-    def show(self, rank: int, stream: int, data: bytes) -> None:
-        self._screens[stream].show(rank, data, trio.current_time())
-
     def _on_exit(self, rank: int, status: int) -> None:
         del self._ranks[rank]
         last_words = ""
         if status >= 0:
-            for screen, transcript in zip(self._screens, self._transcripts[rank], strict=True):
-                if rest := transcript.finish():
-                    screen.show(rank, rest, trio.current_time())
+            self.printing.finish(rank)
         else:
             with (
                 suppress(OSError),

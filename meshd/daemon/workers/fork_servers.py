@@ -27,11 +27,12 @@ _DESCRIPTORS_IN_FLIGHT_S = 0.01  # the kernel limits them, and has no event for 
 async def open_fork_servers(
     started: Interpreter | None, *, warms_up: bool
 ) -> AsyncIterator["ForkServers"]:
-    """`started` is a first fork server that has had a head start. None outlives the block."""
+    """`started` is a first fork server that has had a head start, for a daemon with one group. It
+    retires once it has forked that group's, which frees its memory. None outlives the block."""
     native.become_subreaper()
     with trio.open_signal_receiver(signal.SIGCHLD) as exits:
         async with trio.open_nursery() as nursery:
-            servers = ForkServers(nursery)
+            servers = ForkServers(nursery, started)
             with suppress(OSError):  # the first load tries again, and says what went wrong
                 if warms_up:
                     servers.start_first(started)
@@ -92,10 +93,12 @@ class _Requests:
 class ForkServers:
     """The first fork server, and the daemon's duties as the parent of all that descends from it."""
 
-    def __init__(self, nursery: trio.Nursery) -> None:
+    def __init__(self, nursery: trio.Nursery, retiring: Interpreter | None) -> None:
         self._claimed: set[int] = set()  # the children whose exit status somebody is waiting for
         self._nursery = nursery
         self._first: tuple[Interpreter, _Requests] | None = None
+        self._retiring = retiring
+        self._retired: tuple[Interpreter, _Requests] | None = None
 
     def start_first(self, started: Interpreter | None = None) -> _Requests:
         self._end_first()
@@ -116,7 +119,11 @@ class ForkServers:
     def fork_server_for(self, spec: Spec) -> _Requests:
         first = self._first[1] if self._first and self._first[1].open else self.start_first()
         near_end, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        first.send(messages.ForkServerFor(spec.image, spec.options.sanitize), [far_end.detach()])
+        retires = self._first is not None and self._first[0] is self._retiring
+        order = messages.ForkServerFor(spec.image, spec.options.sanitize, retires)
+        first.send(order, [far_end.detach()])
+        if retires:
+            self._retired, self._first = self._first, None
         return _Requests(near_end, self._nursery)
 
     def claim(self, pid: int) -> None:
@@ -142,16 +149,19 @@ class ForkServers:
                     return
                 if self._first and dead.si_pid == self._first[0].pid:
                     self._end_first()
+                elif self._retired and dead.si_pid == self._retired[0].pid:
+                    self._retired[0].reap()
                 else:
                     os.waitpid(dead.si_pid, 0)
 
     def close(self) -> None:
-        if self._first:
-            process_group = self._first[0].pid
-            self._end_first()
+        for interpreter, requests in filter(None, (self._first, self._retired)):
+            requests.close()
+            interpreter.close()
             with suppress(ChildProcessError):
                 while True:
-                    os.waitid(os.P_PGID, process_group, os.WEXITED)
+                    os.waitid(os.P_PGID, interpreter.pid, os.WEXITED)
+        self._first = self._retired = None
         self.reap_orphans()
 
 
