@@ -36,6 +36,8 @@ def main() -> NoReturn:
         status = 2
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "meshd"
+        if args[:1] in (["run"], ["sim"]) and any(word.endswith(".py") for word in args):
+            command = "meshd exec"  # which is the one for scripts
         if not is_echo:
             complain(f"{error.format_message()}\nSee `{command} --help`.")
         status = 2

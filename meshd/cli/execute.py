@@ -123,7 +123,9 @@ class Execution:
             nursery.cancel_scope.cancel()
 
         if status.error:
-            self.log(name, status.error)
+            order = self._request.options.order
+            hint = "" if order is None else f"\nTo get the same order again, give --order {order}."
+            self.log(name, status.error + hint)
         result = msgspec.to_builtins(status)
         if chaos:
             result["chaos"] = chaos.tally()

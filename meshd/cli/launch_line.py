@@ -11,12 +11,15 @@ from pathlib import Path
 from meshd.errors import InputError
 
 _PYTHON = re.compile(r"python[0-9.]*")
+_LAUNCHERS = "mpirun", "mpiexec", "torchrun"
 _FLAGS = re.compile(r"-[bBdEIOPqRsSuv]+|-[WX].+")
 
 
 def split_launch_line(words: Sequence[str], *, is_module: bool) -> tuple[list[str], list[str]]:
     """The interpreter with its flags, and then the script or `-m MODULE` with its arguments."""
     rest, interpreter = ["-m"] * is_module + list(words), [sys.executable]
+    if rest and rest[0] in _LAUNCHERS:
+        raise InputError(f"`meshd exec` takes the place of {rest[0]}, so leave that word out")
     if rest and _PYTHON.fullmatch(os.path.basename(rest[0])):
         interpreter = [_interpreter_named(rest.pop(0))]
     while rest and (_FLAGS.fullmatch(rest[0]) or rest[0] in ("-W", "-X")):

@@ -1,6 +1,5 @@
 """`meshd sim`."""
 
-import faulthandler
 import os
 import shlex
 import signal
@@ -11,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from meshd.cli.show import Result, complain, say, show
+from meshd.cli.supervise import in_a_fork
 from meshd.errors import InputError
 from meshd.program.spec import LoadRequest
 from meshd.text import finding_text, name_bytes, suggest
@@ -31,9 +31,19 @@ class Sim:
     flags: list[str]  # those that a replay needs again
     as_json: bool
     items: str | None = None
+    ops: tuple[int, ...] = ()
 
     def main(self) -> int:
         _become_like_a_worker()
+        with in_a_fork(self._explain_end, may_prompt=self.replaying):
+            return self._simulate()
+
+    def _explain_end(self, status: int) -> str:
+        from meshd.sim.play import name_end
+
+        return f"the program {name_end(status)}, which ends the simulator"
+
+    def _simulate(self) -> int:
         from meshd.sim.plan import kinds_for
         from meshd.sim.search.search import Search, open_subject
         from meshd.sim.world.trace import MAX_EVENTS, Trace
@@ -55,7 +65,7 @@ class Sim:
             if self.as_json:
                 stack.enter_context(redirect_stdout(sys.stderr))
             subject = stack.enter_context(open_subject(self.request, self.hosts, self.items))
-            search = Search(subject, kinds, self.pace)
+            search = Search(subject, kinds, self.pace, self.ops)
             is_spread = self.hosts > 1 and self.pace
             timed = search.judge.spread_calm_run if is_spread else search.judge.baseline
             if self.replaying:
@@ -142,7 +152,6 @@ def _become_like_a_worker() -> None:
     """The hash seed and BLAS's threads are read at start-up, so this may mean starting again."""
     if not ENVIRONMENT.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | ENVIRONMENT)
-    faulthandler.enable()
     sys.dont_write_bytecode = False  # every simulated launch imports the program anew
 
     def interrupt(number: int, frame: object) -> None:

@@ -147,10 +147,14 @@ def sweep(
     help="Try seeds 0 to K - 1. [default: 100]",
 )
 @click.option(
-    "--seed", type=click.IntRange(0, 2**63), metavar="X", help="Replay one seed, in this process."
+    "--seed", type=click.IntRange(0, 2**63), metavar="X", help="Replay one seed, in one process."
 )
 @click.option("--hosts", type=click.IntRange(1, 16), metavar="H", help="Spread over a cluster.")
 @click.option("--faults", metavar="KIND,...", help="Only these kinds of fault, or `none`.")
+@click.option(
+    "--op", "ops", type=click.IntRange(3, 253), multiple=True, metavar="OP",
+    help="An op for the `task` fault. Repeatable. [default: 3 and 4]",
+)  # fmt: skip
 @click.option("--trace", type=Path, metavar="FILE", help="Write a timeline for Perfetto.")
 @click.option("--step-ms", type=Between(1e-6, 1e4), help="How long a step computes.")
 @click.option("--latency-us", type=Between(0, 1e7), help="How long a link takes to cross.")
@@ -159,7 +163,7 @@ def sim(
     program: str, n: int, steps: int | None, config: str | None, set: tuple[str, ...],
     seeds: int | None, seed: int | None, hosts: int | None, faults: str | None, trace: Path | None,
     step_ms: float | None, latency_us: float | None, bandwidth_gbps: float | None,
-    items: str | None,
+    items: str | None, ops: tuple[int, ...],
 ) -> int:  # fmt: skip
     """Look for bugs: run a program under simulated faults, drawn from seeds."""
     if seeds is not None and seed is not None:
@@ -174,6 +178,7 @@ def sim(
     }
     given = [("--config", config), *(("--set", one) for one in set), ("--faults", faults)]
     given += [("--hosts", str(hosts) if hosts else None), ("--items", items)]
+    given += [("--op", str(op)) for op in ops]
     given += [(flag, str(value)) for flag, value, _ in timing.values() if value is not None]
     return Sim(
         request=LoadRequest(program, Path.cwd(), n, steps, config=config, assignments=list(set)),
@@ -186,6 +191,7 @@ def sim(
         flags=[word for flag, value in given if value is not None for word in (flag, value)],
         as_json=bool(chosen("json")),
         items=items,
+        ops=ops,
     ).main()
 
 
@@ -300,7 +306,7 @@ def new(name: Path, compiled: bool) -> None:
 
     files = write_program(name, compiled=compiled)
     path = name if name.parent.name or name.is_absolute() else f"./{name}"
-    hint = f"Run it: meshd run {path} -n 2 --steps 1000\nTest it: pytest {name}"
+    hint = f"Run it: meshd run {path} -n 2 --steps 1000\nTest it: python -m pytest {name}"
     report({"files": files}, f"wrote {', '.join(files)}\n{hint}")
 
 

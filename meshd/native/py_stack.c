@@ -12,6 +12,7 @@
 
 #define MAX_FRAMES 96
 #define MAX_SHOWN 24
+#define MAX_GAP 4 /* between two of the program's frames, as in qsort */
 #define MAX_COPIES 64
 #define INTERRUPTED_FRAME 3 /* after write_frames, the handler, and the kernel's way back */
 #define HANDLER_STACK_BYTES (128 << 10)
@@ -41,14 +42,17 @@ static __attribute__((noinline)) void write_frames(int fd) {
     if (!program.size) return;
     void *frames[MAX_FRAMES];
     char offsets[MAX_SHOWN][17], *words[MAX_SHOWN + 4] = {"addr2line", "-fipe", program.path};
-    int depth = backtrace(frames, MAX_FRAMES), shown = 0;
-    for (int at = 0; at < depth && shown < MAX_SHOWN; at++) {
+    int shown = 0, last = MAX_FRAMES;
+    /* One frame at a time, since a greenlet's stack soon ends in another's, where unwinding crashes. */
+    for (int at = 0; at < MAX_FRAMES && at <= last + MAX_GAP && shown < MAX_SHOWN; at++) {
+        if (backtrace(frames, at + 1) <= at) break;
         /* A return address lies just past its call. */
         uintptr_t offset = offset_of((uintptr_t)frames[at] - (at != INTERRUPTED_FRAME));
         if (offset < program.size) {
             spell_in_hex(offset, offsets[shown]);
             words[3 + shown] = offsets[shown];
             shown++;
+            last = at;
         }
     }
     pid_t child = shown ? vfork() : -1;

@@ -35,6 +35,8 @@ def find(program: str, cwd: Path, extra: Path | None = None) -> Path:
             f"no program {program[:200]!r}, here or in the catalog; {suggest(program, known)}",
             Code.NOT_FOUND,
         ) from None
+    if folder.is_file() and folder.suffix == ".py" and folder.name != "program.py":
+        raise InputError(f"{program} is a script, and not a program's folder; use `meshd exec`")
     if folder.is_file():
         raise InputError(f"{folder} is a file; give the program's folder, {folder.parent}")
     for names in (["program.toml"], ["program.py", "program.c"]):

@@ -75,6 +75,8 @@ class _Callbacks:
             raise InputError(f"no setting {key!r} in program.toml; {suggest(key, self._settings)}")
         if not isinstance(value := self._settings[key], int | float):
             raise InputError(f"the setting {key!r} must be a number, not {value!r}")
+        if isinstance(value, int) and abs(value) > 2**53 and float(value) != value:
+            raise InputError(f"C reads the setting {key!r} as a double, which cannot hold {value}")
         return float(value)
 
     def counter_index(self, name: str) -> int:

@@ -70,6 +70,10 @@ class Spec(Struct, frozen=True):
                 )
 
     @property
+    def is_compiled(self) -> bool:
+        return "program.py" not in self.files
+
+    @property
     def image_digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(repr(sorted(self.files.items())).encode())
 

@@ -28,7 +28,7 @@ def _say(text: str) -> None:
 
 def _replay(folder: Path, opens_debugger: bool) -> int:
     replay, kept = read_replay(folder), Pin(CommitStore(Budget(None)))
-    if "program.py" in replay.spec.files:
+    if not replay.spec.is_compiled:
         faulthandler.enable(all_threads=False)
     commit: Commit = trio.run(read_any, checkpoints_at(folder), kept, Disk(), _say)
     _say(f"replaying {replay.spec.name} from step {commit.step}, with {replay.spec.image}")

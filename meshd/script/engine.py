@@ -150,6 +150,8 @@ class Engine:
         def choice() -> Choice:
             return Choice.PICK if options() else Choice.NONE if blocks else Choice.SAY_NO
 
+        if not blocks and self.choices.pick(-number, self.rank, [False, True]):
+            return None  # a poll may always come too early
         self.await_(lambda: not has_rivals and options(), choice)
         return self.choices.pick(number, self.rank, possible) if (possible := options()) else None
 

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib import import_module
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from types import ModuleType
@@ -14,6 +15,7 @@ from meshd import native
 from meshd.script import mpi_finder
 from meshd.script.engine import engine
 from meshd.script.rank import Rank
+from meshd.script.snapshot.changes import journal
 
 NOT_A_RANK = (
     "this process was started by the script, and is not one of meshd's ranks; leave the starting "
@@ -63,6 +65,19 @@ def _adapt_tqdm(module: Any) -> None:
     module.TqdmDefaultWriteLock.mp_lock = None
 
 
+def _adapt_h5py(module: Any) -> None:
+    """HDF5 opens its files in C, where no audit event tells of it."""
+    construct = module.File.__init__
+
+    @wraps(construct)
+    def note_and_construct(self: Any, name: Any, mode: Any = "r", *more: Any, **named: Any) -> None:
+        if mode != "r" and isinstance(name, str | bytes | os.PathLike):
+            journal.before_unseen_write(name)
+        construct(self, name, mode, *more, **named)
+
+    module.File.__init__ = note_and_construct
+
+
 class _Call:
     """It is made where it is unpickled."""
 
@@ -92,6 +107,7 @@ def _adapt_torch(name: str) -> Callable[[ModuleType], None]:
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "ctypes": lambda module: _then_check_for_mpi(module.CDLL, "__init__"),
+    "h5py": _adapt_h5py,
     "multiprocessing.spawn": _adapt_spawning,
     "tqdm.std": _adapt_tqdm,
     "torch.distributed.distributed_c10d": _adapt_torch("adapt_process_groups"),

@@ -25,7 +25,7 @@ from meshd.sim.host.process import Overrun
 from meshd.sim.plan import FaultKind, Plan
 from meshd.sim.record import History, Probe, Record, Sign
 from meshd.sim.world.world import Audience, Subject, World
-from meshd.worker.messages import ProgramKind
+from meshd.worker.messages import ProgramKind, name_exit
 
 _PATIENCE_S = 30.0
 _CLUSTER_PATIENCE_S = 120.0
@@ -103,11 +103,14 @@ def _watch_progress(world: World, patience_s: float, before: object) -> None:
 
 @contextmanager
 def _watched(world: World) -> Iterator[None]:
-    """An endless loop takes no virtual time. This counts CPU time, so a debugger may pause."""
+    """An endless loop takes no virtual time. This counts CPU time, so a debugger may pause.
+
+    A loop in native code keeps `look` from running. Then SIGPROF ends the process."""
     task_ms, before = world.subject.spec.manifest.task_ms, None
 
     def look(number: int, frame: FrameType | None) -> None:
         nonlocal before
+        signal.setitimer(signal.ITIMER_PROF, 2 * period_s)
         if before == (before := world.timeline.now_s) and frame:
             spec = world.subject.spec
             stack = [f for f in traceback.extract_stack(frame) if f.filename.startswith(spec.image)]
@@ -118,11 +121,19 @@ def _watched(world: World) -> Iterator[None]:
     handler = signal.signal(signal.SIGVTALRM, look)
     period_s = max(task_ms / 1000, 10.0)  # a first launch imports libraries, which may take long
     signal.setitimer(signal.ITIMER_VIRTUAL, period_s, period_s)
+    signal.setitimer(signal.ITIMER_PROF, 2 * period_s)
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGVTALRM, handler)
+
+
+def name_end(status: int) -> str:
+    """Of a process that was playing."""
+    is_overdue = status == -signal.SIGPROF
+    return "computed for longer than `task_ms` in native code" if is_overdue else name_exit(status)
 
 
 @contextmanager

@@ -35,13 +35,14 @@ def simulate(
     hosts: int = 1,
     config: dict[str, Any] | None = None,
     faults: Iterable[str] | None = None,
+    ops: Iterable[int] = (),
 ) -> Report:
     """Try seeds 0 to `seeds` - 1 on a catalog program or a program folder.
 
     A finding raises AssertionError, which tells the cause and the command that replays it.
     """
     __tracebackhide__ = True
-    flags = [f"-n{members}", f"--seeds={seeds}"]
+    flags = [f"-n{members}", f"--seeds={seeds}", *(f"--op={op}" for op in ops)]
     if hosts != 1:
         flags.append(f"--hosts={hosts}")
     if steps is not None:

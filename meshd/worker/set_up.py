@@ -5,7 +5,6 @@ import os
 import resource
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from meshd.debugging.prompt import Wish, serve_breakpoints
 from meshd.errors import InputError
@@ -31,5 +30,5 @@ def set_up_process(assignment: Assignment, ask_user: Callable[[Debugging], str])
         return text.replace(spec.image, spec.source)
 
     serve_breakpoints(assignment.rank, ask if assignment.has_terminal else None, in_source)
-    if not Path(spec.image, "program.py").exists():
+    if spec.is_compiled:
         faulthandler.disable()  # a program.c shows its own frames

@@ -159,6 +159,18 @@ def test_the_sanitizer_finds_a_write_past_an_array(crashing):
 
 
 @pytest.mark.slow
+def test_the_sanitizer_lets_a_step_with_a_variable_length_array_wait(crashing):
+    (crashing / "program.c").write_text("""#include <meshd.h>
+        #include <unistd.h>
+        void step(meshd_ctx *ctx) {
+            double values[ctx->size];
+            values[0] = ctx->rank ? usleep(300000) : 0;
+            meshd_allreduce(ctx, MESHD_SUM, MESHD_F64, values, 1);
+        }""")
+    assert cli("run", crashing, "-n2", "--steps=1", "--sanitize").returncode == 0
+
+
+@pytest.mark.slow
 def test_the_sanitizer_changes_no_bit(client):
     for name in ("plain", "sanitized"):
         client.load("train-c", n=2, steps=500, name=name, sanitize=name == "sanitized")

@@ -7,7 +7,7 @@ import meshd
 from meshd.mailbox.gauges import Gauges, control_bytes
 from meshd.program.curves import Curves
 from meshd.testing import launch, simulate
-from support.daemons import cli, digests, run_json
+from support.daemons import cli, digests, kill, pids, run_json, until
 
 
 @pytest.fixture
@@ -113,6 +113,54 @@ def test_the_simulator_sees_state_in_a_static_variable(write_c):
     """)
     (finding,) = json.loads(cli("sim", folder, "-n2", "--seeds=8", "--json").stdout)["findings"]
     assert "array 'v' differs" in finding["message"] and len(finding["faults"]) == 1
+    assert finding["kind"] == "result" and "static variable" in finding["message"]
+
+
+def test_the_simulator_sends_the_ops_that_it_is_given(write_c):
+    folder = write_c("""
+        static int32_t *v, gain;
+        void launch(meshd_ctx *ctx) { v = meshd_array(ctx, "v", MESHD_I32, 1, MESHD_ANYWHERE); }
+        void step(meshd_ctx *ctx) { *v += gain; }
+        uint32_t task(meshd_ctx *ctx, uint32_t op, uint32_t arg) { gain = op == 7; return 0; }
+    """)
+    with pytest.raises(AssertionError, match=r"(?s)sends op 7.*--op 7"):
+        simulate(folder, steps=50, seeds=30, ops=[7])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("exit(0)", "exited with status 0"),
+        ("*(volatile int *)0 = 1", "program.c:3"),
+        pytest.param("for (;;)", "longer than `task_ms`", marks=pytest.mark.slow),
+    ],
+)
+def test_native_code_that_ends_the_simulator_is_a_failure(write_c, mistake, words):
+    source = f"#include <stdlib.h>\nvoid step(meshd_ctx *ctx) {{ if (ctx->step == 5) {mistake}; }}"
+    done = cli("sim", write_c(source, "task_ms = 1000"))
+    assert done.returncode == 1 and words in done.stderr and "ends the simulator" in done.stderr
+
+
+def test_each_load_sees_a_header_outside_the_folder_and_a_recovery_does_not(
+    client, write_c, tmp_path
+):
+    header = tmp_path / "my board.h"
+    source = f"""#include "{header}"
+        uint32_t task(meshd_ctx *ctx, uint32_t op, uint32_t arg) {{ return GAIN; }}"""
+    folder = write_c(source)
+    for gain in (1, 2):
+        header.write_text(f"#define GAIN {gain}")
+        client.load(folder, name=f"g{gain}")
+        assert client.task(f"g{gain}", 3)["result"] == gain
+    kill(*pids(client.status("g1")))
+    until(lambda: client.status("g1")["members"][0]["restarts"])
+    assert client.task("g1", 3)["result"] == 1
+
+
+def test_a_setting_that_a_double_would_round_is_refused(write_c):
+    source = 'void launch(meshd_ctx *ctx) { meshd_setting(ctx, "mask"); }'
+    done = cli("run", write_c(source, f"[config]\nmask = {2**53 + 1}"))
+    assert done.returncode == 2 and f"cannot hold {2**53 + 1}" in done.stderr
 
 
 def test_recording_many_points_is_recording_each():

@@ -50,6 +50,7 @@ def test_an_environment_with_neither_meshd_nor_mpi4py(tmp_path):
         ("", "exec needs a script"),
         ("nothing.py", "cannot open the script nothing.py: No such file"),
         ("/bin/true", "is not a Python script"),
+        ("mpirun -n 2 python it.py", "takes the place of mpirun"),
         ("python -c pass", "does not know Python's -c"),
         ("/no/python it.py", "there is no interpreter /no/python"),
         ("-n 65 it.py", "1 to 64"),

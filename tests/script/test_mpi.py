@@ -223,3 +223,14 @@ def test_one_seed_gives_one_order_and_others_give_others(scripts, take):
     """
     orders = [scripts.run(source, "--order", seed, n=4) for seed in (1, 1, 2)]
     assert orders[0] == orders[1] != orders[2]
+
+
+def test_a_seed_can_let_a_poll_come_too_early_and_a_failure_names_the_seed(scripts):
+    source = """
+    if rank:
+        for _ in range(20): world.send(0, 0)
+    world.barrier()
+    assert rank or all(world.iprobe(source=1) and not world.recv(source=1) for _ in range(20))
+    """
+    scripts.run(source, "--order", 5, status=1)
+    assert "AssertionError" in scripts.err and "give --order 5" in scripts.err

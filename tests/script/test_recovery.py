@@ -139,6 +139,34 @@ def test_changes_to_files_are_made_once_and_other_programs_keep_theirs(scripts):
     assert "replaced!" in [path.read_text() for path in aside.glob("*-replaced")]
 
 
+def test_rows_that_h5py_has_appended_are_taken_back(scripts):
+    source = """
+    import h5py
+    with h5py.File("it.h5", "w") as file: file.create_dataset("rows", (0,), int, maxshape=(None,))
+    snapshot()
+    for row in range(3):
+        with h5py.File("it.h5", mode="a") as file:
+            file["rows"].resize((len(file["rows"]) + 1,)); file["rows"][-1] = row
+    die_once()
+    print(h5py.File("it.h5")["rows"][:].tolist())
+    """
+    assert scripts.run(source, n=1) == "[0, 1, 2]\n" and "warning" not in scripts.err
+
+
+def test_a_recovery_warns_of_the_files_that_it_cannot_take_back_and_of_no_others(scripts):
+    source = """
+    import ctypes; system = ctypes.CDLL(None).system
+    system(b"mkdir out; echo 1 > before")
+    snapshot()
+    Path("seen").write_text("1")
+    system(b"sleep 0.02; echo 1 >> out/rows; echo 1 >> tee.log")  # past a tick of the files' clock
+    die_once(); die_once("again")
+    """
+    with (scripts.folder / "tee.log").open("w"):
+        scripts.run(source, n=1)
+    assert re.findall(r"cannot take back the changes to (.*)\. If", scripts.err) == ["out/rows"]
+
+
 def test_a_change_that_cannot_be_undone_fails_the_recovery(scripts):
     with (scripts.folder / "huge").open("wb") as file:
         file.truncate(9 << 30)

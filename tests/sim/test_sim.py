@@ -113,8 +113,8 @@ def test_no_fork_outlives_the_command(number):
     if len(psutil.Process().cpu_affinity()) < 2:
         pytest.skip("with one core there are no forks")
     with subprocess.Popen([*MESHD, "sim", "train", "--seeds", "1000000"]) as search:
-        until(lambda: len(psutil.Process(search.pid).children()) > 1)
-        forks = psutil.Process(search.pid).children()
+        until(lambda: len(psutil.Process(search.pid).children(recursive=True)) > 2)
+        forks = psutil.Process(search.pid).children(recursive=True)
         search.send_signal(number)
     until(lambda: all(gone(fork.pid) for fork in forks))
 

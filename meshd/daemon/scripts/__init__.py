@@ -9,4 +9,5 @@ transcript.py   what a rank prints, without what a recovery prints again
 console.py      where that goes
 stdin.py        rank 0's input, and feeding it again
 undo.py         taking back what the ranks did to files
+unseen.py       the warning about changes that cannot be taken back
 """

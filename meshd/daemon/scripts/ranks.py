@@ -28,6 +28,7 @@ from meshd.daemon.scripts.printing import Printing
 from meshd.daemon.scripts.processes import Child, RankProcess
 from meshd.daemon.scripts.stdin import Stdin
 from meshd.daemon.scripts.undo import InTurns, Undo
+from meshd.daemon.scripts.unseen import UnseenChanges
 from meshd.daemon.terminal import Prompts, Terminal
 from meshd.daemon.workers.interface import Share, Subreaper
 from meshd.daemon.workers.output import CRASH_REPORT_BYTES, last_words_in
@@ -80,7 +81,7 @@ class ScriptRanks:
         self.printing = Printing(dependencies.streams, spec.size)
         self._stdin = Stdin(dependencies.streams.read_stdin)
         self._prompts = Prompts(dependencies.terminal, self._stdin.open_for_a_prompt)
-        self._undo = Undo()
+        self._undo, self._unseen = Undo(), UnseenChanges()
         self._poller = Poller()
         self._news: list[events.Event] = []
         self._due: _Due | None = None
@@ -271,13 +272,21 @@ class ScriptRanks:
         self.printing.keep()
         self._stdin.keep()
         self._undo.return_strangers(at_the_end=False)
+        self._unseen.count_from_now()
         self._copies.keep(number)
 
     # Launches.
 
     async def _take_back(self, in_turns: InTurns | None) -> None:
-        journals = self._copies.journals_of(self._copies.kept)
-        if aside := await self._undo.run(journals, self._dependencies.machine.disk, in_turns):
+        journals, disk = (
+            self._copies.journals_of(self._copies.kept),
+            self._dependencies.machine.disk,
+        )
+        if self._unseen.is_counting and not in_turns:  # other hosts' journals are out of reach
+            look = partial(self._unseen.warning, self.command().cwd, journals)
+            if warning := await disk.offload(look):
+                self._dependencies.log(warning)
+        if aside := await self._undo.run(journals, disk, in_turns):
             self._dependencies.log(f"what a recovery takes back is kept in {aside}")
 
     def _open_epoch(self, share: Share | None) -> None:
@@ -301,6 +310,7 @@ class ScriptRanks:
         self._absent = tuple(rank for rank in range(spec.size) if rank not in order.ranks)
         if order.snapshot != self._copies.kept:  # that one is lost, so what came before stays done
             self._start_over()
+        self._unseen.count_from_now()
         if not order.snapshot:
             Path(os.fsdecode(self._copies.folder), STORE.decode()).unlink(missing_ok=True)
         hosts = share.hosts if share else (0,) * spec.size

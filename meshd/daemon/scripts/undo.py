@@ -182,6 +182,11 @@ def _entries(folder: Path, suffix: bytes) -> Iterator[Entry]:
                 yield Entry(*marshal.load(file))
 
 
+def paths_noted_in(folder: Path) -> set[bytes]:
+    entries = [*_entries(folder, SINCE), *_entries(folder, AT_SNAPSHOT)]
+    return {it.path for it in entries} | {it.other for it in entries if it.change == Change.RENAMED}
+
+
 def _cannot_undo(entry: Entry, reason: str) -> str:
     return (
         f"cannot recover: the script has changed {os.fsdecode(entry.path)} since its last "

@@ -57,9 +57,11 @@ def diagnose(judge: Judge, plan: Plan, record: Record, symptom: Symptom) -> tupl
     if symptom.sign is Sign.BROKEN:
         return FindingKind.RUNTIME, f"{symptom.text}\nThat is a bug in meshd, not in the program."
     if symptom.sign is Sign.CONSTRUCTOR:
+        constructor = "launch" if judge.subject.spec.is_compiled else "__init__"
         return FindingKind.CONSTRUCTOR, (
-            f"the constructor changes state: __init__ wrote to {symptom.text} when the program was "
-            "launched again. It runs after every recovery, so set first values in init()."
+            f"the constructor changes state: {constructor} wrote to {symptom.text} when the "
+            "program was launched again. It runs after every recovery, so set first values in "
+            "init()."
         )
     if symptom.sign is Sign.REBOUND:
         return FindingKind.HIDDEN_STATE, (
@@ -151,6 +153,11 @@ class _Inquiry:
             return FindingKind.HIDDEN_STATE, (
                 f"a result depends on who ran the item, or on what they had run before: {effect}\n"
                 "Let it depend on the item, the settings and ctx.rng() alone."
+            )
+        if self._judge.subject.spec.is_compiled:
+            return FindingKind.RESULT, (
+                f"a run with faults is not the same as one without: {effect}\nLook for state in a "
+                "static variable or from malloc, which a recovery loses. Keep it in a meshd_array."
             )
         fresh = [(m, c) for m, c in rerun(Probe(relaunches=True)).captures if c.relaunched]
         ran_on = dict(self._calmly()(Probe(capture={m[:2] for m, _ in fresh})).captures)

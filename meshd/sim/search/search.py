@@ -1,5 +1,6 @@
 """Trying many seeds on all cores, or replaying one."""
 
+import faulthandler
 import gc
 import multiprocessing
 import sys
@@ -25,12 +26,12 @@ from meshd.program.scratch import Scratch
 from meshd.program.spec import LoadRequest, Spec, prepare
 from meshd.sim.host.ambient import virtualised
 from meshd.sim.plan import Bounds, FaultKind, Pace, Plan, draw
-from meshd.sim.play import muted
+from meshd.sim.play import muted, name_end
 from meshd.sim.record import Record, Sign
 from meshd.sim.search.diagnosis import FindingKind, diagnose, shrink
 from meshd.sim.search.judge import Judge
 from meshd.sim.world.world import Audience, Subject
-from meshd.worker.messages import ProgramKind, kind_of_program, name_exit
+from meshd.worker.messages import ProgramKind, kind_of_program
 
 MAX_MEMBERS = 256
 MAX_MEMBER_STEPS = 2_000_000  # the view's digest is kept for each
@@ -56,12 +57,13 @@ class SearchReport:
 
 class Search:
     def __init__(
-        self, subject: Subject, kinds: Sequence[FaultKind], pace: dict[str, float]
-    ) -> None:
+        self, subject: Subject, kinds: Sequence[FaultKind], pace: dict[str, float],
+        task_ops: Sequence[int] = (),
+    ) -> None:  # fmt: skip
         self.judge = judge = Judge(subject, replace(Pace(), **pace))
         if isinstance(judge.baseline.error, InputError):
             raise judge.baseline.error
-        spec, ops = subject.spec, [3, 3, 4]
+        spec, ops = subject.spec, list(task_ops or (3, 3, 4))
         if subject.has_request:
             ops += [OP_REQUEST] * 3
         if spec.manifest.input:
@@ -131,6 +133,8 @@ def open_subject(
             raise InputError(
                 f"--steps times -n can be at most {MAX_MEMBER_STEPS:,} in a simulation"
             )
+        if not spec.is_compiled:  # a program.c shows its own frames
+            faulthandler.enable(sys.__stderr__ or sys.stderr)
         stack.enter_context(virtualised())
         stack.enter_context(chdir("."))  # and back, if the program has moved
         stack.callback(setattr, sys, "path", sys.path.copy())
@@ -208,7 +212,7 @@ def _spread(work: Callable[[int], Any], seeds: range) -> Iterator[tuple[int, Any
                 except EOFError:
                     fork.join()
                     raise Error(
-                        f"in seed {seed} the simulator {name_exit(fork.exitcode)}; replay it "
+                        f"in seed {seed} the program {name_end(fork.exitcode)}; replay it "
                         f"with --seed {seed}"
                     ) from None
     finally:

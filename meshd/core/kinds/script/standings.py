@@ -82,7 +82,10 @@ class Standings:
 
     def mismatch(self, reason: str) -> str:
         head = f"the ranks' collectives do not match: {reason}"
-        return "\n  ".join([head, *self._states()]) + f"\nNote that {_SAME_CALLS}."
+        return (
+            "\n  ".join([head, *self._states()])
+            + f"\nNote that {_SAME_CALLS}, on buffers that fit."
+        )
 
     def ended_out_of_step(self) -> bool:
         totals: dict[int, tuple[int, int]] = {}
