@@ -26,6 +26,7 @@ _NEEDLESS = {
     "--standalone": 0, "--oversubscribe": 0, "--allow-run-as-root": 0, "--use-hwthread-cpus": 0,
     "--bind-to": 1, "--map-by": 1, "--mca": 2, "--master-addr": 1, "--node-rank": 1,
     "--rdzv-backend": 1, "--rdzv-endpoint": 1, "--rdzv-id": 1, "--max-restarts": 1,
+    "--monitor-interval": 1,
 }  # fmt: skip
 
 

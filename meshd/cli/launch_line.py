@@ -18,7 +18,7 @@ _FLAGS = re.compile(r"-[bBdEIOPqRsSuv]+|-[WX].+")
 def split_launch_line(words: Sequence[str], *, is_module: bool) -> tuple[list[str], list[str]]:
     """The interpreter with its flags, and then the script or `-m MODULE` with its arguments."""
     rest, interpreter = ["-m"] * is_module + list(words), [sys.executable]
-    if rest and rest[0] in _LAUNCHERS:
+    if rest and os.path.basename(rest[0]) in _LAUNCHERS:
         raise InputError(f"`meshd exec` takes the place of {rest[0]}, so leave that word out")
     if rest and _PYTHON.fullmatch(os.path.basename(rest[0])):
         interpreter = [_interpreter_named(rest.pop(0))]

@@ -180,6 +180,8 @@ class Top(App[None]):
 
     def _show_jobs(self, jobs: list[Result]) -> None:
         table = Table("job", "group", "state", "", "items", "failed", "rate", "left", box=None)
+        for column in table.columns:
+            column.no_wrap = bool(column.header)  # so the bar gives way first
         newest_first = sorted(jobs, key=lambda job: job["state"] == "running")[::-1]
         for job in newest_first[:_JOBS_SHOWN]:
             ended, total, is_running = (

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
 from importlib import import_module
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from types import ModuleType
@@ -15,12 +14,13 @@ from meshd import native
 from meshd.script import mpi_finder
 from meshd.script.engine import engine
 from meshd.script.rank import Rank
-from meshd.script.snapshot.changes import journal
+from meshd.script.snapshot import adapters
 
 NOT_A_RANK = (
     "this process was started by the script, and is not one of meshd's ranks; leave the starting "
     "of ranks to `meshd exec -n N`"
 )
+_C10D = "torch.distributed.distributed_c10d"
 _REAL_MPI = re.compile(r"lib(mpi|mpich|mpi_abi|mpi_cray|mpi_ibm)(-[0-9a-f]+)?\.so")
 
 rank: Rank  # for the modules that stand in for a library
@@ -59,25 +59,6 @@ def _check_for_mpi() -> None:
             )
 
 
-def _adapt_tqdm(module: Any) -> None:
-    """Its monitor is a thread, and its lock would be shared with the snapshots."""
-    module.tqdm.monitor_interval = 0
-    module.TqdmDefaultWriteLock.mp_lock = None
-
-
-def _adapt_h5py(module: Any) -> None:
-    """HDF5 opens its files in C, where no audit event tells of it."""
-    construct = module.File.__init__
-
-    @wraps(construct)
-    def note_and_construct(self: Any, name: Any, mode: Any = "r", *more: Any, **named: Any) -> None:
-        if mode != "r" and isinstance(name, str | bytes | os.PathLike):
-            journal.before_unseen_write(name)
-        construct(self, name, mode, *more, **named)
-
-    module.File.__init__ = note_and_construct
-
-
 class _Call:
     """It is made where it is unpickled."""
 
@@ -89,7 +70,7 @@ class _Call:
 
 
 def _adapt_spawning(module: Any) -> None:
-    """A spawned child imports the script again, and must not get a real MPI from that."""
+    """A spawned child imports the script again, and must not get a real MPI or gloo from that."""
     prepare = module.get_preparation_data
     boot = _Call(module.runpy.run_path, os.path.join(os.path.dirname(__file__), "boot.py"))
     calls = [boot, _Call(become_child, engine.rank, engine.size)]
@@ -98,7 +79,7 @@ def _adapt_spawning(module: Any) -> None:
 
 def become_child(parents_rank: int, size: int) -> None:
     engine.rank, engine.size, engine.refusal = parents_rank, size, NOT_A_RANK
-    sys.meta_path.insert(0, _Finder(only_mpi=True))
+    sys.meta_path.insert(0, _Finder(is_child=True))
 
 
 def _adapt_torch(name: str) -> Callable[[ModuleType], None]:
@@ -107,19 +88,22 @@ def _adapt_torch(name: str) -> Callable[[ModuleType], None]:
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {
     "ctypes": lambda module: _then_check_for_mpi(module.CDLL, "__init__"),
-    "h5py": _adapt_h5py,
+    "h5py": adapters.adapt_h5py,
     "multiprocessing.spawn": _adapt_spawning,
-    "tqdm.std": _adapt_tqdm,
-    "torch.distributed.distributed_c10d": _adapt_torch("adapt_process_groups"),
+    "safetensors": adapters.adapt_safetensors,
+    "tensorboard.summary.writer.event_file_writer": adapters.adapt_tensorboard,
+    "tqdm.std": adapters.adapt_tqdm,
+    _C10D: _adapt_torch("adapt_process_groups"),
+    "torch.distributed.launcher.api": _adapt_torch("adapt_launcher"),
     "torch._dynamo": _adapt_torch("adapt_compiler"),
     "torch.multiprocessing.spawn": _adapt_torch("adapt_spawn"),
-    "torch.serialization": _adapt_torch("adapt_serialization"),
+    "torch.serialization": adapters.adapt_torch_save,
 }
 
 
 class _Finder:
-    def __init__(self, *, only_mpi: bool = False) -> None:
-        self._names = {"mpi4py", *(() if only_mpi else _ADAPTERS)}
+    def __init__(self, *, is_child: bool = False) -> None:
+        self._names = {"mpi4py", *([_C10D] if is_child else _ADAPTERS)}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -40,7 +40,7 @@ def main(channel_fd: int, lifeline_fd: int, words: list[str]) -> None:
         error.__traceback__ = _scripts_part(error.__traceback__)
         text = str(error).partition("\n")[0]
         if isinstance(error, ModuleNotFoundError):
-            text += f", in {sys.executable}"
+            text += f", in {sys.executable}. For another Python, name it before the script"
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
         if rank.fail(status, f"raised {type(error).__name__}{text and ': '}{text}"):
             sys.excepthook(type(error), error, error.__traceback__)

@@ -62,7 +62,7 @@ def test_top_shows_markup_as_text_and_its_keys_work(daemon, client, write_progra
                 while not condition():
                     await pilot.pause(0.05)
 
-        async with top.run_test() as pilot:
+        async with top.run_test(size=(76, 30)) as pilot:
             await until(lambda: "[red]x" in top.export_screenshot())
             await pilot.press("x")
             await until(lambda: client.status("it")["state"] == "stopped")

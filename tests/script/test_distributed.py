@@ -105,9 +105,36 @@ def test_openmp_threads_and_torch_save_come_through_a_kill(scripts):
     [
         ("dist.init_process_group('nccl')", "no 'nccl'; pass backend='gloo'"),
         ("torch.multiprocessing.spawn(print, nprocs=2)", "meshd has started the ranks already"),
+        ("import torch.distributed.run as it; it.main(['--standalone', 'absent.py'])", "runs torchrun"),
+        ("if __name__ == '__main__':\n  (it := torch.multiprocessing.get_context('spawn').Process(target=dist.init_process_group)).start(); it.join(); sys.exit(it.exitcode)", "is not one of meshd's ranks"),
         ("dist.init_process_group()\ndist.barrier() if rank else dist.all_reduce(torch.ones(1))", "rank 0 waits in all_reduce() of 4 bytes of float32 at"),
     ],
 )  # fmt: skip
 def test_a_mistake_is_named(scripts, source, said):
     scripts.run(source, prelude=WITH_TORCH, status=1)
     assert said in scripts.err
+
+
+def test_tensorboard_allows_snapshots_and_safetensors_are_taken_back(scripts):
+    source = """
+    from safetensors.torch import save_file
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+    dist.init_process_group()
+    writer = SummaryWriter("events")
+    writer.add_scalar("loss", 1, 1)
+    snapshot()
+    found = os.path.exists("saved")
+    save_file({"weights": torch.ones(1)}, "saved")
+    writer.add_scalar("loss", 2, 2)
+    die_once()
+    writer.close()
+    print(found, [it.step for it in EventAccumulator("events").Reload().Scalars("loss")])
+    """
+    assert scripts.run(source, n=1, prelude=WITH_TORCH) == "False [1, 2]\n"
+    assert "going back to the snapshot" in scripts.err
+
+
+def test_pytorchs_own_breakpoint_opens(scripts):
+    source = "dist.init_process_group(); dist.breakpoint(); pass"
+    assert "42" in scripts.run(source, prelude=WITH_TORCH, stdin=b"p 6 * 7\nc\n")

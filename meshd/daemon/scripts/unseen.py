@@ -49,8 +49,8 @@ def _warning(paths: list[bytes]) -> str:
     more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
     return (
         f"warning: the recovery cannot take back the changes to {', '.join(names[:_MAX_NAMED])}"
-        f"{more}. If the script appends there through compiled code or a child process, it will "
-        "now do so a second time"
+        f"{more}. If the script made them, through compiled code or a child process, and appends "
+        "to those files or reads them back, its result may now differ"
     )
 
 

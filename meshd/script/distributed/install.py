@@ -9,7 +9,6 @@ from typing import Any
 from meshd.script import libraries
 from meshd.script.engine import engine
 from meshd.script.places import warn_once
-from meshd.script.snapshot.changes import journal
 from meshd.script.snapshot.entries import STORE
 
 TESTED_VERSION = "2.13"
@@ -38,11 +37,16 @@ def adapt_process_groups(c10d: Any) -> None:
 
     c10d._new_process_group_helper = make_ours
     c10d.rendezvous = _rendezvous
+    c10d._set_pg_timeout = lambda *arguments, **options: None  # our groups have none
+
+
+def _check_that_this_is_a_rank() -> None:
+    if engine.refusal:
+        raise RuntimeError(engine.refusal)
 
 
 def _check(backend: str) -> None:
-    if engine.refusal:
-        raise RuntimeError(engine.refusal)
+    _check_that_this_is_a_rank()
     if "gloo" not in backend and backend not in ("undefined", "mpi"):
         raise RuntimeError(
             f"meshd runs on CPUs, so it has no {str(backend)!r}; pass backend='gloo', or none"
@@ -78,6 +82,7 @@ _meetings = 0
 def _rendezvous(url: str, rank: int = -1, size: int = -1, **options: object) -> Iterator[Any]:
     """Whatever address the script names, the ranks have met already."""
     global _meetings
+    _check_that_this_is_a_rank()
     _meetings += 1
     store = sys.modules["torch"].distributed.PrefixStore(str(_meetings), _store())
     yield store, engine.rank if rank < 0 else rank, engine.size if size < 0 else size
@@ -109,14 +114,10 @@ def adapt_spawn(spawn: Any) -> None:
     spawn.start_processes = refuse
 
 
-def adapt_serialization(serialization: Any) -> None:
-    """`torch.save` opens its file in C++, where no audit event tells of it."""
-    open_writer = serialization._open_zipfile_writer
+def adapt_launcher(launcher: Any) -> None:
+    def refuse(*arguments: object, **options: object) -> None:
+        libraries.rank.abort(
+            1, "runs torchrun, to start ranks of its own. Give `meshd exec -n` the script itself"
+        )
 
-    @wraps(open_writer)
-    def note_and_open(file: object) -> Any:
-        if isinstance(file, str | os.PathLike):
-            journal.before_unseen_write(file)
-        return open_writer(file)
-
-    serialization._open_zipfile_writer = note_and_open
+    launcher.launch_agent = refuse

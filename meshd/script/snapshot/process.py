@@ -48,9 +48,14 @@ class Awake(NamedTuple):
 def busy_with() -> str | None:
     """The obstacles that are quick to find."""
     if len(frames := sys._current_frames()) > 1:
-        others = [it.name for it in threading.enumerate() if it is not threading.main_thread()]
-        return f"the thread {others[0]!r}" if others else f"{len(frames)} threads"
+        others = [it for it in threading.enumerate() if it is not threading.main_thread()]
+        return _name_thread(others[0]) if others else f"{len(frames)} threads"
     return "a child process" if _has_children() else None
+
+
+def _name_thread(thread: threading.Thread) -> str:
+    package = type(thread).__module__.partition(".")[0]
+    return f"the thread {thread.name!r}" + ("" if package == "threading" else f" of {package}")
 
 
 def _has_children() -> bool:

@@ -101,13 +101,15 @@ class ScriptKind(Kind):
 
     @property
     def restart_point(self) -> str:
+        obstacle = self._snapshots.obstacle
+        why = f" (no later snapshot could be taken, because {obstacle})" if obstacle else ""
         if kept := self._snapshots.kept:
-            return f"the snapshot of {self._now_s - kept.taken_s:.1f} s ago"
+            return f"the snapshot of {self._now_s - kept.taken_s:.1f} s ago{why}"
         if self._lost_snapshot:
             return (
                 "the top of the script, since its snapshot is lost too; what it wrote before stays"
             )
-        return "the top of the script"
+        return f"the top of the script{why}"
 
     def progress(self, samples: Sequence[events.Sample]) -> tuple[int, int | None]:
         kept = self._snapshots.kept
