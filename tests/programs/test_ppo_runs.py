@@ -51,7 +51,7 @@ def carts(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
 
 
-def test_an_environment_that_keeps_state_across_resets_is_replayed():
+def test_an_environment_that_keeps_state_across_resets_is_replayed(carts):
     settings = SMALL | {"env": "support.carts:Worn-v0"}
     one = meshd.testing.simulate("ppo", 1, steps=5, seeds=1, config=settings)
     three = meshd.testing.simulate("ppo", 3, steps=5, seeds=2, config=settings)
