@@ -24,6 +24,10 @@ class Error(Exception):
         super().__init__(message)
         self.code = code or self.code
 
+    def copy(self) -> "Error":
+        """Each waiter raises one of its own, or their tracebacks would pile up on one."""
+        return type(self)(self, self.code)
+
 
 class InputError(Error):
     """A setting, file, task or request was refused. The user sees the message, no traceback."""

@@ -42,12 +42,13 @@ def _key(key: Any) -> str | int:
 
 
 def _numpy_to_wire(np: Any, value: Any) -> Any:
-    if isinstance(value, np.generic) and type(plain := value.item()) in (bool, int, float, str):
-        return plain
     if hasattr(value, "mask"):
         raise TypeError("it has a masked array, whose mask would be lost")
     if value.dtype.kind not in "biufcSU":
         raise TypeError(f"it has an array of {value.dtype}")
+    plain_types = bool, int, float, str, bytes
+    if isinstance(value, np.generic) and type(plain := value.item()) in plain_types:
+        return plain
     return {b"dtype": value.dtype.str, b"shape": value.shape, b"values": value.tobytes()}
 
 

@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from meshd import native
-from meshd.mailbox.region import Budget, Region, allocate, check_file_limit
+from meshd.mailbox.region import Budget, Region, allocate, check_file_limit, reopen_read_only
 from meshd.relay.wire import Wiring
 
 ROUND_BOUND_S = 0.1  # the longest that a member waits without giving its caller control
@@ -94,7 +94,7 @@ class Links:
         if not self._budget.lazy:
             allocate(page.fd, 0, size_bytes, "exchange page")
         if not self.relayed:
-            self._read_only_fds.append(page.reopen_read_only())
+            self._read_only_fds.append(reopen_read_only(page.fd))
             stack.callback(os.close, self._read_only_fds[-1])
         return page
 

@@ -1,4 +1,12 @@
-"""The `meshd` command. Each subcommand imports what it needs late, because start-up time counts."""
+"""The `meshd` command. Each subcommand imports what it needs late, because start-up time counts.
+
+options.py                    the command itself, and the options that subcommands share. Start here
+commands.py, job_commands.py  the subcommands that talk to a daemon
+tools.py, looking.py          the other subcommands, most of which have a module of their own name
+exec_command.py               the options of `exec`; execute.py runs the script
+show.py, job_text.py          results as text
+output.py                     writing to stdout and stderr
+"""
 
 import os
 import sys
@@ -9,7 +17,7 @@ import click
 from meshd import slurm
 from meshd.cli import commands, exec_command, job_commands, looking, tools  # noqa: F401 (commands)
 from meshd.cli.options import meshd
-from meshd.cli.show import complain, lost_output
+from meshd.cli.output import complain, lost_output
 from meshd.errors import Error, InputError
 
 INTERRUPTED = 130
@@ -26,7 +34,7 @@ def main() -> NoReturn:
     _fill_closed_streams()
     args = sys.argv[1:]
     step = slurm.job_step() if "--slurm" in args else None
-    is_echo = bool(step and step.task)  # task 0 has the same mistake, and says so
+    is_echo = bool(step and step.task)  # under srun, only task 0 prints a usage error
     if args and args[0].partition("=")[0] in _ORIGINAL_FLAGS:
         args = ["serve", "--control", _ORIGINAL_PORT, *args]  # a later --control wins
     try:
@@ -54,7 +62,7 @@ def main() -> NoReturn:
 
 
 def _fill_closed_streams() -> None:
-    """Or the next socket or file would get a standard stream's number, and its output too."""
+    """Otherwise the next socket or file would take a closed stream's number, and its output."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, nowhere := open(os.devnull, mode))  # noqa: SIM115

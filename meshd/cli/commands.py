@@ -18,14 +18,13 @@ from meshd.cli.options import (
     run_options,
     subcommand,
 )
+from meshd.cli.output import complain, reader_has_gone
 from meshd.cli.plot import plot_metrics
 from meshd.cli.show import (
     array_text,
     catalog_text,
-    complain,
     group_text,
     hex_text,
-    reader_has_gone,
     record_speller,
     replay_hint,
 )

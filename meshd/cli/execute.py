@@ -16,9 +16,10 @@ import msgspec
 import trio
 
 from meshd import limits
+from meshd.cli.endings import ending_signals
 from meshd.cli.job_step import OpenDaemon
-from meshd.cli.loop import ending_signals, run_trio, show_stacks_on_request
-from meshd.cli.show import complain, say, write_all
+from meshd.cli.loop import run_trio, show_stacks_on_request
+from meshd.cli.output import complain, say, write_all
 from meshd.cli.signals import pass_signals_on
 from meshd.cli.watchers import Watchers
 from meshd.daemon.chaos import Chaos
@@ -110,15 +111,15 @@ class Execution:
         async with trio.open_nursery() as nursery:
             if chaos:
                 await chaos.begin()
-            blows = trio.CancelScope()
-            nursery.start_soon(pass_signals_on, signals, driver, blows, self._terminal)
+            chaos_scope = trio.CancelScope()
+            nursery.start_soon(pass_signals_on, signals, driver, chaos_scope, self._terminal)
             nursery.start_soon(show_stacks_on_request, daemon, partial(self.log, name))
-            with blows:
+            with chaos_scope:
                 async with trio.open_nursery() as inner:
                     if chaos:
                         inner.start_soon(chaos.run)
                     await daemon.wait(name)
-                    blows.cancel()
+                    chaos_scope.cancel()
             status = await daemon.wait(name)
             nursery.cancel_scope.cancel()
 

@@ -8,7 +8,8 @@ import click
 
 from meshd.cli.job_text import RowWriter, job_text, jobs_text
 from meshd.cli.options import chosen, connect, group_name, meshd, report, subcommand
-from meshd.cli.show import Result, say
+from meshd.cli.output import say
+from meshd.cli.show import Result
 
 if TYPE_CHECKING:
     from meshd.control.client import Client

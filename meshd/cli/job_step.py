@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from meshd import slurm
 from meshd.cli.options import was_given
-from meshd.cli.show import complain
+from meshd.cli.output import complain
 from meshd.errors import InputError
 
 if TYPE_CHECKING:

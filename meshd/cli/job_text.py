@@ -4,7 +4,8 @@ import json
 from textwrap import indent
 from typing import Any
 
-from meshd.cli.show import Result, complain, jsonable
+from meshd.cli.output import complain
+from meshd.cli.show import Result, jsonable
 
 _FAILURES_SHOWN = 5
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import click
 
 from meshd.cli.options import chosen, connect, group_name, report, subcommand
-from meshd.cli.show import complain, stacks_text
+from meshd.cli.output import complain
+from meshd.cli.show import stacks_text
 from meshd.errors import InputError
 
 
@@ -29,7 +30,7 @@ def replay(folder: Path, pdb: bool) -> int:
 
     DIR is the --out of a failed run, the export of a failed group, or the `replay` in either.
     """
-    from meshd.daemon.exports import REPLAY, REPLAY_FILE, read_replay
+    from meshd.daemon.replays import REPLAY, REPLAY_FILE, read_replay
     from meshd.program.compiler import sanitizer_environment
     from meshd.replay import OWN_STATUS
     from meshd.worker.messages import name_exit

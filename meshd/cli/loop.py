@@ -7,20 +7,11 @@ from typing import TypeVar
 import msgspec
 import trio
 
-from meshd import slurm
 from meshd.cli.show import stacks_text
 from meshd.daemon.service import Daemon
 from meshd.daemon.stacks import stacks_of
 
 Result = TypeVar("Result")
-
-
-def ending_signals() -> list[int]:
-    """Each asks for an orderly end. Under `nohup`, SIGHUP stays ignored."""
-    found = {signal.SIGINT, signal.SIGTERM, *(slurm.SIGNALS if slurm.is_in_a_job() else ())}
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-        found.add(signal.SIGHUP)
-    return sorted(found)
 
 
 def run_trio(main: Callable[[], Awaitable[Result]]) -> Result:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from meshd.cli.by_task import CommandsByTask
-from meshd.cli.show import Result, complain, group_text, show
+from meshd.cli.output import complain
+from meshd.cli.show import Result, group_text, show
 from meshd.errors import Error
 
 if TYPE_CHECKING:

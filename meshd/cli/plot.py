@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from meshd.cli.show import complain
+from meshd.cli.output import complain
 from meshd.text import as_cell, printable
 
 Curve = tuple[list[int], list[float]]  # steps and values

@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from meshd.cli.show import Result, metrics_text, silence
+from meshd.cli.output import silence
+from meshd.cli.show import Result, metrics_text
 from meshd.text import name_ranks, printable
 
 if TYPE_CHECKING:

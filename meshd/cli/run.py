@@ -16,17 +16,19 @@ import msgspec
 import trio
 
 from meshd import slurm
+from meshd.cli.endings import ending_signals
 from meshd.cli.job_step import OpenDaemon
-from meshd.cli.loop import ending_signals, run_trio, show_stacks_on_request
+from meshd.cli.loop import run_trio, show_stacks_on_request
+from meshd.cli.output import complain, say
 from meshd.cli.plot import plot_metrics
-from meshd.cli.show import Result, array_text, complain, group_text, say, show
+from meshd.cli.show import Result, array_text, group_text, show
 from meshd.cli.watchers import Watchers
 from meshd.core.status import State
 from meshd.daemon.chaos import Chaos
 from meshd.daemon.driver import Driver
-from meshd.daemon.exports import REPLAY, keep_replay
 from meshd.daemon.machine import Machine
 from meshd.daemon.registry import DRAIN_S
+from meshd.daemon.replays import REPLAY, keep_replay
 from meshd.daemon.service import Daemon, Options, open_daemon
 from meshd.daemon.storage.disk import make_output_folder
 from meshd.daemon.terminal import Terminal
@@ -156,7 +158,7 @@ class Run:
                 nursery.start_soon(chaos.run)
             await daemon.wait(name)
             nursery.cancel_scope.cancel()
-        status = await daemon.wait(name)  # again, since a last blow may have landed meanwhile
+        status = await daemon.wait(name)  # again, since chaos may have killed a worker meanwhile
 
         error = await self._export(daemon, driver)
         result: Result = msgspec.to_builtins(status)

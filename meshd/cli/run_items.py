@@ -14,8 +14,9 @@ import xxhash
 
 from meshd import limits
 from meshd.cli.job_text import RowWriter, job_text
+from meshd.cli.output import complain
 from meshd.cli.run import Run
-from meshd.cli.show import Result, complain, show
+from meshd.cli.show import Result, show
 from meshd.core import events
 from meshd.core.jobs.job import Job
 from meshd.core.jobs.records import JobOptions, JobState

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from meshd.cli.loop import ending_signals, run_trio
+from meshd.cli.endings import ending_signals
+from meshd.cli.loop import run_trio
 from meshd.control import methods, tcp
 from meshd.control.address import SocketPath, socket_path
 from meshd.control.dispatch import Dispatcher

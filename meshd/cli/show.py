@@ -1,60 +1,21 @@
 """Results as text for people, or as JSON for scripts."""
 
-import errno
 import json
 import math
 import os
-import select
 import sys
 from array import array
 from collections.abc import Callable
-from typing import Any, TextIO
+from typing import Any
 
+from meshd.cli.output import say
 from meshd.errors import InputError
-from meshd.text import name_ranks, printable
+from meshd.text import name_ranks
 
 Result = dict[str, Any]
 
 _FEW = 8
 _DIGEST_OF_NOTHING = "99aa06d3014798d86001c324468d497f"
-
-lost_output: list[OSError] = []  # why stdout could not be written, though somebody wanted it
-reader_has_gone: list[OSError] = []  # why it could not, whatever the cause
-
-
-def say(text: str, stream: TextIO, end: str = "\n") -> None:
-    """A reader that has gone, a closed terminal or a full disk is no reason to stop working."""
-    try:
-        print(printable(text), file=stream, end=end, flush=True)
-    except OSError as error:
-        silence(stream.fileno())
-        if stream is sys.stdout:
-            reader_has_gone.append(error)
-            if error.errno not in (errno.EPIPE, errno.EIO):
-                lost_output.append(error)
-
-
-def write_all(fd: int, data: bytes, *, is_stdout: bool) -> None:
-    """It waits for a slow reader. One that has gone is no reason to stop working."""
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(fd, rest) :]
-        except BlockingIOError:
-            select.select([], [fd], [])
-        except OSError as error:
-            silence(fd)
-            if is_stdout and error.errno not in (errno.EPIPE, errno.EIO):
-                lost_output.append(error)
-
-
-def silence(fd: int) -> None:
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), fd)
-
-
-def complain(text: str) -> None:
-    say(f"meshd: {text}", sys.stderr)
 
 
 def show(result: Result, text: str, as_json: bool) -> None:

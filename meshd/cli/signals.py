@@ -17,14 +17,14 @@ _BROADCAST_S = 0.3  # how long Slurm may take to reach every process of this nod
 
 
 async def pass_signals_on(
-    signals: AsyncIterator[int], driver: Driver, blows: trio.CancelScope, terminal: Terminal
+    signals: AsyncIterator[int], driver: Driver, chaos_scope: trio.CancelScope, terminal: Terminal
 ) -> None:
     """A terminal that closes sends SIGHUP itself, and again through its shell."""
     last = None
     while True:
         with _bystander() as exit_fd:
             number = await anext(signals)
-            blows.cancel()
+            chaos_scope.cancel()
             has_reached_all = exit_fd is not None and await _becomes_readable(exit_fd)
         if exit_fd is not None and number in slurm.SIGNALS:
             driver.feed([events.Warned(number, has_reached_all)])

@@ -1,5 +1,6 @@
 """`meshd sim`."""
 
+import ctypes
 import os
 import shlex
 import signal
@@ -9,7 +10,9 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from meshd.cli.show import Result, complain, say, show
+from meshd.cli.endings import ending_signals
+from meshd.cli.output import complain, say
+from meshd.cli.show import Result, show
 from meshd.cli.supervise import in_a_fork
 from meshd.errors import InputError
 from meshd.program.spec import LoadRequest
@@ -45,7 +48,8 @@ class Sim:
 
     def _simulate(self) -> int:
         from meshd.sim.plan import kinds_for
-        from meshd.sim.search.search import Search, open_subject
+        from meshd.sim.search.search import Search
+        from meshd.sim.search.subject import open_subject
         from meshd.sim.world.trace import MAX_EVENTS, Trace
         from meshd.sim.world.world import Audience
 
@@ -63,7 +67,7 @@ class Sim:
 
         with ExitStack() as stack:
             if self.as_json:
-                stack.enter_context(redirect_stdout(sys.stderr))
+                stack.enter_context(_stdout_to_stderr())
             subject = stack.enter_context(open_subject(self.request, self.hosts, self.items))
             search = Search(subject, kinds, self.pace, self.ops)
             is_spread = self.hosts > 1 and self.pace
@@ -144,6 +148,20 @@ def _count(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By its descriptor, so that what C prints goes there too."""
+    stdout_fd = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(stdout_fd, 1)
+        os.close(stdout_fd)
+
+
 def _narrate(now_s: float, text: str) -> None:
     say(f"sim {now_s:9.6f} s: {text}", sys.stderr)
 
@@ -155,9 +173,11 @@ def _become_like_a_worker() -> None:
     sys.dont_write_bytecode = False  # every simulated launch imports the program anew
 
     def interrupt(number: int, frame: object) -> None:
+        if number != signal.SIGINT:  # our supervisor may pass on what has reached us already
+            signal.signal(number, signal.SIG_IGN)
         raise KeyboardInterrupt  # here and now: trio's own handler would wait for the program
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in ending_signals():
         signal.signal(number, interrupt)
 
 

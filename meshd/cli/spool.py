@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from meshd.cli.show import write_all
+from meshd.cli.output import write_all
 
 MAX_BYTES = 256 << 20  # past this the writer waits after all
 _CHUNK_BYTES = 64 << 10

@@ -250,7 +250,7 @@ def serve(
         needed = "etcd", "host", "peer_listen", "tls"
         if missing := [f"--{name.replace('_', '-')}" for name in needed if not joining[name]]:
             raise InputError(f"a host of a cluster also needs {', '.join(missing)}")
-        _need_cluster_extra("httpx")
+        _need_cluster_extra()
         from meshd.cluster.joining import Flags
 
         flags = Flags(**joining)
@@ -264,10 +264,10 @@ def serve(
     ).main()
 
 
-def _need_cluster_extra(module: str) -> None:
-    if not find_spec(module):
+def _need_cluster_extra() -> None:
+    if not find_spec("httpx"):
         raise InputError(
-            f"this needs {module}, from meshd's `cluster` extra: run `pip install '.[cluster]'` in "
+            "this needs httpx, from meshd's `cluster` extra: run `pip install '.[cluster]'` in "
             "meshd's folder"
         )
 

@@ -16,14 +16,21 @@ from meshd.cluster import files
 from meshd.cluster.calls import ForwardedCall
 from meshd.cluster.leading.groups import ClusterGroups
 from meshd.cluster.leading.leader import Leader
-from meshd.cluster.leading.pipes import ask_about_pipes
+from meshd.cluster.leading.pipes import ask_about_pipes, ask_about_pipes_of
 from meshd.cluster.logs import ClusterLogs
 from meshd.cluster.membership.membership import LEASE_S
 from meshd.cluster.membership.store import EtcdAway
 from meshd.cluster.network.interface import Unreachable
 from meshd.cluster.peers import Deposed, NotSent
 from meshd.control import methods
-from meshd.control.dispatch import Dispatcher, load_request_of, parse, script_request_of, upgraded
+from meshd.control.dispatch import (
+    Dispatcher,
+    load_request_of,
+    parse,
+    script_request_of,
+    unloaded,
+    upgraded,
+)
 from meshd.control.job_calls import item_file_of
 from meshd.core import events
 from meshd.core.cluster.state import VERSION, ClusterState, GroupRecord, HostRecord, place_ranks
@@ -33,6 +40,7 @@ from meshd.daemon.driver import Driver
 from meshd.daemon.entry import GroupEntry
 from meshd.daemon.jobs import no_such_job
 from meshd.daemon.registry import MAX_GROUPS, no_such_group
+from meshd.daemon.replays import REPLAY, remove_replay
 from meshd.daemon.storage.disk import make_output_folder
 from meshd.errors import Code, Error, InputError
 from meshd.program import catalog, spec
@@ -73,7 +81,7 @@ class ClusterDispatcher(Dispatcher):
             case methods.Exec():
                 request = script_request_of(call)
                 request.check()
-                return await self._found(request.group_name, request.size, (), call, running)
+                return await self._create_group(request.group_name, request.size, (), call, running)
             case methods.Unload(name):
                 return await self._unload(name)
             case methods.Hosts():
@@ -171,7 +179,7 @@ class ClusterDispatcher(Dispatcher):
     async def _group_of_job(self, job: str) -> str:
         def owner_in(state: ClusterState) -> str | None:
             records = state.groups.values()
-            return next((it.name for it in records if job.startswith(f"{it.job_term}.")), None)
+            return next((it.name for it in records if job.startswith(f"{it.job_id_prefix}.")), None)
 
         if not (name := owner_in(self._membership.state) or owner_in(await self._state())):
             raise no_such_job(job)
@@ -180,17 +188,17 @@ class ClusterDispatcher(Dispatcher):
     async def _load(self, call: methods.Load, running: bool) -> Result:
         spec.check(request := load_request_of(call))
         manifest = read_manifest(catalog.find(request.program, request.cwd, self.daemon.programs))
-        if manifest.inbox or manifest.feeds:
+        if manifest.has_pipes:
             await self._check_pipes(request.name or manifest.name, manifest)
         name = request.name or manifest.name
-        return await self._found(name, request.size, manifest.reads, call, running)
+        return await self._create_group(name, request.size, manifest.reads, call, running)
 
     async def _check_pipes(self, name: str, manifest: Manifest) -> None:
         others = {it: facts.manifest for it, facts in (await ask_about_pipes(self._host)).items()}
         if reason := find_misfit(name, others | {name: manifest}):
             raise InputError(reason)
 
-    async def _found(
+    async def _create_group(
         self, name: str, size: int, reads: Sequence[str], call: methods.Params, running: bool
     ) -> Result:
         """Make a record for a new group, and have its daemon carry out the call that loads it."""
@@ -198,7 +206,7 @@ class ClusterDispatcher(Dispatcher):
         if len(state.groups) >= MAX_GROUPS:
             raise Error(f"the cluster holds {MAX_GROUPS} groups; unload one", Code.BUSY)
         record = self._first_record(state, name, size)
-        leader = await self._groups.found(record)
+        leader = await self._groups.create_group(record)
         warnings = list(_differences(state, self._membership.me, record))
         try:
             for warning in warnings:
@@ -229,6 +237,8 @@ class ClusterDispatcher(Dispatcher):
         )
 
     async def _unload(self, name: str) -> Result:
+        record = self._membership.state.groups.get(name)
+        facts = record and await ask_about_pipes_of(self._host, record)
         while True:
             state = await self._state_for_a_change()
             _record(state, name)
@@ -237,7 +247,7 @@ class ClusterDispatcher(Dispatcher):
                 break
         if leader:
             await leader.ended.wait()
-        return {"name": name}
+        return unloaded(name, facts.waiting_records if facts else 0)
 
     # What concerns one group.
 
@@ -280,6 +290,7 @@ class ClusterDispatcher(Dispatcher):
         forwarded = ForwardedCall(record.name, method, params, program)
         result: Result = await self._host.peers.call(record.leader.name, forwarded)
         if isinstance(call, methods.Export):
+            await offload(partial(remove_replay, Path(call.dir, REPLAY)))  # an earlier run's
             await offload(partial(files.unpack, Path(call.dir), result.pop("files"), self._disk))
         return result
 
@@ -297,8 +308,8 @@ class ClusterDispatcher(Dispatcher):
                 unpack = partial(files.unpack, Path(copy), forwarded.program, self._disk)
                 await self._disk.offload(unpack)
                 outcome = await dispatcher.daemon.upgrade(call.name, copy, Path(), call.program)
-            return self.log_outcome(call, _with_record(upgraded(*outcome), leader.record))
-        result = self.log_outcome(call, await self._perform_here(name, call))
+            return _with_record(upgraded(*outcome), leader.record)
+        result = await self._perform_here(name, call)
         return {key: b"".join(it) if isinstance(it, deque) else it for key, it in result.items()}
 
     async def _leader(self, name: str) -> Leader:

@@ -23,13 +23,13 @@ class Deposed(Error):
     """The call went to, or came from, a host that does not lead the group. It had no effect."""
 
 
-class Directory(Protocol):
+class HostLookup(Protocol):
     def relying_on(self, name: str) -> AbstractContextManager[HostRecord]:
         """The block ends with Unreachable if the host leaves."""
 
 
 class Peers:
-    def __init__(self, network: Network, directory: Directory) -> None:
+    def __init__(self, network: Network, directory: HostLookup) -> None:
         self._network = network
         self.directory = directory
         self._kept: dict[object, list[Connection]] = defaultdict(list)

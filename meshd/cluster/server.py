@@ -1,7 +1,7 @@
 """What a host of a cluster does when another one connects to it."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 import trio
 
@@ -13,9 +13,10 @@ from meshd.cluster.network.interface import Connection, Unreachable
 from meshd.cluster.peers import Deposed
 from meshd.cluster.ranks.hosted import HostedGroups
 from meshd.cluster.ranks.server import RankServer
+from meshd.control import methods
 from meshd.daemon.driver import Driver
 
-_WAITING_METHODS = "wait", "records", "job_wait", "job_results"
+_WAITING_METHODS = {methods.name_of(it) for it in get_args(methods.Waiting)}
 
 
 class PeerServer(RankServer):

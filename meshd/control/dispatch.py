@@ -50,6 +50,11 @@ def _plain(value: object) -> Any:
     return msgspec.to_builtins(value, builtin_types=(bytes,))
 
 
+def unloaded(name: str, dropped_records: int) -> dict[str, Any]:
+    warning = f"{dropped_records:,} records that were waiting in {name} are dropped"
+    return {"name": name} | ({"warnings": [warning]} if dropped_records else {})
+
+
 class Dispatcher:
     def __init__(self, daemon: Daemon, log: Log) -> None:
         self.daemon = daemon
@@ -66,11 +71,9 @@ class Dispatcher:
         except Error:
             raise
         except Exception as error:
-            raise self.report_bug(error) from None
-
-    def report_bug(self, error: Exception, whose: str = "the daemon") -> Error:
-        self.log.internal_error("meshd")
-        return InternalError(f"internal error: {error!r}; {whose}'s log has the traceback")
+            self.log.internal_error("meshd")
+            text = f"internal error: {error!r}; the daemon's log has the traceback"
+            raise InternalError(text) from None
 
     def log_outcome(self, call: methods.Params, result: dict[str, Any]) -> dict[str, Any]:
         if isinstance(call, _LOGGED):
@@ -117,8 +120,7 @@ class Dispatcher:
             case methods.Unload(name):
                 dropped = daemon.driver(name).group.pipes.waiting_records
                 await daemon.registry.unload(name)
-                warnings = [f"{dropped:,} records that were waiting in {name} are dropped"]
-                return {"name": name} | ({"warnings": warnings} if dropped else {})
+                return unloaded(name, dropped)
             case methods.Hosts():
                 return {"hosts": []}
             case methods.Catalog():

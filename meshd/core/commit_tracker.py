@@ -185,5 +185,5 @@ class CommitTracker:
         return saving.commit if not event.error and saving.commit is self._tried else None
 
     def files_lost(self) -> None:
-        """That goes for a checkpoint that is being written, too."""
+        """The checkpoints were deleted. One that is being written counts as lost too."""
         self._tried = None

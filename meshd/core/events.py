@@ -6,10 +6,11 @@ from enum import Enum, auto
 from meshd.core.pipe_records import Delivery, Receipt
 from meshd.errors import Error
 from meshd.mailbox.tickets import OP_READINGS, TicketStatus
+from meshd.program.kinds import ProgramKind
 from meshd.program.pushes import PushedRun
 from meshd.relay.stall import Stall
 from meshd.script.messages import FromRank
-from meshd.worker.messages import ProgramKind, Traffic
+from meshd.worker.messages import Traffic
 from meshd.worker.snapshot import Snapshot
 
 Call = int  # names a waiting client; each gets exactly one `Reply`

@@ -6,8 +6,8 @@ from meshd.core.commits import Commit
 from meshd.core.jobs.queue import JobQueue
 from meshd.core.journal import Progress
 from meshd.core.pacing import CHECKPOINT_GAP_S
+from meshd.program.kinds import ProgramKind
 from meshd.program.script import Outcome
-from meshd.worker.messages import ProgramKind
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,8 @@ async def read_any(paths: list[Path], kept: Pin, disk: Disk, log: Callable[[str]
         except (Error, MemoryError):
             raise
         except Exception as error:
-            trouble = f"{path} is damaged, or is no checkpoint: {error or type(error).__name__}"
+            reason = str(error) or type(error).__name__
+            trouble = f"{path} is damaged, or is no checkpoint: {reason}"
             if path is paths[-1]:
                 raise InputError(trouble) from None
             log(f"{trouble}; passing over it")

@@ -163,6 +163,12 @@ class Draft:
                 raise ValueError("the data is longer than its piece")
             write_from(self.store.fd, memoryview(data), extent.offset + at)
 
+    def write_chunks(self, piece: Piece, chunks: Iterable[bytes]) -> None:
+        at = 0
+        for chunk in chunks:
+            self.write(piece, chunk, at)
+            at += len(chunk)
+
     def chunks(self, piece: Piece) -> Iterator[bytes]:
         """Of a piece that has been written."""
         offset = (self._new.get(piece) or self.store._pieces[piece]).offset

@@ -71,8 +71,8 @@ class OtherHosts(Protocol):
     def look_up(self, name: str) -> ViewCopy | None: ...
 
     @property
-    def job_term(self) -> int:
-        """What the ids of its jobs begin with, which is another for each group."""
+    def job_id_prefix(self) -> int:
+        """The prefix of this group's job ids. Each group has a different one."""
 
 
 class PipeCarrier(Protocol):
@@ -110,11 +110,6 @@ class _Caller:
 
 def unloaded(name: str) -> Error:
     return InputError(f"{name} was unloaded", Code.NOT_FOUND)
-
-
-def _anew(error: Error) -> Error:
-    """Each caller raises one of its own, or their tracebacks would pile up on one."""
-    return type(error)(error, error.code)
 
 
 class Driver:
@@ -180,7 +175,7 @@ class Driver:
         if not self.opened.is_set():
             await self.opened.wait()
         if self.closed:
-            raise _anew(self._farewell)
+            raise self._farewell.copy()
         call = next(self._calls)
         caller = self._callers[call] = _Caller(trio.Event())
         try:
@@ -194,7 +189,7 @@ class Driver:
             if not caller.answered.is_set():
                 self.feed([events.Forget(call)])
         if isinstance(caller.outcome, Error):
-            raise _anew(caller.outcome)
+            raise caller.outcome.copy()
         return caller.outcome
 
     def _linger(self) -> None:

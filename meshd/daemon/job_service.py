@@ -26,10 +26,10 @@ class ResultsPage:
 
 
 class JobService:
-    def __init__(self, registry: GroupRegistry, term: int) -> None:
-        """A job's id is `term`, a dot and its number."""
+    def __init__(self, registry: GroupRegistry, id_prefix: int) -> None:
+        """A job's id is `id_prefix`, a dot and its number."""
         self._registry = registry
-        self._term = term
+        self._id_prefix = id_prefix
         self._last_number = 0
 
     async def _all_opened(self) -> list[GroupEntry]:
@@ -46,7 +46,7 @@ class JobService:
         raise no_such_job(job_id)
 
     def _id_of(self, job: Job) -> str:
-        return f"{self._term}.{job.number}"
+        return f"{self._id_prefix}.{job.number}"
 
     def status(self, entry: GroupEntry, job: Job) -> JobStatus:
         name, now_s = entry.driver.spec.name, trio.current_time()

@@ -149,7 +149,7 @@ class Jobs:
         while not self._farewell and not condition():
             await self.changed.wait()
         if self._farewell:
-            raise type(self._farewell)(self._farewell, self._farewell.code)
+            raise self._farewell.copy()
 
     # For the group's driver.
 

@@ -28,10 +28,10 @@ from meshd.daemon.storage.images import KeptImage
 from meshd.daemon.storage.job_files import JobFolder
 from meshd.daemon.storage.state_file import Listed
 from meshd.errors import Code, Error, InputError, NoSuchGroup, has_failed
+from meshd.program.kinds import ProgramKind
 from meshd.program.script import read_outcome
 from meshd.program.spec import Spec
 from meshd.text import suggest
-from meshd.worker.messages import ProgramKind
 
 MAX_GROUPS = 1024
 DRAIN_S = 5.0  # how long groups get to reach a hold and save it, when the daemon is ending
@@ -123,6 +123,8 @@ class GroupRegistry:
                 found = await files.resume(kept, log, None)
             if job_folder:
                 await jobs.open()
+            elif jobs.folder.path.exists():  # left by a group whose state file was deleted
+                await self.home.disk.offload(jobs.folder.remove)
             return replace(found, running=running, paused=paused, unattended=unattended)
 
         try:
@@ -203,7 +205,7 @@ class GroupRegistry:
 
         entry = self._add(Driver(files, find_origin, self._shared, jobs))
         entry.listed, entry.previous, entry.is_wired = listed, previous, True
-        if listed.spec.manifest.inbox or listed.spec.manifest.feeds:
+        if listed.spec.manifest.has_pipes:
             self._shared.nursery.start_soon(self._wire_when_open, entry)
 
     async def unload(self, name: str) -> None:

@@ -18,7 +18,7 @@ from meshd.daemon.storage.home import Home
 from meshd.daemon.storage.images import KeptImage
 from meshd.daemon.storage.state_file import Listed
 from meshd.errors import Code, Error, InputError, Reshaped
-from meshd.worker.messages import ProgramKind
+from meshd.program.kinds import ProgramKind
 
 
 class Replacer:
@@ -144,10 +144,12 @@ class Replacer:
         self._check_loaded()
         self._entry.driver, self._entry.previous = self._new or self._old, self._previous
         name, manifest = self._old.spec.name, self._old.spec.manifest
-        if self._old.stranded and (manifest.inbox or manifest.feeds):
+        if self._old.stranded and manifest.has_pipes:
             text = "warning: its files could not be read, so any records that were waiting are lost"
             self._shared.reporter.log(name, text)
-        await self._old.close(InputError(f"{name} was reset or upgraded", Code.WRONG_STATE))
+        await self._old.close(
+            InputError(f"{name} was reset, upgraded or resized", Code.WRONG_STATE)
+        )
 
     def _check_loaded(self) -> None:
         if self._old.closed or not self._entry.listed:

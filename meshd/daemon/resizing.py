@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
-import xxhash
 from msgspec.structs import replace
 
 from meshd.core.commits import Commit
@@ -46,10 +45,10 @@ async def _snapshot_for(
     for array in split:
         start = block_of(array.whole_shape[0], size, rank).start * array.row_bytes
         chunks = partial(_chunks_of_whole, commit, draft.store, array, start)
-        piece = await offload(partial(_piece_of, chunks))
+        piece = await offload(partial(Piece.of_chunks, chunks()))
         digests[array.name] = piece.digest
         if draft.allot(piece) is not None:
-            await offload(partial(_write, draft, piece, chunks))
+            await offload(partial(draft.write_chunks, piece, chunks()))
     # Only their total counts, and a member works its own out afresh, so rank 0 can have it all.
     row_sums = {it.name: (0, 0) if rank else commit.sum_of_rows(it.name) for it in split}
     return replace(
@@ -71,18 +70,3 @@ def _chunks_of_whole(
         at, stop = max(start, old_start), min(end, old_start + piece.size_bytes)
         yield from read_chunks(store.fd, store.offset_of(piece) + at - old_start, stop - at)
         old_start += piece.size_bytes
-
-
-def _piece_of(chunks: Callable[[], Iterator[bytes]]) -> Piece:
-    digest, size_bytes = xxhash.xxh3_128(), 0
-    for chunk in chunks():
-        digest.update(chunk)
-        size_bytes += len(chunk)
-    return Piece(digest.hexdigest(), size_bytes)
-
-
-def _write(draft: Draft, piece: Piece, chunks: Callable[[], Iterator[bytes]]) -> None:
-    at = 0
-    for chunk in chunks():
-        draft.write(piece, chunk, at)
-        at += len(chunk)

@@ -15,13 +15,14 @@ from meshd.core.events import Milestone
 from meshd.core.status import GroupStatus, State
 from meshd.daemon.bell import Bell
 from meshd.daemon.driver import Driver, DriverDependencies, OtherHosts, Reporter, unloaded
-from meshd.daemon.exports import REPLAY, RUN_FILE, remove_replay, write_record, write_replay
+from meshd.daemon.exports import RUN_FILE, write_record
 from meshd.daemon.job_reports import JobStatus
 from meshd.daemon.job_service import JobService
 from meshd.daemon.jobs import JobRequest
 from meshd.daemon.machine import Machine
 from meshd.daemon.plumbing import Plumbing
 from meshd.daemon.registry import GroupRegistry, cannot_be_changed
+from meshd.daemon.replays import REPLAY, remove_replay, write_replay
 from meshd.daemon.scripts.console import Streams
 from meshd.daemon.storage.checkpoints import resumed_settings
 from meshd.daemon.storage.disk import Folder, make_output_folder
@@ -100,7 +101,7 @@ class Daemon:
             self.changed, options.streams, options.terminal,
         )  # fmt: skip
         self.registry = GroupRegistry(shared, home, plumbing)
-        self.jobs = JobService(self.registry, other_hosts.job_term if other_hosts else 1)
+        self.jobs = JobService(self.registry, other_hosts.job_id_prefix if other_hosts else 1)
         self._home = home
         self._reporter = reporter
 

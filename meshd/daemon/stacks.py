@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meshd.daemon.driver import Driver
-from meshd.daemon.workers.peering import Dump, Frame
+from meshd.daemon.workers.inspection import Dump, Frame
 from meshd.relay.stall import WaitingCall
 from meshd.text import name_ranks
 

@@ -10,8 +10,6 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import xxhash
-
 from meshd.core.commits import Commit
 from meshd.core.group import Group
 from meshd.core.status import State
@@ -79,11 +77,14 @@ class Views:
         whole = 0, layout.size_bytes, 0
         return _Source(0, layout.in_view, layout.size_bytes, member.mailbox.view.fd, [whole])
 
+    def _check_rank(self, rank: int) -> None:
+        if not 0 <= rank < (size := self._group().spec.size):
+            raise InputError(f"{self._name} has ranks 0 to {size - 1}, not {rank}", Code.NOT_FOUND)
+
     def _source(self, rank: int, *, live: bool = False) -> _Source:
         """The last commit if there is one. Even if asked for, a view being rebuilt is not live."""
         group, store = self._group(), self._workers.kept.store
-        if not 0 <= rank < (size := group.spec.size):
-            raise InputError(f"{self._name} has ranks 0 to {size - 1}, not {rank}", Code.NOT_FOUND)
+        self._check_rank(rank)
         commit, rebuilding = group.commit, group.state is State.RECOVERING
         if (not commit or (live and not rebuilding)) and (source := self._live(rank)):
             return source
@@ -142,8 +143,7 @@ class Views:
 
     def history(self, rank: int) -> dict[str, Any]:
         group = self._group()
-        if not 0 <= rank < (size := group.spec.size):
-            raise InputError(f"{self._name} has ranks 0 to {size - 1}, not {rank}", Code.NOT_FOUND)
+        self._check_rank(rank)
         curves = group.commit.snapshots[rank].curves if group.commit else {}
         return {
             "curves": {name: curve.columns() for name, curve in curves.items()},
@@ -154,7 +154,7 @@ class Views:
         group = self._group()
         if not (fields := group.spec.manifest.field_list):
             return {}
-        if group.state in (State.STARTING, State.FAILED):
+        if group.state in (State.STARTING, State.FAILED) or not (group.commit or self._live(0)):
             return {}
         source, values = self._source(0, live=True), {}
         for field in fields:
@@ -235,10 +235,7 @@ def _own_fd(source: _Source, stack: ExitStack) -> int:
 
 def _describe(source: _Source, fd: int, counters: dict[str, int]) -> Snapshot:
     def piece(start: int, end: int) -> Piece:
-        digest = xxhash.xxh3_128()
-        for chunk in read_chunks(fd, start, end - start):
-            digest.update(chunk)
-        return Piece(digest.hexdigest(), end - start)
+        return Piece.of_chunks(read_chunks(fd, start, end - start))
 
     arrays, size_bytes = source.arrays, source.size_bytes
     digests = {array.name: piece(array.offset, array.end).digest for array in arrays}
@@ -248,5 +245,4 @@ def _describe(source: _Source, fd: int, counters: dict[str, int]) -> Snapshot:
 
 def _copy_pieces(fd: int, pieces: list[tuple[int, Piece]], draft: Draft) -> None:
     for start, piece in pieces:
-        for index, chunk in enumerate(read_chunks(fd, start, piece.size_bytes)):
-            draft.write(piece, chunk, index * CHUNK_BYTES)
+        draft.write_chunks(piece, read_chunks(fd, start, piece.size_bytes))

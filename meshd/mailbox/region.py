@@ -65,9 +65,6 @@ class Region:
         """The mapping outlives the region, for as long as anything refers to it."""
         return mmap.mmap(self.fd, 0 if whole else self.reserved_bytes)
 
-    def reopen_read_only(self) -> int:
-        return reopen_read_only(self.fd)
-
     def close(self) -> None:
         close_memory(self.fd, self.reserved_bytes)
         self._budget.used_bytes -= self.reserved_bytes

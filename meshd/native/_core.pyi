@@ -66,7 +66,7 @@ def end_stack_on(signal: int, fd: int, /) -> None:
 
 def loaded_libraries() -> list[str]: ...
 def watch_audit_events(handlers: dict[str, Callable[..., object]], /) -> None:
-    """For the events of files, threads and processes. The table may change later."""
+    """Call `handlers[event]` at each audit event of a file, a thread or a process."""
 
 def address_of(buffer: object, /) -> int: ...
 def copy_runs(packed: _Bytes, address: int, runs: object, extent: int, unpacks: bool, /) -> None:

@@ -43,7 +43,7 @@ bool check_arity(Py_ssize_t given, Py_ssize_t wanted);
 bool as_u32(PyObject *, uint32_t *);
 int as_geometry(PyObject *, void *geometry); /* a converter for PyArg_ParseTuple */
 
-/* And these NULL. */
+/* These return NULL with an exception set. */
 struct node *node_of(PyObject *node);
 PyObject *tuple_of(const uint64_t *numbers, size_t count);
 

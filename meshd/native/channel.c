@@ -38,7 +38,7 @@ size_t channel_room(struct member *member, uint32_t to, size_t wanted) {
     struct peer *peer = &member->peers[to];
     size_t size = member->geometry.channel_bytes;
     if (size - (peer->written - peer->seen_taken) < wanted)
-        /* Pairs with channel_read or the relay: they have finished with the bytes before it. */
+        /* Pairs with channel_hand_back or the relay: they have finished with the bytes before it. */
         peer->seen_taken = atomic_load_explicit(&flow_from(member, to)->taken, memory_order_acquire);
     uint64_t used = peer->written - peer->seen_taken;
     return used < size ? size - used : 0;

@@ -13,7 +13,6 @@ struct ndarray {
     Py_intptr_t *shape, *strides;
     PyObject *base, *dtype;
     int flags;
-    PyObject *weak_references;
 };
 enum { C_ORDER = 0x1, ALIGNED = 0x100, WRITABLE = 0x400 };
 
@@ -77,17 +76,6 @@ bool array_borrow(PyObject *object, bool writable, struct array *array) {
 }
 
 void array_return(struct array *array) { Py_CLEAR(array->holder); }
-
-bool array_is_free_and_like(PyObject *object, PyObject *model) {
-    const struct ndarray *it = (const struct ndarray *)object, *like = (const struct ndarray *)model;
-    int wanted = C_ORDER | ALIGNED | WRITABLE;
-    if (!it || Py_REFCNT(object) != 1 || it->weak_references || (it->flags & wanted) != wanted ||
-        it->dtype != like->dtype || it->ndim != like->ndim)
-        return false;
-    for (int axis = 0; axis < it->ndim; axis++)
-        if (it->shape[axis] != like->shape[axis]) return false;
-    return true;
-}
 
 bool array_is_part_of_one_with(PyObject *object, int64_t start, int64_t end) {
     const struct ndarray *it = (const struct ndarray *)object;

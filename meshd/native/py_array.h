@@ -16,8 +16,6 @@ struct array {
  * A subclass is none: it may mean more than its memory holds, as a masked array does. */
 bool array_borrow(PyObject *, bool writable, struct array *);
 void array_return(struct array *);
-/* Whether only the caller refers to this ndarray, if any, and it could be a copy of the other. */
-bool array_is_free_and_like(PyObject *, PyObject *model);
 /* Whether these bytes, counted from an ndarray's first, lie in the array that it is a view of. */
 bool array_is_part_of_one_with(PyObject *, int64_t start, int64_t end);
 

@@ -294,7 +294,7 @@ static PyObject *compiled_call(Compiled *self, PyObject *args) {
 
     /* A task may come while a step is parked further up, so each call puts back what it found. */
     jmp_buf escape, *const outer_escape = self->escape;
-    const bool outer_may_wait = self->may_wait;
+    const bool outer_may_wait = self->may_wait, outer_is_last_step = self->is_last_step;
     self->host = host;
     self->escape = &escape;
     self->may_wait = strcmp(name, "step") == 0 || strcmp(name, "init") == 0;
@@ -308,6 +308,7 @@ static PyObject *compiled_call(Compiled *self, PyObject *args) {
     }
     self->escape = outer_escape;
     self->may_wait = outer_may_wait;
+    self->is_last_step = outer_is_last_step;
     return result;
 }
 

@@ -43,8 +43,6 @@ void exchange_drop_arrays(Exchange *self) {
 }
 
 static void exchange_dealloc(Exchange *self) {
-    Py_XDECREF(self->results[0]);
-    Py_XDECREF(self->results[1]);
     exchange_drop_arrays(self);
     if (self->legs) inbox_clear(&self->member);
     disconnect_member(&self->member);

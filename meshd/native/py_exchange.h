@@ -1,4 +1,4 @@
-/* One member's end of the rounds and channels, which py_round.c and py_transfer.c share. */
+/* One member's end of the rounds and channels, which several bindings share. */
 #pragma once
 
 #include "binding.h"
@@ -22,7 +22,6 @@ typedef struct {
     struct array in, out; /* the collective's */
     struct leg *legs;     /* room for one with each rank. The list under way starts at the first */
     struct held_pages held;
-    PyObject *results[2]; /* of the last small sums, the newer first */
     enum outcome handed_over; /* unless DONE: a small sum has begun the call that `run` gets next */
 } Exchange;
 
@@ -52,7 +51,7 @@ PyObject *exchange_letters(Exchange *, PyObject *unused);
 PyObject *exchange_message_counts(Exchange *, PyObject *unused);
 bool accept_if_it_fits(Exchange *); /* into `out`, if the caller gave one */
 
-/* For compiled programs, which hold their own memory. Each goes on with the last if given NULL. */
+/* One collective's arguments. */
 struct call {
     uint16_t operation, root, dtype;
     uint64_t step;
@@ -61,4 +60,5 @@ struct call {
     size_t count;
 };
 bool is_exchange(PyObject *);
+/* For compiled programs, which hold their own memory. With NULL, it resumes the last call. */
 enum outcome exchange_call(Exchange *, const struct call *);

@@ -1,5 +1,6 @@
 #include "binding.h"
 #include "fold.h"
+#include "include/meshd.h"
 #include "py_array.h"
 #include "py_endpoint.h"
 
@@ -20,7 +21,7 @@ static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : 
 #error "meshd runs on x86-64 and 64-bit Arm"
 #endif
 
-#define WARP_LANES 32
+#define WARP_LANES MESHD_LANES
 
 static PyObject *flush_subnormals(PyObject *module, PyObject *on) {
     uint64_t mode = get_float_mode();
@@ -31,9 +32,7 @@ static PyObject *flush_subnormals(PyObject *module, PyObject *on) {
 static float warp_sum(const char *values) {
     float lanes[WARP_LANES];
     memcpy(lanes, values, sizeof lanes);
-    for (int apart = WARP_LANES / 2; apart > 0; apart /= 2)
-        for (int lane = 0; lane < apart; lane++) lanes[lane] += lanes[lane + apart];
-    return lanes[0];
+    return meshd_warp_sum(lanes);
 }
 
 static PyObject *warp_sums(PyObject *module, PyObject *args) {

@@ -55,7 +55,7 @@ static PyObject *loaded_libraries(PyObject *module, PyObject *unused) {
 #define ADD_AUDIT_HOOK "PySys_AddAuditHook"
 
 static int on_audit_event(const char *event, PyObject *args, void *handlers) {
-    /* Only these begin as the events of files, threads and processes do. */
+    /* Most events are of no interest, so their first letters are tested before the lookup. */
     bool may_matter = !strcmp(event, "open") || !strncmp(event, "os.", 3) ||
                       !strncmp(event, "_thread.", 8) || !strncmp(event, "subprocess.", 11) ||
                       !strncmp(event, "sqlite3.", 8);

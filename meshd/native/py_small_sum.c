@@ -16,7 +16,7 @@ typedef struct {
 } SmallSum;
 
 static PyTypeObject *small_sum_type;
-static PyObject *out_name, *step_name;
+static PyObject *copy_name, *out_name, *step_name;
 
 static PyObject *call_in_python(PyObject *shortcut, PyObject *const *args, Py_ssize_t count,
                                 PyObject *names) {
@@ -42,20 +42,6 @@ static PyObject *coroutine_of(SmallSum *self) {
     return self->coroutine;
 }
 
-/* Making an array takes longer than a round does, so one that the program has dropped is used
- * again. There are two, since a loop still holds its last result. Returns a borrowed reference. */
-static PyObject *result_like(Exchange *exchange, PyObject *x) {
-    PyObject **results = exchange->results;
-    for (int at = 0; at < 2; at++)
-        if (array_is_free_and_like(results[at], x)) return results[at];
-    PyObject *made = PyObject_CallMethod(x, "copy", NULL), *oldest = results[1];
-    if (!made) return NULL;
-    results[1] = results[0];
-    results[0] = made;
-    Py_XDECREF(oldest);
-    return made;
-}
-
 /* Gives the result, or NULL. Without an exception, NULL leaves the call to the coroutine. */
 static PyObject *try_round(SmallSum *self) {
     Exchange *exchange = (Exchange *)PyTuple_GetItem(self->shortcut, EXCHANGE);
@@ -67,15 +53,18 @@ static PyObject *try_round(SmallSum *self) {
     if (!step) return NULL;
     struct call call = {.operation = SUM, .step = as_u64(step)};
     Py_DECREF(step);
-    PyObject *out = self->out == Py_None ? result_like(exchange, self->x) : self->out;
-    if (!out || !exchange_take_arrays(exchange, &call, self->x, out)) return NULL;
+    PyObject *out = self->out == Py_None ? PyObject_CallMethodObjArgs(self->x, copy_name, NULL)
+                                         : Py_NewRef(self->out);
+    if (!out || !exchange_take_arrays(exchange, &call, self->x, out)) {
+        Py_XDECREF(out);
+        return NULL;
+    }
     enum outcome outcome = exchange_go_on(exchange);
     self->is_over = outcome == DONE || outcome == INTERRUPTED;
-    if (self->is_over) return outcome == DONE ? Py_NewRef(out) : NULL;
-    exchange->handed_over = outcome;
-    PyObject *given = self->out;
-    self->out = Py_NewRef(out);
-    Py_DECREF(given);
+    if (outcome == DONE) return out;
+    if (!self->is_over) exchange->handed_over = outcome;
+    Py_DECREF(self->out);
+    self->out = out;
     return NULL;
 }
 
@@ -139,6 +128,7 @@ static PyType_Spec small_sum_spec = {"meshd.native.SmallSum", sizeof(SmallSum), 
 PyObject *exchange_quick_allreduce(Exchange *self, PyObject *owner) {
     static PyMethodDef definition = METHOD("allreduce", allreduce, METH_FASTCALL | METH_KEYWORDS);
     if (!small_sum_type && (!(out_name = PyUnicode_InternFromString("out")) ||
+                            !(copy_name = PyUnicode_InternFromString("copy")) ||
                             !(step_name = PyUnicode_InternFromString("_step")) ||
                             !(small_sum_type = (PyTypeObject *)PyType_FromSpec(&small_sum_spec))))
         return NULL;

@@ -34,7 +34,7 @@ static bool open_channel(struct relay *relay, uint32_t source, uint32_t target) 
 static struct carried read_flow(struct relay *relay, uint32_t source, uint32_t target) {
     struct flow *flow = &lane_of(relay->pages[source], target)->ours;
     struct carried now = *carried_of(relay, source, target);
-    /* Pair with channel_release and channel_read. */
+    /* Pair with channel_release and channel_hand_back. */
     uint64_t sent = atomic_load_explicit(&flow->sent, memory_order_acquire);
     uint64_t taken = atomic_load_explicit(&flow->taken, memory_order_acquire);
     if (sent - now.sent <= relay->geometry.channel_bytes) now.sent = sent;

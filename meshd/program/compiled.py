@@ -309,7 +309,8 @@ def load_compiled(image: str, source: str, sanitize: bool) -> type[Program]:
     loaded = ctypes.CDLL(f"/proc/{os.getpid()}/fd/{_copy(library)}")
     functions = frozenset(name for name in ("launch", *methods) if hasattr(loaded, name))
     if not functions:
-        raise InputError(f"{source}/program.c must define launch, init, step or task")
+        *others, last = "launch", *methods
+        raise InputError(f"{source}/program.c must define {', '.join(others)} or {last}")
     members = {name: methods[name] for name in methods.keys() & functions}
     facts = {
         "library": library,

@@ -82,8 +82,9 @@ class Context(Rounds):
         self.param = spec.manifest.param
         self._reads = spec.manifest.reads
         self._steps = spec.steps
+        self._has_inbox = bool(spec.manifest.inbox)
         self._state = state
-        self._item: int | bytes | None = None  # that it is at: an integer, or JSON
+        self._item: int | bytes | None = None  # the one being run, as an integer or JSON
         self._slot = 0
         self._counters = {name: at for at, name in enumerate(spec.manifest.counter_names)}
 

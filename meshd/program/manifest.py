@@ -233,6 +233,10 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
         return {name: (offset, size) for name, (offset, size) in numbers.items()}
 
     @property
+    def has_pipes(self) -> bool:
+        return bool(self.inbox or self.feeds)
+
+    @property
     def inbox_shape(self) -> InboxShape | None:
         if self.inbox is None:
             return None

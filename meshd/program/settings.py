@@ -29,7 +29,7 @@ def resolve(
     """The settings, and the dotted keys that the user set."""
     settings = copy.deepcopy(manifest.defaults)
     given: dict[str, tuple[str, Any]] = {}  # each with its source
-    for source, changes in _changes(config, assignments, cwd):
+    for source, changes in _changes(settings, config, assignments, cwd):
         given |= {key: (source, value) for key, value in _leaves(settings, changes, source)}
     for key, (source, value) in given.items():
         table, last = _place_of(settings, key)
@@ -59,7 +59,7 @@ def resolve(
 
 
 def _changes(
-    config: str | Table | None, assignments: list[str] | Table, cwd: Path
+    defaults: Table, config: str | Table | None, assignments: list[str] | Table, cwd: Path
 ) -> Iterator[tuple[str, Table]]:
     """Each with its source. Later ones override earlier ones."""
     if isinstance(config, str):
@@ -68,7 +68,7 @@ def _changes(
         yield "config", plain(config, "config")
     pairs = assignments.items() if isinstance(assignments, dict) else map(_parse, assignments)
     for key, value in pairs:
-        for part in reversed(key.split(".")):
+        for part in reversed(_path_to(defaults, key) or key.split(".")):
             value = {part: value}
         yield "--set", plain(value, "--set")
 
@@ -104,12 +104,20 @@ def _leaves(
             yield dotted, value
 
 
-def _place_of(settings: Table, dotted: str) -> tuple[Table, str]:
-    """The table that holds a setting, and its key there. A key may have dots of its own."""
+def _path_to(settings: Table, dotted: str) -> list[str]:
+    """The keys that lead to a setting, if there is one. A key may have dots of its own."""
     for key, value in settings.items():
         if isinstance(value, dict) and dotted in flatten(value, f"{key}."):
-            return _place_of(value, dotted.removeprefix(f"{key}."))
-    return settings, dotted
+            return [key, *_path_to(value, dotted.removeprefix(f"{key}."))]
+    return [dotted] if dotted in settings else []
+
+
+def _place_of(settings: Table, dotted: str) -> tuple[Table, str]:
+    """The table that holds a setting, and its key there."""
+    *tables, last = _path_to(settings, dotted)
+    for key in tables:
+        settings = settings[key]
+    return settings, last
 
 
 def _resolve_path(settings: Table, dotted: str, cwd: Path | None) -> None:

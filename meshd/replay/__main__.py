@@ -11,7 +11,7 @@ import trio
 from meshd.core.commits import Commit
 from meshd.daemon.adoption import checkpoints_at, read_any
 from meshd.daemon.commit_store import CommitStore, Pin
-from meshd.daemon.exports import read_replay
+from meshd.daemon.replays import read_replay
 from meshd.daemon.storage.disk import Disk
 from meshd.errors import Error, InputError
 from meshd.mailbox.region import Budget

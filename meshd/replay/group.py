@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from meshd.core.commits import Commit, check_agreement
 from meshd.core.deadlock import describe_deadlock
 from meshd.daemon.commit_store import CommitStore
-from meshd.daemon.exports import Replay
+from meshd.daemon.replays import Replay
 from meshd.mailbox.region import Budget
 from meshd.relay.exchange import Mismatch
 from meshd.relay.links import Link, Links
@@ -66,7 +66,7 @@ class ReplayedGroup:
             raise Overdue(f"it passed its deadline here (`task_ms` is {task_ms})")
 
         if self._was_overdue and is_timed:
-            if "program.py" in self._replay.spec.files:  # C would never come to a handler
+            if not self._replay.spec.is_compiled:  # C would never come to a handler
                 signal.signal(signal.SIGALRM, interrupt)
             signal.setitimer(signal.ITIMER_REAL, task_ms / 1000)
         try:

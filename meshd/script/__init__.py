@@ -12,6 +12,7 @@ redo.py            under --chaos, whether a recovery sends the same again
 team.py            collectives
 marks.py           what a message says of its contents
 places.py          the script's calls and lines, for messages
+tracing.py         records each call, under --trace
 streams.py         stdout and stderr
 libraries.py       what happens as the script imports certain libraries
 mpi_finder.py      how it finds our `mpi4py.MPI`

@@ -58,7 +58,7 @@ class Waiter:
 class Engine:
     rank: int
     size: int
-    host = 0  # a number for it
+    host = 0  # the index of this rank's host
     supervisor: Supervisor
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class Engine:
         self.redo = RedoCheck(lambda where: self.supervisor.report_difference(where))
         self.inbox = Inbox(self.endpoint, self.choices, self.finish, self._send_receipt)
         self.waiters: dict[int, Waiter] = {}  # by thread
-        self.outbox: dict[int, deque[Send]] = {}  # by rank. None is empty
+        self.outbox: dict[int, deque[Send]] = {}  # by rank. A queue is removed when it empties
         self.unsent_bytes = 0
         self.sync_sends = False
         self.refusal: str | None = None  # why no call can be made
@@ -205,7 +205,7 @@ class Engine:
         return task
 
     def send(self, to: int, context: int, tag: int, marked: int, data: Bytes) -> Request:
-        send = Send(to, context, tag, marked, data)
+        send = Send(context, tag, marked, data)
         if self.redo.call and context != RECEIPTS:
             self.redo.sending(to, tag, data)
         if to == self.rank:

@@ -17,7 +17,7 @@ class Inbox:
         self, endpoint: native.Endpoint, choices: Choices, finish: Callable[[Request], None],
         on_match: Callable[[Letter], None],
     ) -> None:  # fmt: skip
-        self.posted: dict[int, deque[Receive]] = {}  # by context, like the next. None is empty
+        self.posted: dict[int, deque[Receive]] = {}  # by context, and never empty, like the next
         self.letters: dict[int, deque[Letter]] = {}  # that no receive has taken
         self.arriving: dict[int, Letter] = {}  # by source: its payload is still in the channel
         self._stored_bytes = 0

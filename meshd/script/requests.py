@@ -18,8 +18,7 @@ class Request:
 
 
 class Send(Request):
-    def __init__(self, to: int, context: int, tag: int, marks: int, data: Bytes) -> None:
-        self.to = to
+    def __init__(self, context: int, tag: int, marks: int, data: Bytes) -> None:
         self.context = context
         self.tag = tag
         self.marks = marks

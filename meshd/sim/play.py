@@ -14,6 +14,7 @@ import trio
 from msgspec.structs import replace
 
 from meshd.daemon.service import Options, open_daemon
+from meshd.program.kinds import ProgramKind
 from meshd.program.manifest import Policy
 from meshd.program.spec import MAX_STEPS, Spec
 from meshd.relay.links import geometry_of
@@ -25,7 +26,7 @@ from meshd.sim.host.process import Overrun
 from meshd.sim.plan import FaultKind, Plan
 from meshd.sim.record import History, Probe, Record, Sign
 from meshd.sim.world.world import Audience, Subject, World
-from meshd.worker.messages import ProgramKind, name_exit
+from meshd.worker.messages import name_exit
 
 _PATIENCE_S = 30.0
 _CLUSTER_PATIENCE_S = 120.0
@@ -82,7 +83,7 @@ async def _attend(world: World, spec: Spec, script: History | None) -> None:
         options = Options(state=state, machine=machine, home=machine, plumbing=neighbours)
         with machine.powered():
             async with open_daemon(machine, options) as daemon, trio.open_nursery() as around:
-                if spec.manifest.inbox or spec.manifest.feeds:
+                if spec.manifest.has_pipes:
                     around.start_soon(neighbours.run)
                 async with trio.open_nursery() as requests:
                     clients = Clients(world, machine, spec, daemon, neighbours, requests)

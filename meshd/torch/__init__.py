@@ -1,4 +1,4 @@
-"""Run a PyTorch training loop as a step program. Nothing else in meshd imports PyTorch.
+"""Run a PyTorch training loop as a step program.
 
 `build` makes the same objects at every launch, so a commit says only how they have changed since,
 and names each by its path from the program. A restore changes them in place.

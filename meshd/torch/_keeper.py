@@ -41,7 +41,7 @@ def generators_untouched() -> Iterator[None]:
 
 
 class CommitKeeper:
-    """For a step program. Its tensors stay where they are until a commit copies them."""
+    """For a program with commits. Its tensors stay where they are until a commit copies them."""
 
     built: Built
 
@@ -53,7 +53,7 @@ class CommitKeeper:
         self.built = Built(self._program, self._ctx._state)
         if saved is None:
             return set()
-        if _version1.MARK in saved.arrays:
+        if _version1.STARTED_ARRAY in saved.arrays:
             return _version1.RestoreVersion1(self._program, saved).run()
         if DESCRIPTION_BLOB not in saved.blobs:
             raise Reshaped("the state is not that of a step program of meshd.torch")
@@ -79,7 +79,7 @@ class _Rest(Struct):
 
 
 class ViewKeeper(CommitKeeper):
-    """For a program without steps, which has no commits. Only its view outlasts a worker, so the
+    """For a program with neither steps nor an inbox. Only its view outlasts a worker, so the
     state is copied there after every call."""
 
     def start(self, saved: SavedState | None) -> set[str]:

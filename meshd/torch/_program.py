@@ -57,7 +57,8 @@ class _Runner:
     def __init__(self, program: Program, ctx: Context) -> None:
         self.has_seeded = False
         self._program = program
-        self._keeper = (CommitKeeper if hasattr(program, "step") else ViewKeeper)(program, ctx)
+        has_commits = hasattr(program, "step") or ctx._has_inbox
+        self._keeper = (CommitKeeper if has_commits else ViewKeeper)(program, ctx)
         ctx._state.keeper = self._keeper
 
     def wrapped_methods(self) -> dict[str, Callable[..., Any]]:

@@ -14,14 +14,14 @@ from meshd.program.keeper import SavedState
 from meshd.torch._built import RANDOM_STATE
 from meshd.torch._reach import top_level
 
-MARK = "torch.started"
+STARTED_ARRAY = "torch.started"
 _NUMBERS = "torch.numbers"
 
 
 class RestoreVersion1:
     def __init__(self, program: object, saved: SavedState) -> None:
         self._program, self._saved = program, saved
-        self._taken = {MARK}
+        self._taken = {STARTED_ARRAY}
 
     def run(self) -> set[str]:
         """Returns the names of the arrays that it has used."""

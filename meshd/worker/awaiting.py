@@ -76,7 +76,7 @@ class DroppedCalls:
             raise Mismatch(self.first)
 
     def note(self, call: "CoroutineType[Any, Any, Any]", dropped_at: FrameType) -> bool:
-        """Returns whether it is the program's affair, and not a library's."""
+        """Returns whether the call is the program's or meshd's, and not a library's."""
         here = f"{dropped_at.f_code.co_filename}:{dropped_at.f_lineno}"
         is_ours = call.cr_frame is not None and _package_of(call.cr_frame.f_globals) == "meshd"
         is_programs = call.cr_code.co_filename.startswith(self._image)

@@ -21,6 +21,7 @@ from meshd.program.base import Program
 from meshd.program.context import Context, MemberState
 from meshd.program.finite import NotFinite, first_not_finite, has_infinity
 from meshd.program.inputs import InputQueue
+from meshd.program.kinds import ProgramKind, kind_of_program
 from meshd.program.manifest import MAX_BODY_BYTES, RUNTIME_COUNTERS, Manifest, Policy
 from meshd.program.pushes import Pushes
 from meshd.program.spec import Spec
@@ -28,7 +29,6 @@ from meshd.relay.exchange import Activity, Exchange, park
 from meshd.text import name_bytes
 from meshd.worker.commit import Contents
 from meshd.worker.items import check_job_program
-from meshd.worker.messages import ProgramKind, kind_of_program
 from meshd.worker.snapshot import MAX_BLOB_BYTES, READINGS_BLOB, Piece, Snapshot, gaps_between
 from meshd.worker.stepper import CompiledStepper, Ring, Stepper
 
@@ -93,7 +93,7 @@ class Device:
             program: Any = self.program
             self.stepper = (
                 CompiledStepper(program, self.ctx, state, manifest)
-                if "program.py" not in spec.files
+                if spec.is_compiled
                 else Stepper(program.step, self.ctx, state, manifest)
             )
             self.stepper.write_progress()

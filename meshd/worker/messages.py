@@ -1,15 +1,15 @@
 """What a worker and its owner say to each other beside the ring: whatever does not fit a ticket.
 
-The owner is the daemon, or the test harness. A worker serves one epoch, so no message names one.
+The owner is the daemon, or the test harness. A worker serves one epoch, and only its
+`Assignment` names that.
 """
 
 import signal
-from enum import StrEnum
 
 from msgspec import Struct
 
 from meshd.mailbox.view import Array, ViewCopy
-from meshd.program.manifest import Manifest, Policy
+from meshd.program.kinds import ProgramKind
 from meshd.program.pushes import PushedRun
 from meshd.program.spec import Spec
 from meshd.relay.links import Geometry
@@ -19,22 +19,6 @@ from meshd.worker.snapshot import Piece, Snapshot
 
 # How many messages a member has sent to each rank in its epoch, and received from each.
 Traffic = tuple[tuple[int, ...], tuple[int, ...]]
-
-
-class ProgramKind(StrEnum):
-    TASK = "task"
-    STEP = "step"
-    SCRIPT = "script"
-    JOB = "job"
-    CONSUMER = "consumer"  # it has an inbox, and no `step`
-
-
-def kind_of_program(has_step: bool, manifest: Manifest) -> ProgramKind:
-    if manifest.policy is Policy.JOB:
-        return ProgramKind.JOB
-    if has_step:
-        return ProgramKind.STEP
-    return ProgramKind.CONSUMER if manifest.inbox else ProgramKind.TASK
 
 
 class LibraryImport(Struct, frozen=True):
@@ -220,7 +204,7 @@ ToForkServer = ForkWorker | ForkServerFor | Imported
 
 
 def name_exit(status: int) -> str:
-    """A worker's last message of all: its exit status, or minus the signal that ended it."""
+    """An exit status in words. A negative one is minus the signal that ended the process."""
     if status >= 0:
         return f"exited with status {status}"
     names = {known.value: known.name for known in signal.Signals}

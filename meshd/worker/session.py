@@ -287,7 +287,7 @@ class WorkerSession:
                 pushes.flush()
                 status = self._report(number, error)
                 complete(number, self._balance() if op == OP_EXPORT else R_NONE, status)
-                # Half a step cannot be stepped on from. Only a recovery mends that.
+                # A step that fails half-way leaves a state that only a recovery can mend.
                 in_step = op == OP_TASK and device.stepper is not None
                 if in_step or status is TicketStatus.MISMATCH:
                     break
@@ -364,7 +364,8 @@ class WorkerSession:
         return Pushes(feeds, self._clock(), None if self._assignment.rank else send)
 
     def _balance(self) -> int:
-        """An export's result, even if it fails. Over all ranks it adds up to what is left over."""
+        """Messages sent minus messages received. An export returns this even if it fails, and the
+        sum over all ranks is the number that nobody has received."""
         sent, received = self._exchange.message_counts()
         return (sum(sent) - sum(received)) & U32_MAX
 

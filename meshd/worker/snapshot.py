@@ -1,6 +1,6 @@
 """What a member says about its part of a commit. The bytes themselves go to the commit store."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import xxhash
@@ -22,6 +22,14 @@ class Piece(Struct, frozen=True):
     @classmethod
     def of(cls, data: bytes | memoryview) -> "Piece":
         return cls(xxhash.xxh3_128_hexdigest(data), len(data))
+
+    @classmethod
+    def of_chunks(cls, chunks: Iterable[bytes]) -> "Piece":
+        digest, size_bytes = xxhash.xxh3_128(), 0
+        for chunk in chunks:
+            digest.update(chunk)
+            size_bytes += len(chunk)
+        return cls(digest.hexdigest(), size_bytes)
 
 
 class Snapshot(Struct, frozen=True, omit_defaults=True, dict=True):

@@ -16,7 +16,7 @@ import meshd
 from meshd.programs.kit.weights import Array
 from meshd.programs.kit.wording import listed
 
-from .cells import MAX_FLOAT32, truth
+from .cells import MAX_FLOAT32, number, truth
 
 
 def _singles(values: list[float]) -> Array:
@@ -126,7 +126,7 @@ class Encoding(Struct, frozen=True):
         ):
             if spelling in categories:
                 return categories.index(spelling)
-        if cell is None or cell != cell or not word or word in marks:
+        if cell is None or cell != cell or not word or _is_a_mark(word, marks):
             if self.fills is None:
                 raise ValueError("is missing, and the model was trained without missing=fill")
             return math.nan
@@ -137,3 +137,11 @@ class Encoding(Struct, frozen=True):
             if abs(value := float(word) if value is None else value) <= MAX_FLOAT32:
                 return value
         raise ValueError("is no finite float32 number")
+
+
+def _is_a_mark(word: str, marks: Collection[str]) -> bool:
+    """As in training, a number counts by its value, so -999.0 is the mark -999."""
+    if (value := number(word, ".")) is None:
+        return word in marks
+    numbers = (number(mark, ".") for mark in marks)
+    return np.float32(value) in [np.float32(it) for it in numbers if it is not None]

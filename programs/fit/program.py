@@ -2,7 +2,7 @@
 
 from meshd.programs.kit.extras import need
 
-need("fit", "onnx", "matplotlib", "bs4")
+need("fit", "onnx", "matplotlib")
 
 # ruff: noqa: E402
 import math

@@ -71,8 +71,8 @@ def for_a_new_run(settings: Settings) -> Settings:
 def choose_info(
     config: Mapping[str, Any], given: Collection[str], metadata: Mapping[str, str]
 ) -> Info:
-    """What the user set, else what the model has, else the defaults."""
-    ours = {key: config[key] for key in Info.__struct_fields__ if key in given}
+    """What the user set, else what the model has, else the manifest's defaults."""
+    ours = {key: config[key] for key in Info.__struct_fields__ if key in config}
     for key, choices in CHOICES.items():
         if key in ours:
             ours[key] = str(ours[key]).lower()
@@ -81,8 +81,9 @@ def choose_info(
                     f"the setting {key!r} cannot be {config[key]!r}: use {' or '.join(choices)}"
                 )
     checked(ours, Info)
+    chosen = {key: value for key, value in ours.items() if key in given}
     try:
-        return checked(read_info(metadata) | ours, Info)
+        return checked(ours | read_info(metadata) | chosen, Info)
     except meshd.InputError as error:
         raise meshd.InputError(f"in the model's metadata, {error}; --set overrides it") from None
 

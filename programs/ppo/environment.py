@@ -123,7 +123,7 @@ class Instance:
     def __init__(self, environment: Environment, purpose: str) -> None:
         self.environment, self._purpose = environment, purpose
         self._env = environment.make()
-        # This also runs when a recovery drops the program in mid-episode.
+        # It closes the environment once, even if this object is dropped without `close`.
         self._finalizer = weakref.finalize(self, _close, self._env)
 
     def close(self) -> None:

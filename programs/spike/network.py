@@ -52,8 +52,9 @@ class Network:
         rule: str = "auto", reset: str = "auto",
     ) -> "Network":  # fmt: skip
         """From JSON, or from NIR, for which the other arguments are the program's settings."""
-        network = cls(dt)
-        network._form, findings = read_form(Path(path), Conventions(dt, exporter, rule, reset))
+        conventions = Conventions(dt, exporter, rule, reset)
+        network = cls(conventions.dt)
+        network._form, findings = read_form(Path(path), conventions)
         for warning in findings.warnings:
             warnings.warn(warning, stacklevel=2)
         return network

@@ -12,7 +12,8 @@ from meshd import native
 from meshd.program.spec import LoadRequest
 from meshd.programs.train.program import Train
 from meshd.sim.plan import kinds_for
-from meshd.sim.search.search import Search, open_subject
+from meshd.sim.search.search import Search
+from meshd.sim.search.subject import open_subject
 
 MEMBERS, STEPS, SEEDS_PER_TURN = 3, 200, 30
 

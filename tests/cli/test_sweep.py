@@ -99,4 +99,5 @@ def test_the_best_is_guessed_from_the_metrics_names():
         str(guess_goal(["epoch", "loss", "validation_accuracy"])) == "highest validation_accuracy"
     )
     assert str(guess_goal(["lr", "value_loss"])) == "lowest value_loss"
-    assert guess_goal(["energy"]).is_guess
+    assert guess_goal(["energy"]).is_guess and guess_goal(["reward_loss"]).is_guess
+    assert [guess_goal([it]).is_highest for it in ("terrain_score", "valRMSE")] == [True, False]

@@ -74,7 +74,10 @@ def test_an_export_brings_every_ranks_files_to_the_client(cluster, write_program
     a, _, c = cluster.form()
     a.client.load(write_program(body), n=5, steps=1)
     for daemon, out in ((a, tmp_path / "direct"), (c, tmp_path / "forwarded")):
+        (out / "replay").mkdir(parents=True)
+        (out / "replay/replay.json").touch()  # of an earlier run
         daemon.client.export("it", out)
+        assert not (out / "replay").exists()
         written = {(out / f"rank{rank}").read_text() for rank in range(5)}
         assert len(written) == 3  # each host has a folder of its own, as on real hosts
         assert not any(os.path.exists(folder) for folder in written - {str(out)})
@@ -83,7 +86,7 @@ def test_an_export_brings_every_ranks_files_to_the_client(cluster, write_program
     assert c.client.upgrade("it", write_program(odd))["leader"] == "a"
     with pytest.raises(meshd.InputError, match="its name is not UTF-8"):
         a.client.export("it", tmp_path / "odd")
-    assert "stop: done at step 1" in [line["text"] for line in c.client.logs("it")["lines"]]
+    assert [it["text"] for it in c.client.logs("it")["lines"]].count("stop: done at step 1") == 1
 
 
 @needs_etcd

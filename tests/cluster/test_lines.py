@@ -75,6 +75,10 @@ def test_a_pipeline_comes_through_the_loss_of_a_stages_host(cluster, write_progr
     for number in range(1500):
         total = (total * 31 + number) % 2**50
     assert c.client.get("sink", "v")["values"][:2].tolist() == [1500, total]
+    c.client.stop("sink")
+    a.client.load(write_program(count, 'feeds = ["sink:n"]'), name="late", steps=3)
+    c.status_when("sink", lambda status: status["pipes"]["in_inbox"] == 3)
+    assert "3 records that were waiting in sink" in c.client.unload("sink")["warnings"][0]
 
 
 def run_script(daemon, scripts, source, *prelude, n):

@@ -9,8 +9,8 @@ from meshd.core.origin import Origin, Persistence
 from meshd.core.tickets import Tickets
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import TicketStatus
+from meshd.program.kinds import ProgramKind
 from meshd.program.manifest import Policy
-from meshd.worker.messages import ProgramKind
 from support.model_group import (
     RAISES_ON_ONE,
     REFUSED_BY_ALL,

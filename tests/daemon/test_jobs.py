@@ -10,6 +10,7 @@ import pytest
 import trio
 
 import meshd
+from meshd.values import to_wire
 from support.daemons import kill, pids, until
 
 JOB = 'policy = "job"\n'
@@ -340,3 +341,42 @@ def test_each_try_of_an_item_has_its_own_deadline(client, write_program):
     client.load(write_program(body, JOB + "task_ms = 1500"))
     assert run_job(client, 1, attempts=8)[0]["failures"][0]["tries"] == 8
     assert client.status("it")["last_fault"] is None
+
+
+def test_a_job_runs_its_setup_again_after_an_init(client, write_program, tmp_path):
+    body = """
+        def init(self): self.v[0] = 0
+        def task(self, op, arg): self.v[0] = arg
+        def item(self, item):
+            time.sleep(0.002)
+            return self.v[0]
+    """
+    client.load(write_program(body, JOB))
+    job = client.job_submit("it", 500, setup=[(9, 7)])["job"]
+    until(lambda: client.job_status(job)["done"])
+    client.task("it", meshd.OP_INIT)
+    client.job_wait(job)
+    assert {row["result"] for row in rows_of(client, job)} == {7}
+
+
+def test_a_new_group_has_none_of_the_jobs_of_a_deleted_state_file(serve, write_program, tmp_path):
+    folder = write_program(SQUARES, JOB)
+    daemon = serve("--state", tmp_path / "state")
+    daemon.client.load(folder)
+    for _ in range(2):
+        run_job(daemon.client, 3)
+    daemon.kill()
+    (tmp_path / "state").unlink()
+    daemon = serve("--state", tmp_path / "state")
+    daemon.client.load(folder)
+    daemon.kill()
+    client = serve("--state", tmp_path / "state").client
+    assert list(client.map("it", [5])) == [25]
+    assert not any(job["items"] == 3 for job in client.jobs()["jobs"])
+
+
+def test_a_numpy_time_is_refused_and_never_becomes_a_number():
+    for time in (np.datetime64("2020-01-01", "ns"), np.timedelta64(5, "M")):
+        with pytest.raises(TypeError, match="64"):
+            to_wire(time)
+    assert to_wire(np.bytes_(b"ab")) == b"ab"

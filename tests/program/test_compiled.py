@@ -157,6 +157,11 @@ def test_each_load_sees_a_header_outside_the_folder_and_a_recovery_does_not(
     assert client.task("g1", 3)["result"] == 1
 
 
+def test_what_c_prints_stays_out_of_the_simulators_json(write_c):
+    folder = write_c('#include <stdio.h>\nvoid step(meshd_ctx *ctx) { printf("step"); }')
+    assert simulate(folder, steps=3, seeds=1).seeds == 1
+
+
 def test_a_setting_that_a_double_would_round_is_refused(write_c):
     source = 'void launch(meshd_ctx *ctx) { meshd_setting(ctx, "mask"); }'
     done = cli("run", write_c(source, f"[config]\nmask = {2**53 + 1}"))

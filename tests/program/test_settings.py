@@ -149,3 +149,9 @@ def test_a_resumed_shipped_program_lacks_the_settings_that_it_has_gained(tmp_pat
     resumed = ResumedSettings("a", {"seed": 0, "lr": 0.1, "sizes": "8,8"})
     settings, _ = resolve(MANIFEST, None, ["sizes=8,8"], tmp_path, resumed, shipped=True)
     assert flatten(settings) == resumed.values and not resumed.warnings
+
+
+def test_a_key_with_a_dot_of_its_own_can_be_set(tmp_path):
+    manifest = Manifest("a", config={"a.b": 1, "net": {"c.d": 1}})
+    settings, _ = resolve(manifest, None, ["a.b=2", "net.c.d=3"], tmp_path)
+    assert (settings["a.b"], settings["net"]) == (2, {"c.d": 3})

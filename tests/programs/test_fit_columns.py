@@ -129,6 +129,15 @@ def test_saved_row_labels_are_left_out_unless_the_model_has_them(read):
     assert read(table, model).inputs.tolist() == [[0, 5], [1, 6]]
 
 
+def test_a_request_knows_a_missing_mark_by_its_value(read):
+    data = read(inputs(1, "-999", 3), missing="fill", missing_marks=["-999"])
+    model = Model.new([1, 4, 1], np.random.default_rng(0))
+    model.encoding = data.encoding
+    (learner := Learner(model, Info(), in_memory)).init()
+    filled, *marked = json.loads(answer(b"[[2], [-999], [-999.0]]", learner, data, 0))["outputs"]
+    assert marked == [filled, filled]
+
+
 def test_an_export_and_a_request_take_raw_rows(read, tmp_path):
     data = read(GAPS, missing="fill", scale=True)
     model = Model.new([3, 4, 1], np.random.default_rng(0))

@@ -136,6 +136,7 @@ def test_the_info_comes_from_the_model_then_the_user_and_counts_updates(write, t
     assert metadata["by"] == "me" and "epochs" not in metadata
     config = {"learning_rate": 0.001, "optimizer": "sgd"}
     assert choose_info(config, {"optimizer"}, metadata) == Info(learning_rate=0.5, steps=5)
+    assert choose_info({"batch_size": 7}, set(), {}) == Info(batch_size=7)  # an edited manifest's
 
 
 def test_a_call_out_of_order_says_which_is_due(write):

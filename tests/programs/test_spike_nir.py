@@ -171,6 +171,7 @@ def test_a_host_reaches_a_wide_input_that_feeds_several_blocks(daemon, tmp_path)
     graph, x, expected = sinabs_cnn()
     nir.write(tmp_path / "g.nir", graph)
     network = Network.load(tmp_path / "g.nir", exporter="sinabs")
+    assert network._dt == 1  # Sinabs's, for whatever is added to it
     with Chips(network, max_spikes_per_step=5000, socket=daemon.socket) as chips:
         for row in x:
             chips.step({"in": np.flatnonzero(row)})

@@ -182,6 +182,22 @@ def test_the_docs_way_with_a_data_loader_has_one_digest_through_a_resume(tmp_pat
     assert resumed["digest"] == run_json(*flags, 20)["digest"]
 
 
+@pytest.mark.slow
+def test_a_consumer_keeps_what_it_has_learnt_through_faults(tmp_path):
+    source = """
+import torch, meshd.torch
+class Sums(meshd.torch.Program):
+    def build(self): self.total = torch.zeros(1)
+    def consume(self, record):
+        self.total += record[0]
+        self.ctx.push(self.total.numpy())
+"""
+    folder = write(
+        tmp_path / "it", source, 'inbox = "16:8"\ninbox_type = "n"\nfeeds = ["next:t"]\n'
+    )
+    assert simulate(folder, steps=30, seeds=8, faults=["kill", "daemon_kill"]).faults["kill"]
+
+
 def test_nothing_else_imports_torch():
     code = "import sys, meshd.cli, meshd.testing, meshd.sim.play; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

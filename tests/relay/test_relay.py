@@ -195,24 +195,15 @@ def test_an_unaligned_array_is_summed(out):
         np.testing.assert_array_equal(bench.run([bench.members[0].allreduce(x, out=out)])[0], x)
 
 
-def test_a_small_sum_never_reuses_a_result_that_the_program_can_still_reach(write_program, link):
+def test_a_program_owns_a_small_sum_even_one_that_it_has_waited_long_for(write_program, link):
     body = """
         async def step(self):
-            import weakref
-            total = lambda value, *more: self.ctx.allreduce(np.full(3, value, *more))
-            whole, part, buffer = await total(1), (await total(2))[1:], memoryview(await total(3))
-            weak = weakref.ref(await total(4))
-            for value in range(10, 20):
-                (await total(value)).flags.writeable = value % 2
-                assert (await total(value, np.int8)).dtype == np.int8
-                (await total(value)).shape = 3, 1
-                if value == 15 and self.ctx.rank: time.sleep(0.15)  # so that the other parks
-                last = await total(value)
-                assert last.tolist() == [2 * value] * 3 and last.flags.writeable
-                assert weak() is None or weak()[0] == 8
-            assert (whole[0], part[0], buffer[0]) == (2, 4, 6)
+            if self.ctx.step == 1 and self.ctx.rank: time.sleep(0.15)  # so that the other parks
+            total = await self.ctx.allreduce(x := np.full(2, 3))
+            total.resize(3)  # which numpy refuses if anything else refers to it
+            assert total.tolist() == [6, 6, 0] and x.tolist() == [3, 3]
     """
-    assert run_json(write_program(body), "-n", 2, "--steps", 1, "--link", link)["state"] == "done"
+    assert run_json(write_program(body), "-n", 2, "--steps", 3, "--link", link)["state"] == "done"
 
 
 def test_a_small_sum_behaves_as_the_coroutine_that_it_stands_for():

@@ -11,10 +11,10 @@ from meshd.core.journal import progress_of
 from meshd.core.origin import Origin, Persistence
 from meshd.mailbox.tickets import TicketKind, TicketStatus
 from meshd.mailbox.view import Array
+from meshd.program.kinds import ProgramKind
 from meshd.program.manifest import Manifest, Policy
 from meshd.program.spec import Spec
 from meshd.relay.links import Link
-from meshd.worker.messages import ProgramKind
 from meshd.worker.snapshot import Snapshot
 
 SIZE = 3

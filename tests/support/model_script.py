@@ -13,11 +13,11 @@ from meshd.core import actions, events
 from meshd.core.group import Group
 from meshd.core.origin import Origin, Persistence
 from meshd.core.status import State
+from meshd.program.kinds import ProgramKind
 from meshd.program.manifest import Manifest
 from meshd.program.spec import ScriptOptions, Spec
 from meshd.relay.links import Link
 from meshd.script import messages
-from meshd.worker.messages import ProgramKind
 
 SIZE, STEPS = 3, 12
 RIGHT = [[rank * 100 + step for step in range(STEPS)] for rank in range(SIZE)]

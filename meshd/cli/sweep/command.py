@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -17,9 +18,11 @@ import msgspec
 import trio
 
 from meshd import limits
-from meshd.cli.loop import ending_signals, run_trio
+from meshd.cli.endings import ending_signals
+from meshd.cli.loop import run_trio
+from meshd.cli.output import complain, say
 from meshd.cli.plot import read_curves
-from meshd.cli.show import complain, metrics_text, say, show
+from meshd.cli.show import metrics_text, show
 from meshd.cli.sweep.grid import Combination
 from meshd.cli.sweep.summary import Goal, Outcome, Summary, guess_goal, metrics_of
 from meshd.daemon.adoption import checkpoints_at
@@ -242,7 +245,7 @@ class Sweep:
 
 def _cause(text: str) -> str:
     """Without the closing line of a recovery that was given up, so that the cause comes last."""
-    return text.removeprefix("meshd: ").partition("\nThat step failed ")[0]
+    return re.split(r"\nThat (?:step )?failed ", text.removeprefix("meshd: "))[0]
 
 
 def _read_record(folder: Path) -> _Record | None:

@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
+from meshd.cli.output import complain
 from meshd.cli.plot import drawable, fit_scale, read_curves
-from meshd.cli.show import complain, number_text
+from meshd.cli.show import number_text
 from meshd.cli.sweep.grid import Combination
 from meshd.text import as_cell, printable
 
-_LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|residual|cost|perplexity|bits", re.IGNORECASE)
-_HIGHER_IS_BETTER = re.compile(r"acc|reward|return|score|auc|f1", re.IGNORECASE)
+_WORD_START = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+_LOWER_IS_BETTER = re.compile(
+    _WORD_START + r"(?i:(log)?loss|err|r?mse|mae|residual|cost|perplexity|bits)"
+)
+_HIGHER_IS_BETTER = re.compile(_WORD_START + r"(?i:acc|reward|return|score|auc|f1)")
 _HELD_OUT = re.compile(r"(val|validation|test|eval)(\b|_)", re.IGNORECASE)
 _MAX_METRICS_SHOWN = 4
 _MAX_ROWS_SHOWN = 40
@@ -50,7 +54,8 @@ def _is_a_score(name: str) -> bool:
 
 
 def _remoteness(name: str) -> tuple[bool, ...]:
-    """From what users want to know. A bare `loss` beside `train_loss` is that of one batch."""
+    """A sort key: scores first, and of those the held-out ones. `train_loss` comes before a bare
+    `loss`, which is that of one batch."""
     return not _is_a_score(name), not _HELD_OUT.match(name), not name.startswith("train")
 
 
@@ -58,7 +63,8 @@ def guess_goal(metrics: list[str]) -> Goal | None:
     """By their names."""
     for name in sorted(metrics, key=_remoteness):
         if _is_a_score(name):
-            return Goal(name, is_highest=not _LOWER_IS_BETTER.search(name))
+            lower, higher = _LOWER_IS_BETTER.search(name), _HIGHER_IS_BETTER.search(name)
+            return Goal(name, is_highest=not lower, is_guess=bool(lower and higher))
     return Goal(metrics[0], is_highest=False, is_guess=True) if metrics else None
 
 

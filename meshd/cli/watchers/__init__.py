@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from meshd.cli.show import complain
+from meshd.cli.output import complain
 from meshd.daemon.log import Log
 from meshd.daemon.service import Daemon
 

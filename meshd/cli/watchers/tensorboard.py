@@ -14,7 +14,7 @@ from pathlib import Path
 import trio
 
 from meshd import limits
-from meshd.cli.show import complain
+from meshd.cli.output import complain
 from meshd.core.commits import Commit
 from meshd.daemon.driver import Driver
 from meshd.daemon.service import Daemon

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from meshd import limits
-from meshd.cli.show import complain
+from meshd.cli.output import complain
 from meshd.daemon.service import Daemon
 from meshd.debugging.spans import FULL
 from meshd.errors import Error, InputError

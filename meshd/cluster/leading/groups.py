@@ -89,11 +89,11 @@ class ClusterGroups:
         if not self._fence.admits(group_id, term):
             raise Deposed("the group has another leader now")
 
-    async def found(self, record: GroupRecord) -> Leader:
+    async def create_group(self, record: GroupRecord) -> Leader:
         """Write a new group's record, and lead it."""
         if record.name in self.host.membership.state.groups:
             raise name_taken(record.name)
-        return await self._driver_of(record.id).found(record)
+        return await self._driver_of(record.id).create_group(record)
 
     async def drain(self) -> None:
         """Leave the deputies as little as possible to redo."""
@@ -182,15 +182,15 @@ class _FailoverDriver:
         self._nap = trio.CancelScope()
         self._not_before_s = 0.0  # after a bug, so that it is not repeated without pause
         self._predecessor = ""
-        self._founded, self._founding = trio.open_memory_channel[messages.Founded](1)
+        self._created, self._creation = trio.open_memory_channel[messages.GroupCreated](1)
 
-    async def found(self, record: GroupRecord) -> Leader:
-        self.tell(messages.Found(record))
+    async def create_group(self, record: GroupRecord) -> Leader:
+        self.tell(messages.CreateGroup(record))
         with trio.CancelScope(shield=True):  # whoever wins a record must also load, or give it up
-            founded = await self._founding.receive()
-        if founded.error:
-            raise Error(founded.error)
-        if not founded.written or not self.leader:
+            created = await self._creation.receive()
+        if created.error:
+            raise Error(created.error)
+        if not created.written or not self.leader:
             raise name_taken(record.name)
         return self.leader
 
@@ -233,8 +233,8 @@ class _FailoverDriver:
         match action, self.leader:
             case messages.WriteRecord() as write, _:
                 self._host.nursery.start_soon(self._write, write)
-            case messages.Founded() as founded, _:
-                self._founded.send_nowait(founded)
+            case messages.GroupCreated() as created, _:
+                self._created.send_nowait(created)
             case messages.StartLeading(record, loading), _:
                 self._start_leading(record, loading)
             case messages.DiscardFiles(), _:

@@ -19,6 +19,7 @@ from meshd.control.dispatch import Dispatcher
 from meshd.core.cluster import messages
 from meshd.core.cluster.leadership import SECOND_HOST_S
 from meshd.core.cluster.state import GroupRecord, HostId
+from meshd.daemon.bell import Bell
 from meshd.daemon.registry import GroupRegistry
 from meshd.daemon.scripts.ranks import ScriptRanks
 from meshd.daemon.service import Options, open_daemon
@@ -50,7 +51,7 @@ class Leader:
         self._callers: list[trio.CancelScope] = []
         self._spreads: list[SpreadWorkers] = []  # two during an upgrade
         self._sizes_to_come: list[int] = []
-        self._followed = trio.Event()
+        self._followed = Bell()
         self._has_reads = trio.Event()
         self._mirrors: dict[HostId, Mirror] = {}
         self._copy_numbers = itertools.count()
@@ -152,14 +153,13 @@ class Leader:
 
     def follow(self, record: GroupRecord) -> None:
         self.record = record
-        self._followed.set()
-        self._followed = trio.Event()
+        self._followed.ring()
         for spread in self._spreads:
             spread.follow_placement()
 
     @property
-    def job_term(self) -> int:
-        return self.record.job_term
+    def job_id_prefix(self) -> int:
+        return self.record.job_id_prefix
 
     # Other groups' views.
 

@@ -16,6 +16,7 @@ from meshd.cluster.leading.dependencies import ClusterDependencies
 from meshd.cluster.network.interface import Connection, Unreachable
 from meshd.cluster.peers import exchange, result_of
 from meshd.core import actions, events
+from meshd.core.cluster.state import GroupRecord
 from meshd.core.pipe_records import Delivery, Receipt
 from meshd.core.pipes.topology import find_deadlock, misfit
 from meshd.daemon.driver import Driver
@@ -33,20 +34,28 @@ class PipeFacts(Struct, frozen=True):
     stuck_behind: list[str]
     is_in_full_cycle: bool
     consumed: int
+    waiting_records: int
+
+
+async def ask_about_pipes_of(host: ClusterDependencies, group: GroupRecord) -> PipeFacts | None:
+    """None if its leader is out of reach."""
+    with trio.move_on_after(_ASKING_S), suppress(Error):
+        answer = await host.peers.call(group.leader.name, calls.GetPipeFacts(group.name))
+        return msgspec.convert(answer, PipeFacts)
+    return None
 
 
 async def ask_about_pipes(host: ClusterDependencies) -> dict[str, PipeFacts]:
     """Of every group whose leader is in reach."""
     found: dict[str, PipeFacts] = {}
 
-    async def ask(name: str, leader: str) -> None:
-        with trio.move_on_after(_ASKING_S), suppress(Error):
-            answer = await host.peers.call(leader, calls.GetPipeFacts(name))
-            found[name] = msgspec.convert(answer, PipeFacts)
+    async def ask(group: GroupRecord) -> None:
+        if facts := await ask_about_pipes_of(host, group):
+            found[group.name] = facts
 
     async with trio.open_nursery() as nursery:
-        for name, record in host.membership.state.groups.items():
-            nursery.start_soon(ask, name, record.leader.name)
+        for group in host.membership.state.groups.values():
+            nursery.start_soon(ask, group)
     return found
 
 
@@ -68,7 +77,13 @@ class FarPipes(Plumbing):
     def facts_of(self, driver: Driver) -> PipeFacts:
         pipes, stuck_behind = driver.group.pipes, driver.group.stuck_behind or self._failed_behind
         consumed = pipes.inbox.consumed if pipes.inbox else 0
-        return PipeFacts(driver.spec.manifest, stuck_behind, pipes.is_in_full_cycle, consumed)
+        return PipeFacts(
+            driver.spec.manifest,
+            stuck_behind,
+            pipes.is_in_full_cycle,
+            consumed,
+            pipes.waiting_records,
+        )
 
     def rewire(self, drivers: dict[str, Driver]) -> None:
         self._to_consumers, self._to_producers, self._failed_behind = {}, {}, []

@@ -11,6 +11,7 @@ import trio
 from meshd.cluster.membership.store import EtcdAway, Store, Value
 from meshd.cluster.network.interface import Unreachable
 from meshd.core.cluster.state import VERSION, ClusterState, GroupRecord, HostRecord
+from meshd.daemon.bell import Bell
 from meshd.errors import Error
 
 Record = TypeVar("Record", HostRecord, GroupRecord)
@@ -36,7 +37,7 @@ class Membership:
         self._told: set[str] = set()  # the troubles of this outage that the log has had
         self._lease = 0
         self._renewed_s = self._joined_s = self._doubted_s = -math.inf
-        self._changed = trio.Event()
+        self._changed = Bell()
         self._relying: dict[trio.CancelScope, HostRecord] = {}
 
     async def run(self) -> None:
@@ -87,8 +88,7 @@ class Membership:
             for scope, host in self._relying.items():
                 if hosts.get(host.holder.name) != host:
                     scope.cancel()
-            self._changed.set()
-            self._changed = trio.Event()
+            self._changed.ring()
         return self.state
 
     @property

@@ -19,9 +19,9 @@ from meshd.cluster.ranks.images import ImageCache
 from meshd.cluster.ranks.scripts import HostedScript
 from meshd.core import actions, events
 from meshd.daemon.commit_store import CommitStore, Draft, Pin, pieces_of
+from meshd.daemon.workers.inspection import Dump, dump_stacks
 from meshd.daemon.workers.interface import Share
 from meshd.daemon.workers.local import LocalWorkers, WorkerDependencies
-from meshd.daemon.workers.peering import Dump, dump_stacks
 from meshd.errors import Code, Error
 from meshd.mailbox.tickets import TicketKind
 from meshd.worker.snapshot import Piece, Snapshot

@@ -18,6 +18,7 @@ from meshd.cluster.peers import Peers
 from meshd.cluster.ranks.messages import Placement
 from meshd.core import events
 from meshd.core.cluster.leadership import SILENCE_S
+from meshd.daemon.bell import Bell
 from meshd.daemon.workers.interface import OnLines, Share
 from meshd.relay.links import Links
 from meshd.relay.wire import Wiring
@@ -62,7 +63,7 @@ class PeerLinks:
         self._peers = peers
         self._nursery = nursery
         self._epochs: dict[str, _Epoch] = {}
-        self._launched = trio.Event()
+        self._launched = Bell()
 
     def share_of(self, placement: Placement, on_silence: Callable[[str], None]) -> Share:
         connect = partial(self._connect, placement, on_silence)
@@ -75,8 +76,7 @@ class PeerLinks:
     ) -> Iterator[None]:  # fmt: skip
         wiring = Wiring(placement.host_numbers, placement.epoch_id, *self._network.line_security)
         epoch = self._epochs[placement.epoch_id] = _Epoch(links, wiring, on_lines)
-        self._launched.set()
-        self._launched = trio.Event()
+        self._launched.ring()
         self._nursery.start_soon(self._dial_all, epoch, placement, on_silence)
         try:
             yield

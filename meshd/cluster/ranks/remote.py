@@ -21,8 +21,8 @@ from meshd.core.cluster.leadership import SILENCE_S
 from meshd.core.cluster.messages import Dismissed, HostSilent
 from meshd.core.commits import Commit
 from meshd.daemon.commit_store import pieces_of
+from meshd.daemon.workers.inspection import Dump
 from meshd.daemon.workers.local import LocalWorkers
-from meshd.daemon.workers.peering import Dump
 from meshd.errors import Code, Error, InternalError, error_for
 from meshd.mailbox.tickets import TicketStatus
 from meshd.program.spec import Spec
@@ -150,7 +150,7 @@ class RemoteWorkers:
         return self._pids
 
     async def dump_stacks(self) -> dict[int, Dump]:
-        with trio.move_on_after(_STACKS_S), suppress(Unreachable, Error):
+        with trio.move_on_after(_STACKS_S), suppress(Error):
             answer = await self._host.peers.call(self._name, GetStacks(self._term.record.id))
             return msgspec.convert(answer, dict[int, Dump])
         return dict.fromkeys(self._ranks, Dump(trouble=f"is out of reach, on host {self._name}"))

@@ -18,9 +18,9 @@ from meshd.core import actions, events
 from meshd.core.cluster.messages import HostSilent, Pinned
 from meshd.daemon.scripts.environment import Meeting, free_port
 from meshd.daemon.scripts.ranks import ScriptRanks
+from meshd.daemon.workers.inspection import Dump
 from meshd.daemon.workers.interface import WorkerSet
 from meshd.daemon.workers.local import LocalWorkers
-from meshd.daemon.workers.peering import Dump
 from meshd.errors import InputError
 from meshd.mailbox.tickets import TicketKind
 from meshd.program.spec import Spec

@@ -19,7 +19,7 @@ from meshd.cluster.network.tcp import TcpNetwork
 from meshd.cluster.ranks.hosted import HostedGroups
 from meshd.cluster.ranks.server import RankServer
 from meshd.cluster.slurm import meeting
-from meshd.cluster.slurm.meeting import BEAT_S, Beat, Farewell, Roster
+from meshd.cluster.slurm.meeting import BEAT_S, Beat, Farewell, NodeList
 from meshd.cluster.slurm.node import listen, open_node
 from meshd.core.cluster.state import HostId
 from meshd.daemon.driver import Reporter
@@ -27,7 +27,7 @@ from meshd.daemon.machine import Machine
 from meshd.errors import Error
 from meshd.limits import raise_descriptor_limit
 
-_FROM_LEADER = msgpack.Decoder(Roster | Beat | Farewell)
+_FROM_LEADER = msgpack.Decoder(NodeList | Beat | Farewell)
 
 
 async def follow(
@@ -114,18 +114,20 @@ class _Follower:
         await connection.send(msgpack.encode(self._joined))
         while True:
             match _FROM_LEADER.decode(await connection.receive()):
-                case Roster() as roster if self._joined.host and not self._runs_ranks:
+                case NodeList() as node_list if self._joined.host and not self._runs_ranks:
                     self._runs_ranks = True
-                    nursery.start_soon(self._run_ranks, roster)
+                    nursery.start_soon(self._run_ranks, node_list)
                 case Beat():
                     self._pulse.beat()
                     await connection.send(msgpack.encode(Beat()))
                 case Farewell():
                     nursery.cancel_scope.cancel()
 
-    async def _run_ranks(self, roster: Roster) -> None:
+    async def _run_ranks(self, node_list: NodeList) -> None:
         name, network = self._step.node, self._network
-        machine = Machine(warms_up=roster.warms_up)
-        async with open_node(name, roster.hosts, roster.cpus, network, machine, self._log) as host:
-            server = RankServer(host, HostedGroups(host, self._environment), tuple)
+        machine = Machine(warms_up=node_list.warms_up)
+        async with open_node(
+            name, node_list.hosts, node_list.cpus, network, machine, self._log
+        ) as host:
+            server = RankServer(host, HostedGroups(host, self._environment), lambda: ())
             await network.serve(server.serve, host.peer_links.answer_line)

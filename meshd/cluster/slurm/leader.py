@@ -18,7 +18,7 @@ from meshd.cluster.ranks.hosted import HostedGroups
 from meshd.cluster.ranks.server import RankServer, read_opening
 from meshd.cluster.ranks.spread import SpreadWorkers
 from meshd.cluster.slurm import meeting
-from meshd.cluster.slurm.meeting import BEAT_S, Beat, Farewell, Roster
+from meshd.cluster.slurm.meeting import BEAT_S, Beat, Farewell, NodeList
 from meshd.cluster.slurm.node import listen, open_node
 from meshd.core import events
 from meshd.core.cluster.messages import ClusterEvent, HostSilent
@@ -46,7 +46,7 @@ class _OtherNodes:
     """What the job step adds to task 0's daemon."""
 
     is_replicated = False
-    job_term = 1
+    job_id_prefix = 1
 
     def __init__(
         self, record: GroupRecord, host: HostDependencies, fail: Callable[[str], None]
@@ -216,8 +216,8 @@ class StepLeader:
             while not self._is_over:
                 changed = self._changed
                 if self._host and not has_roster:
-                    roster = Roster(self._hosts, self._cpus_on(joined.node), self._warms_up)
-                    await connection.send(msgpack.encode(roster))
+                    node_list = NodeList(self._hosts, self._cpus_on(joined.node), self._warms_up)
+                    await connection.send(msgpack.encode(node_list))
                     has_roster = True
                 await connection.send(msgpack.encode(Beat()))
                 await connection.receive()

@@ -27,7 +27,7 @@ _GONE_BEATS = 4  # after a connection was closed, and has not been made again
 _ADDRESSES = "addresses.json"
 
 
-class Roster(Struct, frozen=True, tag=True):
+class NodeList(Struct, frozen=True, tag=True):
     """Task 0's answer to `JoinStep`, once all have joined."""
 
     hosts: dict[str, HostRecord]

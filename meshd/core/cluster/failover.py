@@ -95,13 +95,13 @@ class Failover:
         match event:
             case messages.Observed():
                 self._observed = event
-            case messages.Found(record):
+            case messages.CreateGroup(record):
                 self._founding = True
-                self._stand(record)
+                self._claim_leadership(record)
             case messages.RecordWritten():
                 self._writing = False
                 if self.role is HostRole.CANDIDATE:
-                    self._counted(event, now_s)
+                    self._claim_answered(event, now_s)
                 elif self._leadership:
                     self._leadership.record_written(event, now_s)
             case messages.LeadingEnded(broke):
@@ -115,12 +115,12 @@ class Failover:
             case _ if self._leadership:
                 self._leadership.handle(event, now_s)
 
-    def _stand(self, record: GroupRecord) -> None:
+    def _claim_leadership(self, record: GroupRecord) -> None:
         self._move(Trigger.ITS_TURN)
         self._claim = record
         self._actions.append(messages.WriteRecord(self._observed.state, record.name, record))
 
-    def _counted(self, event: messages.RecordWritten, now_s: float) -> None:
+    def _claim_answered(self, event: messages.RecordWritten, now_s: float) -> None:
         loading, self._founding = self._founding, False
         if event.written and self._claim:
             self._move(Trigger.WON)
@@ -130,7 +130,7 @@ class Failover:
             self._move(Trigger.LOST)
             self._not_before_s = max(self._not_before_s, now_s + RETRY_S)
         if loading:
-            self._actions.append(messages.Founded(event.written, event.error))
+            self._actions.append(messages.GroupCreated(event.written, event.error))
 
     def _step_down(self) -> None:
         if self.role is HostRole.LEADER:
@@ -148,7 +148,7 @@ class Failover:
             self._move(Trigger.DELETED)
             self._actions.append(messages.DiscardFiles())
         elif record and now_s >= self.wake_at_s:
-            self._stand(self._successor_of(record))
+            self._claim_leadership(self._successor_of(record))
 
     def _successor_of(self, old: GroupRecord) -> GroupRecord:
         """As its deputy, or as a leader that has restarted with its files."""

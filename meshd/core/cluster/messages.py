@@ -16,8 +16,8 @@ class Observed:
 
 
 @dataclass(frozen=True)
-class Found:
-    """A client of this host loads a new group. `Founded` answers."""
+class CreateGroup:
+    """A client of this host loads a new group. `GroupCreated` answers."""
 
     record: GroupRecord
 
@@ -88,7 +88,7 @@ class FilesCopied:
 
 
 LeaderEvent = Emptied | Pinned | Sized | HostSilent | CopyWanted | FilesCopied
-ClusterEvent = Observed | Found | RecordWritten | LeadingEnded | Dismissed | LeaderEvent
+ClusterEvent = Observed | CreateGroup | RecordWritten | LeadingEnded | Dismissed | LeaderEvent
 
 
 # Actions.
@@ -104,7 +104,7 @@ class WriteRecord:
 
 
 @dataclass(frozen=True)
-class Founded:
+class GroupCreated:
     written: bool
     error: str | None = None
 
@@ -153,6 +153,6 @@ class Announce:
 
 
 ClusterAction = (
-    WriteRecord | Founded | StartLeading | StopLeading | FollowRecord | CopyFiles | CopyHeld
+    WriteRecord | GroupCreated | StartLeading | StopLeading | FollowRecord | CopyFiles | CopyHeld
     | DiscardFiles | Announce
 )  # fmt: skip

@@ -69,7 +69,7 @@ class GroupRecord(Struct, frozen=True):
     version: int
 
     @property
-    def job_term(self) -> int:
+    def job_id_prefix(self) -> int:
         """What the ids of its jobs begin with, so that any host knows whose a job is."""
         return xxhash.xxh3_64_intdigest(self.id.encode()) % 10**10
 
@@ -83,7 +83,7 @@ class ClusterState:
     hosts: dict[str, HostRecord] = field(default_factory=dict)
     groups: dict[str, GroupRecord] = field(default_factory=dict)
     revisions: dict[str, int] = field(default_factory=dict)  # by key
-    unloaded: frozenset[str] = frozenset()  # the ids of the groups that have just been
+    unloaded: frozenset[str] = frozenset()  # the ids of recently unloaded groups
 
     @cached_property
     def by_id(self) -> dict[str, GroupRecord]:

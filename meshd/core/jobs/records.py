@@ -55,7 +55,7 @@ class Outcomes(Struct, frozen=True, tag=True):
 
 
 class Ended(Struct, frozen=True, tag=True):
-    """Before all of its items had."""
+    """The job has ended early: it was cancelled, or has passed its deadline."""
 
     state: JobState
     reason: str | None

@@ -1,4 +1,4 @@
-"""What to publish, for each kind of program. Outside this folder, nothing asks which kind it has.
+"""What to publish, for each kind of program. The rest of the core uses only `base.Kind`.
 
 To add a kind, implement `base.Kind` and list it here.
 """
@@ -11,7 +11,7 @@ from meshd.core.kinds.script.kind import ScriptKind
 from meshd.core.kinds.step import StepKind
 from meshd.core.kinds.task import TaskKind
 from meshd.errors import Reshaped
-from meshd.worker.messages import ProgramKind
+from meshd.program.kinds import ProgramKind
 
 _KINDS: dict[ProgramKind, type[StepKind | TaskKind]] = {
     ProgramKind.STEP: StepKind,

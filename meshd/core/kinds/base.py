@@ -37,9 +37,9 @@ from meshd.core.status import ScriptStatus
 from meshd.core.tickets import Tickets
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import TicketStatus
+from meshd.program.kinds import ProgramKind
 from meshd.program.spec import Spec
 from meshd.relay.stall import WaitingCall
-from meshd.worker.messages import ProgramKind
 
 MAX_QUEUED_REQUESTS = 1024
 

@@ -5,13 +5,12 @@ It is a step program that stays at step 0. Its beats are tasks, and so are logge
 
 from collections.abc import Sequence
 
-from meshd.core.deadlock import find_abandoned_round
 from meshd.core.events import ClientRequest, Ready, RunSteps, RunTask, Sample
 from meshd.core.kinds.base import Kind, KindDependencies, no_steps_to_advance
 from meshd.core.kinds.step import StepKind
 from meshd.mailbox.tickets import OP_INIT, OP_TASK
+from meshd.program.kinds import ProgramKind
 from meshd.program.manifest import Policy
-from meshd.worker.messages import ProgramKind
 
 
 class ConsumerKind(StepKind):
@@ -39,7 +38,7 @@ class ConsumerKind(StepKind):
         return Kind.tasks_done(self, samples)
 
     def find_deadlock(self, samples: Sequence[Sample]) -> tuple[int, str] | None:
-        return find_abandoned_round(samples, self.tickets.owed) if samples else None
+        return Kind.find_deadlock(self, samples)
 
     def submit(self, request: ClientRequest) -> None:
         if isinstance(request, RunSteps):

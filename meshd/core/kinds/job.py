@@ -11,16 +11,16 @@ import msgspec
 from msgspec import msgpack
 
 from meshd.core.actions import Reply, Ticket, WriteJobs
-from meshd.core.events import Call, Completed, Place, Ready, Sample
+from meshd.core.events import Call, Completed, Place, Ready, RunTask, Sample
 from meshd.core.faults import Fault
 from meshd.core.jobs.job import Job
 from meshd.core.jobs.queue import BUDGET_S, OpenLease
 from meshd.core.kinds.base import KindDependencies, Verdict
 from meshd.core.kinds.task import TaskKind, is_exclusive
 from meshd.errors import Error
-from meshd.mailbox.tickets import OP_LEASE, TicketStatus
+from meshd.mailbox.tickets import OP_INIT, OP_LEASE, TicketStatus
+from meshd.program.kinds import ProgramKind
 from meshd.worker.leases import MARK_OF_RETRY, MARK_SHIFT, LeaseReport
-from meshd.worker.messages import ProgramKind
 
 MAX_IDLE_CRASHES = 5  # in a row, of a worker that is at no item
 _OVERDUE_S = 1.5 * BUDGET_S
@@ -112,6 +112,8 @@ class JobKind(TaskKind):
 
     def completed(self, completion: Completed, now_s: float) -> Verdict:
         held = self.tickets.open[completion.ticket].purpose
+        if isinstance(held, RunTask) and held.op == OP_INIT:
+            self._settings.clear()  # so that a job's setup runs again
         if not isinstance(held, OpenLease):
             return super().completed(completion, now_s)
         self.tickets.complete(completion)

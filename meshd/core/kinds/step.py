@@ -30,8 +30,8 @@ from meshd.core.kinds.committed import CommitOf, CommittedKind, Grant
 from meshd.core.kinds.waiters import holds
 from meshd.errors import Code, Error, InputError
 from meshd.mailbox.tickets import OP_INIT, OP_RECORDS, OP_TASK
+from meshd.program.kinds import ProgramKind
 from meshd.program.manifest import Policy
-from meshd.worker.messages import ProgramKind
 
 
 class StepKind(CommittedKind):

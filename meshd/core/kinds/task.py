@@ -26,8 +26,8 @@ from meshd.core.kinds.base import (
 from meshd.core.tickets import OpenTicket
 from meshd.errors import InputError
 from meshd.mailbox.tickets import OP_INIT, OP_TASK, TicketStatus
+from meshd.program.kinds import ProgramKind
 from meshd.program.manifest import Policy
-from meshd.worker.messages import ProgramKind
 
 _REST_AFTER_FAILED_BEAT_S = 1.0
 

@@ -18,7 +18,7 @@ from meshd.program.pushes import PushedRun
 LEAST_KEPT_RECORDS = 1024  # for followers, whatever their size
 MOST_KEPT_RECORDS = 65_536
 _KEPT_BYTES = 8 << 20  # beyond the least
-_TRIM_AT_RECORDS = 4096  # so many more are let gather, or `_KEPT_BYTES`
+_TRIM_AT_RECORDS = 4096  # trim only after this many new records, or `_KEPT_BYTES` of them
 _RUN_BYTES = 200  # what one costs in memory, beside its records
 
 

@@ -14,7 +14,7 @@ class Printing:
         self._transcripts = [(Transcript(), Transcript()) for _ in range(size)]
 
     def feed(self, rank: int, stream: int, data: bytes) -> None:
-        if new := self._transcripts[rank][stream].feed(data):
+        if data and (new := self._transcripts[rank][stream].feed(data)):
             self.show(rank, stream, new)
 
     def finish(self, rank: int) -> None:

@@ -22,8 +22,6 @@ from meshd.worker.channel import close_all
 from meshd.worker.process import kill_group
 
 _BOOT = os.fsencode(Path(script.__file__).with_name("boot.py"))
-_READ_BYTES = 64 << 10
-_LAST_READS = 32  # enough to empty a pipe, even if a stray grandchild keeps writing to it
 _MESSAGES_PER_TURN = 64
 
 # `on_message` takes the descriptors over, and raises ValueError if no sound process would send
@@ -179,18 +177,7 @@ class RankProcess(Child):
 
     def drain_output(self) -> None:
         for stream in range(2):
-            for _ in range(_LAST_READS):
-                if not self._read_output(stream):
-                    break
+            self._poller.drain(self._outputs[stream], partial(self._on_output, stream))
 
-    def _read_output(self, stream: int) -> bool:
-        """Whether there may be more."""
-        fd, data = self._outputs[stream], None
-        if self._poller.is_watching(fd):
-            with suppress(BlockingIOError):
-                data = os.read(fd, _READ_BYTES)
-        if data == b"":
-            self._poller.unwatch(fd)
-        elif data:
-            self._on_output(stream, data)
-        return bool(data)
+    def _read_output(self, stream: int) -> None:
+        self._poller.read(self._outputs[stream], partial(self._on_output, stream))

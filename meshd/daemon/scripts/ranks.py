@@ -30,14 +30,15 @@ from meshd.daemon.scripts.stdin import Stdin
 from meshd.daemon.scripts.undo import InTurns, Undo
 from meshd.daemon.scripts.unseen import UnseenChanges
 from meshd.daemon.terminal import Prompts, Terminal
+from meshd.daemon.workers.inspection import Dump, dump_stacks
 from meshd.daemon.workers.interface import Share, Subreaper
 from meshd.daemon.workers.output import CRASH_REPORT_BYTES, last_words_in
-from meshd.daemon.workers.peering import Dump, dump_stacks
 from meshd.daemon.workers.poller import Poller
 from meshd.errors import Error
 from meshd.mailbox.gauges import STEP
 from meshd.mailbox.mailbox import Mailbox
 from meshd.mailbox.region import Budget, Region
+from meshd.program.kinds import ProgramKind
 from meshd.program.script import Command, Outcome, outcome_path, read_command
 from meshd.program.spec import ScriptOptions, Spec
 from meshd.relay.links import Links
@@ -47,7 +48,6 @@ from meshd.script.redo import TABLE_BYTES
 from meshd.script.snapshot.entries import CRASH, STORE
 from meshd.worker.assignment import should_spin
 from meshd.worker.channel import close_all
-from meshd.worker.messages import ProgramKind
 
 _LOG_BYTES = LOG_BYTES + TABLE_BYTES  # a rank's choices, and then its checksums
 _DYING_S = 10.0  # how long closing waits for killed processes to be gone
@@ -299,9 +299,9 @@ class ScriptRanks:
             self._mailboxes[rank] = Mailbox(1, 0, budget, (links.doors, rank), spin=False)
             self._memory.callback(self._mailboxes[rank].close)
         if share and links.spans_hosts:
-            self._memory.enter_context(share.connect(links, self._on_lines))
+            self._memory.enter_context(share.connect(links, self._on_connection_news))
 
-    def _on_lines(self, broke: events.LineBroke | None) -> None:
+    def _on_connection_news(self, broke: events.LineBroke | None) -> None:
         self._news += [broke] if broke else []
         self._nap.cancel()
 

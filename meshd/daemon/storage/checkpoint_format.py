@@ -19,7 +19,7 @@ from meshd.mailbox.region import CHUNK_BYTES
 from meshd.mailbox.view import ViewCopy
 from meshd.worker.snapshot import READINGS_BLOB, Piece, Snapshot
 
-VERSION = 5  # it added pipes; 4 arrays outside the view, 3 split arrays, and 2 blobs
+VERSION = 5  # 2 added blobs, 3 split arrays, 4 arrays outside the view, and 5 pipes
 _CONTENTS = "meshd:contents"  # no array's name has a colon
 
 

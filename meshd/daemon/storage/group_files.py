@@ -77,7 +77,7 @@ class GroupFiles:
         if (commit.tasks if commit else 0) < origin.progress.trimmed:
             raise Error("no sound checkpoint holds the tasks that were acknowledged")
         if listed and listed.needs_checkpoint and not commit:
-            raise Error("no sound checkpoint holds the view that its last upgrade kept")
+            raise Error("no sound checkpoint holds the state that it was started from")
         if commit:
             log(f"resuming from the checkpoint of step {commit.step}")
         return replace(origin, commit=commit)

@@ -20,7 +20,7 @@ from meshd.errors import Error, InputError
 from meshd.program.spec import Spec
 
 VERSION = 2
-_UNLOADED = ".unloaded"  # ends the name of a journal's folder whose group is listed in vain
+_UNLOADED = ".unloaded"  # marks a group that was unloaded while the file could not be rewritten
 
 
 class Listed(Struct, frozen=True):

@@ -11,7 +11,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 import trio
 
 from meshd import native
-from meshd.daemon.workers.peering import has_debugger
+from meshd.daemon.workers.inspection import has_debugger
 from meshd.program.spec import Spec
 from meshd.worker import messages
 from meshd.worker.channel import Channel, close_all

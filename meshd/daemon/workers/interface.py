@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 from meshd.core.actions import WorkerAction
 from meshd.core.events import Event, LineBroke, Sample
-from meshd.daemon.workers.peering import Dump
+from meshd.daemon.workers.inspection import Dump
 from meshd.program.spec import Spec
 from meshd.relay.links import Links
 from meshd.worker import messages

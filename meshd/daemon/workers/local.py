@@ -19,9 +19,9 @@ from meshd.core import actions, events
 from meshd.core.events import Place
 from meshd.daemon.commit_store import Draft, Pin, pieces_of
 from meshd.daemon.terminal import Prompts, Terminal
+from meshd.daemon.workers.inspection import Dump, dump_stacks
 from meshd.daemon.workers.interface import Share, Spawner
 from meshd.daemon.workers.member import LocalMember, ViewLayout
-from meshd.daemon.workers.peering import Dump, dump_stacks
 from meshd.daemon.workers.poller import Poller
 from meshd.daemon.workers.processes import Processes
 from meshd.errors import InputError
@@ -145,10 +145,10 @@ class LocalWorkers:
             self._memory.callback(mailbox.close)  # rings close before links do
             self.members[rank] = LocalMember(rank, mailbox)
         if share and len(ranks) < spec.size:
-            self._memory.enter_context(share.connect(links, self._on_lines))
+            self._memory.enter_context(share.connect(links, self._on_connection_news))
         self._assign_workers()
 
-    def _on_lines(self, broke: events.LineBroke | None) -> None:
+    def _on_connection_news(self, broke: events.LineBroke | None) -> None:
         self._news += [broke] if broke else []
         os.eventfd_write(self._completion_fd, 1)  # so that somebody gathers
 

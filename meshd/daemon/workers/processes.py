@@ -6,9 +6,7 @@
 A worker runs no user's code before it is assigned, so until then it suits any epoch.
 """
 
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -21,8 +19,6 @@ from meshd.worker import messages
 from meshd.worker.channel import close_all
 
 _MESSAGES_PER_TURN = 256  # more than a full ring can need explained
-_READ_BYTES = 64 << 10
-_LAST_READS = 32  # enough to empty a pipe, even if a stray grandchild keeps writing to it
 _MAX_FORK_ATTEMPTS = 12  # every spare may be dead, and so may both fork servers
 
 
@@ -197,18 +193,11 @@ class Processes:
             self._drain_output(worker)
 
     def _drain_output(self, worker: _Worker) -> None:
-        for _ in range(_LAST_READS):
-            if not self._read_output(worker):
-                break
+        self._poller.drain(worker.process.output_fd, partial(self._on_output, worker))
 
-    def _read_output(self, worker: _Worker) -> bool:
-        """Whether there may be more."""
-        fd, data = worker.process.output_fd, None
-        if self._poller.is_watching(fd):
-            with suppress(BlockingIOError):
-                data = os.read(fd, _READ_BYTES)
-        if data == b"":
-            self._poller.unwatch(fd)
-        if data is not None and (lines := worker.output.feed(data)):
+    def _read_output(self, worker: _Worker) -> None:
+        self._poller.read(worker.process.output_fd, partial(self._on_output, worker))
+
+    def _on_output(self, worker: _Worker, data: bytes) -> None:
+        if lines := worker.output.feed(data):
             self._listener.on_lines(worker.place[0], lines)
-        return bool(data)

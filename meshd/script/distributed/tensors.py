@@ -85,4 +85,5 @@ def before_reducing(tensor: Any, op: Any) -> Any:
 
 def after_reducing(tensor: Any, name: str, size: int) -> None:
     if name == "AVG":
-        tensor.data.div_(size, rounding_mode=None if tensor.dtype.is_floating_point else "trunc")
+        is_exact = tensor.dtype.is_floating_point or tensor.dtype.is_complex
+        tensor.data.div_(size, rounding_mode=None if is_exact else "trunc")

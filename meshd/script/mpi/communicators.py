@@ -20,7 +20,7 @@ from meshd.script.mpi.requests import Request
 _WORLDS_ATTRIBUTES: dict[int, Callable[[], int]] = {
     constants.TAG_UB: lambda: constants.MAX_TAG,
     constants.IO: lambda: constants.ANY_SOURCE,
-    constants.WTIME_IS_GLOBAL: lambda: 1,
+    constants.WTIME_IS_GLOBAL: lambda: int(not libraries.rank.assignment.wiring),
     constants.APPNUM: lambda: 0,
     constants.UNIVERSE_SIZE: lambda: engine.size,
     constants.LASTUSEDCODE: errors.last_used_code,
@@ -130,7 +130,7 @@ class Comm(Messages, Objects):
         )
 
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
-        """All ranks share one host's memory, and no smaller part of it."""
+        """Groups the ranks by host. meshd knows no smaller unit, such as a socket."""
         is_shared = split_type == COMM_TYPE_SHARED or "mpi_shared_memory" in info.values()
         return self._plain(
             self._split("Split_type", engine.host if is_shared else None, index(key))

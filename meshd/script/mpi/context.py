@@ -118,4 +118,5 @@ class Context(State):
 
     def rooted(self, name: str, root: int, *more: str) -> str:
         """A collective's text, which the two sides of an intercommunicator must agree on too."""
-        return f"{name}({', '.join([*more, f'root={root}'][: len(more) + (not self.remote)])})"
+        shown = more if self.remote else (*more, f"root={root}")
+        return f"{name}({', '.join(shown)})"

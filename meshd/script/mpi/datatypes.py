@@ -33,7 +33,7 @@ class Recipe(State):
         self.combiner = combiner
         self.base = base
         self.arguments = arguments
-        self.is_committed = combiner == "NAMED" or combiner.startswith("F90")
+        self.is_committed = self.is_predefined
 
     @property
     def is_predefined(self) -> bool:

@@ -159,8 +159,9 @@ class Journal:
         return not (is_a_device or is_ours or self._is_irreversible)
 
     def note(
-        self, change: Change, path: bytes, other: bytes = b"", *rest: int, size: int = 0
-    ) -> None:
+        self, change: Change, path: bytes, other: bytes = b"", size: int = 0, length: int = 0,
+        checksum: int = 0,
+    ) -> None:  # fmt: skip
         if not self._matters(path):
             return
         if not self._entries:
@@ -169,7 +170,9 @@ class Journal:
         if self._entries > MAX_ENTRIES:
             change, other = Change.IRREVERSIBLE, b"more than %d changes came before" % MAX_ENTRIES
         self._is_irreversible = change is Change.IRREVERSIBLE
-        write_entry(self.fd, Entry(time.monotonic_ns(), change, path, other, *(rest or [size])))
+        write_entry(
+            self.fd, Entry(time.monotonic_ns(), change, path, other, size, length, checksum)
+        )
 
     def _keep(self, change: Change, path: bytes) -> None:
         try:

@@ -6,6 +6,7 @@ import os
 import select
 import socket
 import stat
+import termios
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,7 +19,6 @@ from meshd.script.snapshot.entries import Change
 MAX_COPIED_BYTES = 256 << 20  # of what can be written in place, at each snapshot
 _DELETED = b" (deleted)"
 _OUR_MEMORY = b"/memfd:meshd "
-_FIONREAD = 0x541B
 
 
 class Obstacle(Exception):
@@ -173,7 +173,7 @@ def _check_pipe(fds: list[int]) -> None:
     watch = select.poll()
     watch.register(fds[0], 0)
     is_private = len(set(map(_is_for_writing, fds))) == 2 or watch.poll(0)
-    if not is_private or any(fcntl.ioctl(fds[0], _FIONREAD, bytes(4))):
+    if not is_private or any(fcntl.ioctl(fds[0], termios.FIONREAD, bytes(4))):
         raise Obstacle("a pipe that is in use")
 
 

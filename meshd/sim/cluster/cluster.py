@@ -15,6 +15,7 @@ from meshd.daemon.log import Log
 from meshd.daemon.service import Options, open_daemon
 from meshd.errors import Error
 from meshd.mailbox.tickets import OP_INPUT, OP_REQUEST
+from meshd.program.kinds import ProgramKind
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
 from meshd.sim.cluster.etcd import ModelEtcd, SimulatedStore
@@ -25,7 +26,6 @@ from meshd.sim.host.machine import SimulatedMachine
 from meshd.sim.plan import FaultKind, PlannedFault
 from meshd.sim.record import Applied, Sign
 from meshd.sim.world.world import World
-from meshd.worker.messages import ProgramKind
 
 _LOOK_S = 0.1
 

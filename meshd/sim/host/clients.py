@@ -15,6 +15,7 @@ from meshd.daemon.service import Daemon
 from meshd.daemon.storage.images import KeptImage
 from meshd.errors import Code, Error
 from meshd.mailbox.tickets import OP_RECORDS, OP_TASK
+from meshd.program.kinds import ProgramKind
 from meshd.program.manifest import Policy
 from meshd.program.spec import Spec
 from meshd.sim.host.job_client import see_job_through
@@ -23,7 +24,6 @@ from meshd.sim.host.neighbours import Neighbours
 from meshd.sim.plan import FaultKind, PlannedFault
 from meshd.sim.record import Applied, History
 from meshd.sim.world.world import World
-from meshd.worker.messages import ProgramKind
 
 LOST_VIEW = "an upgrade to the same code lost the view"
 _RETRY_S = 0.05

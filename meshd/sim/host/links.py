@@ -18,12 +18,9 @@ class SimulatedLinks(Links):
         self.closed = False
         self.lag_s = [0.0 for _ in ranks]  # by source: how long its next round is held up
         self.sleepers: list[list[Callable[[], None]]] = [[] for _ in ranks]  # by awaited rank
-        self.doorbells: dict[
-            int, Callable[[], None]
-        ] = {}  # by rank: ends its sleep, if it is in one
-        self.slept: list[tuple[float, float | None]] = [
-            (0.0, None) for _ in ranks
-        ]  # and since when
+        self.doorbells: dict[int, Callable[[], None]] = {}  # by rank: wakes it, if it is asleep
+        # By rank: the seconds that it has slept, and when its present sleep began.
+        self.slept: list[tuple[float, float | None]] = [(0.0, None) for _ in ranks]
         self._world = world
         self._busy = [False for _ in ranks]
         self._carrying: set[tuple[int, int]] = set()

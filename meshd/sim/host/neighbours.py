@@ -39,7 +39,7 @@ class Neighbours(Plumbing):
     def rewire(self, drivers: dict[str, Driver]) -> None:
         manifest = self._world.subject.spec.manifest
         driver = next((it for it in drivers.values() if it.opened.is_set()), None)
-        if driver and (manifest.inbox or manifest.feeds):
+        if driver and manifest.has_pipes:
             record = self._world.record  # its journal may lack the last receipts, as a real one's
             self._sent = record.received_through = max(0, record.received_through - _BURST)
             self._driver = driver

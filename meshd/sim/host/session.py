@@ -27,7 +27,7 @@ from meshd.sim.host.links import SimulatedLinks
 from meshd.sim.host.process import Gone, Overrun, SimulatedProcess
 from meshd.sim.plan import Point
 from meshd.sim.record import Applied, Capture, Digests, History, Moment, Sign
-from meshd.sim.world.checks import MARK
+from meshd.sim.world.checks import MOMENT_COUNTER
 from meshd.worker import messages
 from meshd.worker.awaiting import Work
 from meshd.worker.device import INITS, Device
@@ -48,6 +48,7 @@ class SimulatedSession(WorkerSession):
         self._history: History = ()
         self._relaunched = assignment.restore is not None
         self._stepped_at_s: float | None = None
+        # The links follow the control block, the view, the eventfd and, for a restore, the store.
         first_page = fds[4 if assignment.restore else 3]
         self._links = process.links = links_by_page[os.fstat(first_page).st_ino]
         process.rank, process.traps = assignment.rank, world.traps[assignment.rank]
@@ -208,7 +209,7 @@ class SimulatedSession(WorkerSession):
     def _sending(self, message: object) -> None:
         if isinstance(message, messages.Committed):
             moment, digests = self._observe(message.snapshot.step, always=True)
-            message.snapshot.counters[MARK] = self._world.checks.mark(moment, digests)
+            message.snapshot.counters[MOMENT_COUNTER] = self._world.checks.mark(moment, digests)
             for name, array in _arrays_of(self._device.program):
                 if name in self._bound and not self._in_view(array):
                     self._world.end(Sign.REBOUND, f"self.{name}")

@@ -7,16 +7,16 @@ from msgspec import msgpack
 
 from meshd.mailbox.tickets import OP_RECORDS
 from meshd.program.curves import SavedCurve
+from meshd.program.kinds import ProgramKind
 from meshd.sim.host.ambient import CLOCK
 from meshd.sim.plan import Pace, Plan
 from meshd.sim.play import play
 from meshd.sim.record import Applied, Digests, History, Moment, Probe, Record, Sign, Symptom
-from meshd.sim.world.checks import MARK
+from meshd.sim.world.checks import MOMENT_COUNTER
 from meshd.sim.world.world import Audience, Subject
-from meshd.worker.messages import ProgramKind
 
 CLOCK_TRIALS = 4  # machines of different speeds
-_UNPROMISED_COUNTERS = {"timeouts", MARK}
+_UNPROMISED_COUNTERS = {"timeouts", MOMENT_COUNTER}
 
 
 class Judge:

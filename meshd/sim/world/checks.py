@@ -13,7 +13,7 @@ from meshd.worker import messages
 
 # Each snapshot is given one more counter, which no manifest has. It goes wherever the commit does,
 # to disk and to a successor too, and so tells which moment a member was restored to.
-MARK = "meshd.sim"
+MOMENT_COUNTER = "meshd.sim"
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Checks:
 
     def restored(self, epoch: object, assignment: messages.Assignment, digests: Digests) -> History:
         saved = assignment.restore
-        moment, committed = self._marks[saved.counters[MARK] if saved else 0]
+        moment, committed = self._marks[saved.counters[MOMENT_COUNTER] if saved else 0]
         first = self._origins.setdefault(epoch, moment)
         if digests != committed:
             self._broken(
@@ -85,12 +85,12 @@ class Checks:
                 self._check_commit(action.commit)
 
     def _check_commit(self, commit: Commit) -> None:
-        marks = [self._marks[snapshot.counters[MARK]] for snapshot in commit.snapshots]
+        marks = [self._marks[snapshot.counters[MOMENT_COUNTER]] for snapshot in commit.snapshots]
         if len({(*moment[:2], digests.replicated) for moment, digests in marks}) > 1:
             self._broken(f"the commit of step {commit.step} counted, though members disagree")
 
     def history(self, commit: Commit) -> History:
-        return self._marks[commit.snapshots[0].counters[MARK]][0].history
+        return self._marks[commit.snapshots[0].counters[MOMENT_COUNTER]][0].history
 
     def at_rest(self, group: Group, record: Record) -> None:
         accounts = self._accounts[group]

@@ -10,6 +10,7 @@ from random import Random
 import trio
 
 from meshd.core.group import Group
+from meshd.program.kinds import ProgramKind
 from meshd.program.spec import Spec
 from meshd.sim.plan import OF_HOSTS, FaultKind, Plan, PlannedFault, Point
 from meshd.sim.record import Probe, Record, Sign, Symptom
@@ -17,7 +18,6 @@ from meshd.sim.world.actor import Actor
 from meshd.sim.world.checks import Checks
 from meshd.sim.world.timeline import Timeline
 from meshd.sim.world.trace import Trace
-from meshd.worker.messages import ProgramKind
 
 _DAEMON_WAKES_S = 100e-6
 _HESITANT_SHARE = 0.2  # of actions, at the greatest jitter

@@ -30,10 +30,11 @@ from meshd.core.kinds.script.snapshots import Snapshots
 from meshd.core.kinds.script.standings import Standings
 from meshd.core.status import ScriptStatus
 from meshd.errors import Code, Error, InputError
+from meshd.program.kinds import ProgramKind
 from meshd.program.script import Outcome
 from meshd.relay.stall import WaitingCall
 from meshd.script import messages
-from meshd.worker.messages import ProgramKind, name_exit
+from meshd.worker.messages import name_exit
 
 _OWN_GRACE_S = 5.0  # for the rank that has failed, or for all after a signal, to exit
 _OTHERS_GRACE_S = 1.0
@@ -209,7 +210,7 @@ class ScriptKind(Kind):
             case messages.Blocked(obstacle):
                 snapshots.blocked(rank, obstacle, now_s)
             case messages.Forked():
-                snapshots.forked(rank, message, now_s)
+                snapshots.forked(rank, message)
             case messages.Changed():
                 snapshots.changed()
             case messages.Stalled():

@@ -148,7 +148,7 @@ class Snapshots:
         if self._attempt and rank in self._attempt.blocked:  # it waits for one that is paused
             self._drop(self.obstacle, now_s)
 
-    def forked(self, rank: int, report: Forked, now_s: float) -> None:
+    def forked(self, rank: int, report: Forked) -> None:
         attempt = self._attempt
         if not attempt or attempt.forked is None or attempt.number != report.number:
             self._actions += DropSnapshot(report.number), Tell(rank, GoOn(False))
