@@ -313,9 +313,11 @@ class Engine:
             if not (self._advance() or self.inbox.admit()) or is_over():
                 return
 
-    def _check_replay(self) -> None:
-        if self.choices.expected and self.choices.drop_if_departed():
+    def _check_replay(self) -> bool:
+        """Returns whether it has given up on the logged outcomes, which may let a receive end."""
+        if has_departed := bool(self.choices.expected) and self.choices.drop_if_departed():
             self.inbox.match_again()
+        return has_departed
 
     def await_(
         self, is_over: Callable[[], object], choice: Callable[[], Choice] | None = None,
@@ -345,8 +347,8 @@ class Engine:
                 elif waiter.is_bounded and time.monotonic() >= deadline_s:
                     return
                 elif self._sleep(next_bound_s):
-                    self._check_replay()
-                    self.supervisor.report_stall()
+                    if not self._check_replay():
+                        self.supervisor.report_stall()
                     next_bound_s = _BOUND_S
                 else:
                     next_bound_s = bound_s
