@@ -77,6 +77,26 @@ bool array_borrow(PyObject *object, bool writable, struct array *array) {
 
 void array_return(struct array *array) { Py_CLEAR(array->holder); }
 
+/* Entry 94 of numpy's table of C functions, in numpy 1 and 2. It takes over the dtype's reference. */
+typedef PyObject *new_from_descr_fn(PyTypeObject *, PyObject *dtype, int ndim, const Py_intptr_t *shape,
+                                    const Py_intptr_t *strides, void *data, int flags, PyObject *model);
+
+static new_from_descr_fn *find_new_from_descr(void) {
+    PyObject *module = PyImport_ImportModule("numpy._core._multiarray_umath");
+    PyObject *capsule = module ? PyObject_GetAttrString(module, "_ARRAY_API") : NULL;
+    new_from_descr_fn **table = capsule ? PyCapsule_GetPointer(capsule, NULL) : NULL;
+    Py_XDECREF(module);
+    Py_XDECREF(capsule);
+    return table ? table[94] : NULL;
+}
+
+PyObject *array_new_like(PyObject *model) {
+    static new_from_descr_fn *make;
+    const struct ndarray *like = (const struct ndarray *)model;
+    if (!make && !(make = find_new_from_descr())) return NULL;
+    return make(Py_TYPE(model), Py_NewRef(like->dtype), like->ndim, like->shape, NULL, NULL, 0, NULL);
+}
+
 bool array_is_part_of_one_with(PyObject *object, int64_t start, int64_t end) {
     const struct ndarray *it = (const struct ndarray *)object;
     struct array whole;

@@ -16,6 +16,8 @@ struct array {
  * A subclass is none: it may mean more than its memory holds, as a masked array does. */
 bool array_borrow(PyObject *, bool writable, struct array *);
 void array_return(struct array *);
+/* An empty ndarray with this one's shape and dtype, made much faster than through Python. */
+PyObject *array_new_like(PyObject *model);
 /* Whether these bytes, counted from an ndarray's first, lie in the array that it is a view of. */
 bool array_is_part_of_one_with(PyObject *, int64_t start, int64_t end);
 

@@ -16,7 +16,7 @@ typedef struct {
 } SmallSum;
 
 static PyTypeObject *small_sum_type;
-static PyObject *copy_name, *out_name, *step_name;
+static PyObject *out_name, *step_name;
 
 static PyObject *call_in_python(PyObject *shortcut, PyObject *const *args, Py_ssize_t count,
                                 PyObject *names) {
@@ -53,8 +53,7 @@ static PyObject *try_round(SmallSum *self) {
     if (!step) return NULL;
     struct call call = {.operation = SUM, .step = as_u64(step)};
     Py_DECREF(step);
-    PyObject *out = self->out == Py_None ? PyObject_CallMethodObjArgs(self->x, copy_name, NULL)
-                                         : Py_NewRef(self->out);
+    PyObject *out = self->out == Py_None ? array_new_like(self->x) : Py_NewRef(self->out);
     if (!out || !exchange_take_arrays(exchange, &call, self->x, out)) {
         Py_XDECREF(out);
         return NULL;
@@ -128,7 +127,6 @@ static PyType_Spec small_sum_spec = {"meshd.native.SmallSum", sizeof(SmallSum), 
 PyObject *exchange_quick_allreduce(Exchange *self, PyObject *owner) {
     static PyMethodDef definition = METHOD("allreduce", allreduce, METH_FASTCALL | METH_KEYWORDS);
     if (!small_sum_type && (!(out_name = PyUnicode_InternFromString("out")) ||
-                            !(copy_name = PyUnicode_InternFromString("copy")) ||
                             !(step_name = PyUnicode_InternFromString("_step")) ||
                             !(small_sum_type = (PyTypeObject *)PyType_FromSpec(&small_sum_spec))))
         return NULL;

@@ -221,7 +221,7 @@ def test_a_client_whose_group_is_reset_hears_that(daemon, client, write_program)
         advancing = pool.submit(other.advance, "it", 10**12)
         daemon.status_when("it", lambda status: status["step"])
         client.reset("it")
-        with pytest.raises(meshd.InputError, match="it was reset or upgraded"):
+        with pytest.raises(meshd.InputError, match="it was reset, upgraded or resized"):
             advancing.result()
 
 

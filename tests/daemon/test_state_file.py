@@ -153,7 +153,7 @@ def test_a_view_that_an_upgrade_kept_is_never_made_anew_by_the_new_code(serve, t
     daemon.kill()
     shutil.rmtree(tmp_path / "state.d/checkpoints")
     error = serve("--state", "state").client.wait("chain")["error"]
-    assert "no sound checkpoint holds the view that its last upgrade kept" in error
+    assert "no sound checkpoint holds the state that it was started from" in error
 
 
 def test_an_upgrade_that_cannot_be_listed_leaves_the_old_group_and_its_tasks(serve, tmp_path):

@@ -245,7 +245,7 @@ class Sweep:
 
 def _cause(text: str) -> str:
     """Without the closing line of a recovery that was given up, so that the cause comes last."""
-    return re.split(r"\nThat (?:step )?failed ", text.removeprefix("meshd: "))[0]
+    return re.split(r"\nThat failed |\nThat step failed ", text.removeprefix("meshd: "))[0]
 
 
 def _read_record(folder: Path) -> _Record | None:
