@@ -33,8 +33,8 @@ class Rounds(Communicator):
         _, (size, _, _, relayed) = exchange.place()
         super().__init__(exchange, tuple(range(size)))
         self._shares_by_message = relayed and size > 2  # direct rounds share a fold out themselves
-        # The simulator and traces watch each call, so their exchanges take no shortcut.
-        if isinstance(exchange, native.Exchange):
+        # The simulator and traces watch each call, and so may a program that wraps the method.
+        if isinstance(exchange, native.Exchange) and type(self).allreduce is _UNWRAPPED_ALLREDUCE:
             self.allreduce = exchange.quick_allreduce(self)  # type: ignore[method-assign]
 
     def _forbid_messages(self) -> None:
@@ -117,6 +117,9 @@ class Rounds(Communicator):
             for stamp, ranks in ranks_by_stamp.items()
         )
         return f"collectives do not match in round {self._exchange.round()}: {'; '.join(calls)}"
+
+
+_UNWRAPPED_ALLREDUCE = Rounds.allreduce
 
 
 def describe_round(operation: int, root: int, code: int, ndim: int, shape: tuple[int, ...]) -> str:
