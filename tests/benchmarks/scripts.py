@@ -123,7 +123,7 @@ def script_recovery():
         return None
 
     def turn(line):
-        for _ in range(5):  # torchrun's restart sometimes hangs, and those tries are left out
+        for _ in range(20):  # torchrun's restart sometimes hangs, and those tries are left out
             with _training(line, SMALL) as (_, beats):
                 if (times := recover(beats)) or "exec" in line:
                     return times
