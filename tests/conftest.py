@@ -30,6 +30,7 @@ def leave_nothing_behind(monkeypatch, tmp_path):
     strays = psutil.Process().children(recursive=True)
     for stray in strays:
         stray.kill()
+    psutil.wait_procs(strays, 10)  # or their zombies would fail every later test
     assert not strays
 
 

@@ -17,8 +17,9 @@ class Scratch:
 
     def __init__(self) -> None:
         for stale in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-            with suppress(OSError), _locked_if_free(stale):
-                if stale.lstat().st_uid == os.getuid():
+            with suppress(OSError), _locked_if_free(stale) as fd:
+                # Its owner may have made a new one since we opened it.
+                if _is_at(fd, stale) and os.fstat(fd).st_uid == os.getuid():
                     shutil.rmtree(stale)
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
         self._fd = self._lock()
@@ -26,26 +27,21 @@ class Scratch:
     def _lock(self) -> int:
         """Another process may sweep the folder away before we have locked it."""
         while True:
-            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                self.path.mkdir(0o700, parents=True)
             with suppress(FileNotFoundError):
                 fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
                 if os.fstat(fd).st_uid != os.getuid():
                     os.close(fd)
                     raise PermissionError(f"another user has made {self.path}")
                 fcntl.flock(fd, fcntl.LOCK_EX)
-                if self._is_at_path(fd):
+                if _is_at(fd, self.path):
                     return fd
                 os.close(fd)
 
-    def _is_at_path(self, fd: int) -> bool:
-        try:
-            return os.path.samestat(os.fstat(fd), self.path.lstat())
-        except FileNotFoundError:
-            return False
-
     def mend(self) -> bool:
         """Make it again if it is gone. Returns whether it was."""
-        if self._is_at_path(self._fd):
+        if _is_at(self._fd, self.path):
             return False
         lost_fd, self._fd = self._fd, self._lock()
         os.close(lost_fd)
@@ -59,12 +55,19 @@ class Scratch:
         os.close(self._fd)
 
 
+def _is_at(fd: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(fd), path.lstat())
+    except FileNotFoundError:
+        return False
+
+
 @contextmanager
-def _locked_if_free(folder: Path) -> Iterator[None]:
+def _locked_if_free(folder: Path) -> Iterator[int]:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
+        yield fd
     finally:
         os.close(fd)
 

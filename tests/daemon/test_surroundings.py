@@ -1,16 +1,19 @@
 """Folders that vanish, disks that fill, streams that close, and the system's limits."""
 
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import meshd
 from meshd import limits
+from meshd.program.scratch import Scratch
 from support.daemons import CHAIN, MESHD, cli, kill, pids, until
 from support.scalar_chain import check_chain
 
@@ -191,3 +194,16 @@ def test_a_large_array_arrives_whole(client, write_program):
     assert client.peek("it", 8, 3 << 20)["data"] == values.tobytes()[8 : 8 + (3 << 20)]
     with pytest.raises(meshd.InputError, match="past the end"):
         client.peek("it", 8, 30 << 20)
+
+
+def _keep_scratch_folders(count):
+    for _ in range(count):
+        with Scratch() as scratch:
+            (scratch.path / "mine").touch()
+            os.sched_yield()
+            assert (scratch.path / "mine").exists()
+
+
+def test_processes_that_start_together_never_sweep_away_each_others_folders():
+    with ProcessPoolExecutor(4, multiprocessing.get_context("fork")) as pool:
+        list(pool.map(_keep_scratch_folders, [1500] * 4))
