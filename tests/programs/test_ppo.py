@@ -255,6 +255,7 @@ def test_each_episode_has_a_new_instance_and_old_ones_are_closed(toy):
         return reset(self, **arguments)
 
     program = started(eval_episodes=3)
+    gc.collect()  # closes the environments that earlier tests dropped, before any are counted
     toy(reset=counted_reset, close=lambda self: closed.append(self) or 1 / 0)
     trio.run(program.step)
     # Two environments end two episodes each, and three are evaluated.
