@@ -16,9 +16,6 @@ from meshd.core.redo import RedoChecks
 from meshd.core.trial import Trial
 from meshd.errors import Error
 
-_SMALL_COMMIT_S = 0.0008
-_DAEMONS_PART_S = 0.002  # of a larger commit, for which each member first asks it for room
-
 
 @dataclass
 class _Saving:
@@ -137,10 +134,7 @@ class CommitTracker:
         self.redo.committed(commit)
         self.trial.committed(commit, end, now_s)
         self._actions.append(Keep(commit))
-        cost_s = max(one.cost_s for one in completions)
-        if cost_s > _SMALL_COMMIT_S:
-            cost_s += _DAEMONS_PART_S
-        self.spacing.done(cost_s, now_s)
+        self.spacing.done(pacing.commit_cost_s(max(one.cost_s for one in completions)), now_s)
         return commit
 
     @property

@@ -10,6 +10,8 @@ MAX_GAP_S = 60.0  # between two commits or two checkpoints, whatever they cost
 SAMPLE_S = 0.1  # how often the core looks at a group that is busy
 _LONGEST_TRUSTED_GAP_S = 0.3
 _MAX_GROWTH = 4
+_SMALL_COMMIT_S, _LARGE_COMMIT_S = 0.0008, 0.008
+_DAEMONS_PART_S = 0.002  # of any but a small commit, since each member first asks it for room
 
 
 def time_present_s(since_s: float, now_s: float) -> float:
@@ -58,7 +60,15 @@ class Spacing:
 
 def commit_spacing() -> Spacing:
     """A small view is committed after every grant, so a recovery has little to redo."""
-    return Spacing(least_gap_s=0.75 * GRANT_S, share=0.015)
+    return Spacing(least_gap_s=0.75 * GRANT_S, share=0.025)
+
+
+def commit_cost_s(members_cpu_s: float) -> float:
+    """What a commit costs the run, given the time that the slowest member spent on it."""
+    if members_cpu_s <= _SMALL_COMMIT_S:
+        return members_cpu_s
+    # A long copy also empties the caches, so the steps after it are slower.
+    return members_cpu_s + _DAEMONS_PART_S + max(0.0, members_cpu_s - _LARGE_COMMIT_S)
 
 
 def checkpoint_spacing(least_gap_s: float) -> Spacing:

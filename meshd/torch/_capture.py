@@ -4,6 +4,7 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from operator import is_
 from types import FunctionType
 from typing import Any, NotRequired, TypedDict
@@ -115,9 +116,11 @@ class Capture:
             tensors=self._tensors,
             next_hook=RemovableHandle.next_id,
             as_built=digests_by_attribute(as_built),
-            generators=[random.getstate(), objects.as_json(np.random.get_state(legacy=False))],
+            generators=[random.getstate(), np.random.get_state(legacy=False)],
         )
-        text = json.dumps(description, separators=(",", ":")).encode()
+        text = json.dumps(
+            description, separators=(",", ":"), default=lambda it: it.tolist()
+        ).encode()
         return KeptState(
             self._arrays, {DESCRIPTION_BLOB: text, SMALL_BLOCKS_BLOB: bytes(self._small)}
         )
@@ -126,6 +129,9 @@ class Capture:
 
     def _describe(self, found: Found) -> None:
         it, old = found.it, self._built.objects.get(id(found.it))
+        if old and type(it) in objects.CONTAINERS and id(it) not in self._always:
+            self._describe_contents(found, old, self._records[id(it)])  # a shortcut: most are such
+            return
         if self._is_resource(it) or form_of(type(it)):
             return
         if isinstance(it, Iterator) and not self._reach.is_own(it):
@@ -146,6 +152,8 @@ class Capture:
 
     def _describe_contents(self, found: Found, old: Found | None, record: Record) -> None:
         before, items = (old.attributes, old.items) if old else ({}, [])
+        if not (before or items or found.attributes or found.items):
+            return
         if changed := [n for n, it in found.attributes.items() if before.get(n, _ABSENT) is not it]:
             record["attributes"] = {n: self._value(found.attributes[n], found, n) for n in changed}
         if deleted := [name for name in before if name not in found.attributes]:
@@ -181,7 +189,7 @@ class Capture:
             if marks_of(it) != self._built.marks[id(it)]:
                 self._cannot_keep(found, "an array that was reshaped or resized in place")
             return
-        record["window"] = self._value(tuple(window), found, "window")
+        record["window"] = _window_value(window)
         if isinstance(it, torch.Tensor):
             record["requires_grad"], record["in_graph"] = it.requires_grad, not it.is_leaf
             record["grad"] = self._value(gradient_of(it), found, "grad")
@@ -274,11 +282,12 @@ class Capture:
         record = BlockRecord(size_bytes=block.size_bytes)
         if built := self._built_block(block):
             record["built"] = built.name
-        for found, _, _ in windows:
+        for found, its_block, window in windows:
             if "window" in (its := self._records[id(found.it)]):
                 its["block"] = index
             if found.replicated is not None:
-                self._arrays[found.path] = KeptArray(values_of(found.it), not found.replicated)
+                values = values_of(its_block, window)
+                self._arrays[found.path] = KeptArray(values, not found.replicated)
                 self._tensors[found.path] = self._value(found.it, found, "")
         if any(fills(*it) for it in windows):
             return record
@@ -301,6 +310,18 @@ class Capture:
             record["array"], values = self._reach.unique(f"{first.path}.bytes"), block.bytes()
         self._arrays[record["array"]] = KeptArray(values, local=True)
         return record
+
+
+@lru_cache(maxsize=4096)
+def _window_value(window: Window) -> Value:
+    """What `Capture._value` would give, without the cost of finding and naming each part."""
+
+    def value(it: Any) -> Value:
+        if form := form_of(type(it)):
+            return [form, *map(value, FORMS[form].parts(it))]
+        return ["name", "builtins:tuple"] if it is tuple else it
+
+    return value(tuple(window))
 
 
 def _is_numbers(values: Any) -> bool:

@@ -110,12 +110,11 @@ def locate(it: Any) -> tuple[Block, Window]:
     return block, Window(it.dtype, it.ctypes.data - block.address, it.shape, it.strides)
 
 
-def values_of(tensor: Any) -> NDArray[Any]:
+def values_of(block: Block, window: Window) -> NDArray[Any]:
     """Contiguous, and a copy only if it must be. numpy has no bfloat16, so that becomes the
     float32 of the same value, whose upper half it is."""
-    block, window = locate(tensor)
     values = np.asarray(block.array(window), order="C")
-    if tensor.dtype is torch.bfloat16:
+    if window.dtype is torch.bfloat16:
         wide = values.astype(np.uint32)
         return np.left_shift(wide, 16, out=wide).view(np.float32)
     return values

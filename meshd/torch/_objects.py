@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-_CONTAINERS = OrderedDict, dict, list, set, deque
-_TRANSPARENT = object, SimpleNamespace, defaultdict, *_CONTAINERS
+CONTAINERS = OrderedDict, dict, list, set, deque
+_TRANSPARENT = object, SimpleNamespace, defaultdict, *CONTAINERS
 _DEFINED_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _PROCESS_LIBRARIES = {
     "_asyncio", "_io", "_queue", "_socket", "_thread", "asyncio", "concurrent", "io", "logging",
@@ -92,7 +92,7 @@ def delete_attribute(it: object, name: str) -> None:
 
 @per_class
 def _container_base(cls: type) -> Any:
-    return next((base for base in _CONTAINERS if issubclass(cls, base)), None)
+    return next((base for base in CONTAINERS if issubclass(cls, base)), None)
 
 
 def items_of(it: Any) -> list[Any]:

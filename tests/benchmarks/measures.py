@@ -123,6 +123,7 @@ def commits():
 
     for label, program, seconds, turns in (
         ("train", "train", 0.5, 6 * TURNS),
+        ("a PyTorch program", PROGRAMS / "net", 1.0, 4 * TURNS),
         ("a 64 MiB view", PROGRAMS / "ballast", 2.5, 2 * TURNS),
     ):
         with daemon(_SWITCH) as (client, pid):

@@ -31,7 +31,7 @@ def _recoveries(client, *, ranks=(0, 1), beyond=True, twice=False):
 
     times = []
     for _ in range(3):
-        time.sleep(random.uniform(0.5, 0.7))  # any moment between two commits
+        time.sleep(random.uniform(0.5, 1.5))  # any moment between two commits
         earlier = 0
         if twice:
             earlier = _kill(client, ranks)[2]
