@@ -76,17 +76,18 @@ def script_start():
 
 def script_snapshots():
     """Whole runs differ by a tenth, so each step is compared with its neighbours in the same
-    run."""
+    run. A turn spans several snapshots, which for the large model are 15 s apart."""
 
-    def excess_percent(options, width):
+    def excess_percent(options, width, seconds):
         with _training(exec_line(2, *options), width) as (_, beats):
-            time.sleep(20)
+            time.sleep(seconds)
             steps = np.diff([at for at, _ in beats()])[5:]
         usual = np.median(np.lib.stride_tricks.sliding_window_view(steps, 21), axis=1)
         return 100 * (steps[10:-10].sum() / usual.sum() - 1)
 
-    for parameters, width in ("26,000", SMALL), ("17 million", LARGE):
-        turns = [[excess_percent(it, width) for it in ([], ["--no-snapshots"])] for _ in range(2)]
+    for parameters, width, seconds in ("26,000", SMALL, 20), ("17 million", LARGE, 60):
+        sides = [], ["--no-snapshots"]
+        turns = [[excess_percent(it, width, seconds) for it in sides] for _ in range(2)]
         with_, without = np.mean(turns, axis=0)
         measure = f"exec: time lost in slow steps, {parameters} parameters; without snapshots"
         yield Row(measure, f"{with_:.2f}%", f"{without:.2f}%", with_ - without, 3, "%")
