@@ -19,6 +19,7 @@ from support.daemons import CHAIN, GOSSIP, cli, digests, gone, kill, pids, run_j
 
 
 @needs_etcd
+@pytest.mark.slow
 def test_every_command_works_through_any_daemon(cluster, write_program, tmp_path):
     a = cluster.start("a", "--control", "127.0.0.1:0")  # before etcd
     until(lambda: "waiting: etcd is away" in a.log)
@@ -66,6 +67,7 @@ def test_every_command_works_through_any_daemon(cluster, write_program, tmp_path
 
 
 @needs_etcd
+@pytest.mark.slow
 def test_an_export_brings_every_ranks_files_to_the_client(cluster, write_program, tmp_path):
     body = """
         async def step(self): pass
@@ -90,6 +92,7 @@ def test_an_export_brings_every_ranks_files_to_the_client(cluster, write_program
 
 
 @needs_etcd
+@pytest.mark.slow
 def test_an_odd_build_and_a_missing_file_are_reported_with_their_host(
     cluster, write_program, tmp_path
 ):
@@ -128,6 +131,7 @@ ASK = msgspec.msgpack.encode(calls.GetView("chain"))
 
 
 @needs_etcd
+@pytest.mark.slow
 def test_neither_a_host_short_of_memory_nor_an_emptied_etcd_ends_a_daemon(cluster, write_program):
     cluster.start_etcd()
     a = cluster.start("a")
@@ -150,6 +154,7 @@ def test_neither_a_host_short_of_memory_nor_an_emptied_etcd_ends_a_daemon(cluste
 
 
 @needs_etcd
+@pytest.mark.slow
 def test_dropped_connections_lose_nothing_and_strangers_get_nothing(cluster, tmp_path):
     port = free_port()
     with Proxy(port) as proxy:

@@ -5,6 +5,7 @@ import ssl
 import subprocess
 from functools import partial
 
+import pytest
 import trio
 
 from meshd.cluster.membership.etcd import Etcd
@@ -28,6 +29,7 @@ def certificate(folder, name):
     return cert, key
 
 
+@pytest.mark.slow
 def test_etcds_compaction_leases_and_logins(cluster):
     async def watch_and_lease():
         etcd = Etcd([f"http://127.0.0.1:{free_port()}", cluster.url], None, None)

@@ -8,6 +8,7 @@ from meshd.core.kinds.script.snapshots import Snapshots
 from support.model_script import RIGHT, ModelScript
 
 
+@pytest.mark.slow
 def test_a_loss_at_every_moment_changes_nothing():
     states, keeps = set(), 0
     for seed in range(6):

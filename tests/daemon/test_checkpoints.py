@@ -36,6 +36,7 @@ def chain_run(folder, *flags):
     return [CHAIN, "-n", "2", "--checkpoints", folder, *map(str, flags)]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_more_steps_and_keeps_a_few_files(folder):
     for steps in (100, 200, 300, 400, 400):
         status = run_json(*chain_run(folder, "--steps", steps))

@@ -194,6 +194,7 @@ def test_at_rest_nothing_wakes_and_no_worker_is_killed(daemon, client):
     assert pids(client.status("train")) == before
 
 
+@pytest.mark.slow
 def test_a_member_waiting_for_a_late_one_sleeps_once_for_each_bound(daemon, client, link):
     waiter, late = pids(client.load("train", n=2, link=link))
     kill(late, signal.SIGSTOP)

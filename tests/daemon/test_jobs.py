@@ -227,6 +227,7 @@ def test_a_job_goes_on_across_an_upgrade_and_a_reset(client, write_program, tmp_
     assert client.jobs() == {"jobs": []}
 
 
+@pytest.mark.slow
 def test_results_do_not_stay_in_the_daemons_memory(daemon, write_program):
     daemon.client.load(write_program("def item(self, item): return bytes([item]) * 2**21", JOB))
     before = (process := psutil.Process(daemon.process.pid)).memory_info().rss

@@ -107,6 +107,7 @@ def test_two_producers_each_keep_their_order(client, load):
 
 
 @pytest.mark.parametrize("durable", [False, True])
+@pytest.mark.slow
 def test_each_record_is_consumed_once_through_kills(serve, write_program, durable):
     flags, chance, total = ("--state", "state") * durable, random.Random(1), 4000
     daemon = serve(*flags)

@@ -42,6 +42,7 @@ def test_a_cleaned_temporary_folder_is_made_again(daemon, client):
 @pytest.mark.parametrize(
     "deleted", ["", "state", "state.d/journals", "state.d/checkpoints", "state.d/images"]
 )
+@pytest.mark.slow
 def test_deleted_state_is_written_again_before_the_next_reply(serve, tmp_path, deleted):
     daemon = serve("--state", "home/state")
     client = daemon.client

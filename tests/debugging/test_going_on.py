@@ -54,6 +54,7 @@ def test_mended_code_goes_on_from_a_checkpoint(write_program, tmp_path):
     assert 30 in steps_in(saved / "earlier-1")
 
 
+@pytest.mark.slow
 def test_only_the_same_command_resumes_what_from_began(write_program, tmp_path):
     def total(steps, by):
         flags = "--from", "first", "--checkpoints", "saved", "--set", f"by={by}", "--out", "out"
@@ -96,6 +97,7 @@ def test_what_watches_a_run_is_no_part_of_its_program(write_program, tmp_path):
     assert [run_json(".", "--steps", n, *flags, cwd=program)["step"] for n in (3, 6)] == [3, 6]
 
 
+@pytest.mark.slow
 def test_arrays_that_do_not_fit_are_named(write_program, tmp_path):
     run_json(write_program(COUNTS, BY), "--steps", 3, "--checkpoints", tmp_path / "saved")
     other = "def __init__(self, ctx): ctx.array('v', 5, np.int64)\nasync def step(self): pass"

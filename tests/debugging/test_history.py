@@ -55,6 +55,7 @@ def test_each_spike_of_a_long_run_stays():
     assert spikes.items() <= kept.items() and len(kept) <= native.MAX_HISTORY_POINTS + 4
 
 
+@pytest.mark.slow
 def test_diff_shows_settings_code_and_the_step_where_curves_part(write_program, tmp_path):
     body = "async def step(self): self.ctx.metric('=m', self.ctx.step > self.ctx.config['at'])"
     program, a, b = write_program(body, "[config]\nat = 30"), tmp_path / "a", tmp_path / "b"

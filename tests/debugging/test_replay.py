@@ -77,6 +77,7 @@ def test_a_failed_run_leaves_all_that_it_had_done(write_program, tmp_path):
         pytest.param("while c.step == 9: pass", [], "its deadline", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_each_kind_of_failure_comes_again(write_program, body, flags, words):
     program = write_program(f"async def step(self):\n c = self.ctx\n {body}", "task_ms = 1000")
     said, replayed = failed_run(program, *flags)
@@ -114,6 +115,7 @@ def test_the_export_of_a_failed_group_replays_with_its_tasks(daemon, write_progr
     assert replayed.returncode == 1 and "deadlock" in replayed.stderr
 
 
+@pytest.mark.slow
 def test_a_replay_that_passes_says_so_and_a_sound_run_removes_it(write_program, tmp_path):
     program = write_program(
         "async def step(self): assert self.ctx.step < 3 or (TMP / 'ok').exists()"
@@ -179,6 +181,7 @@ def test_the_sanitizer_changes_no_bit(client):
         client.load("train", sanitize=True)
 
 
+@pytest.mark.slow
 def test_a_mode_that_one_rank_is_in_does_not_reach_the_others(write_program):
     body = """
         async def step(self):

@@ -105,6 +105,7 @@ def test_mistakes_are_reported(source, status, words, write_c):
     assert done.returncode == status and words in done.stderr
 
 
+@pytest.mark.slow
 def test_the_simulator_sees_state_in_a_static_variable(write_c):
     folder = write_c("""
         static int32_t *v, calls;

@@ -61,6 +61,7 @@ def test_a_checkpoint_goes_on_at_another_size_to_the_same_bits(config, tmp_path)
     assert digest(resumed) == whole.digest
 
 
+@pytest.mark.slow
 def test_it_predicts_and_exports_while_it_trains(config, daemon, tmp_path):
     daemon.client.load("fit", set=config | {"epochs": 10**6})
     daemon.status_when("fit", lambda status: status["step"] > 100)
@@ -97,6 +98,7 @@ def test_an_answer_has_onnxruntimes_outputs(config, tmp_path):
             answer(body, learner, data, 0)
 
 
+@pytest.mark.slow
 def test_shards_make_the_updates_of_a_whole_batch(tmp_path):
     y = X[:, :2] ** 2
     np.savez(data := tmp_path / "table.npz", x=X, y=y)

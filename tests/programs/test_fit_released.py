@@ -41,6 +41,7 @@ COMMON = {
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_ends_as_its_unbroken_run(tmp_path, run, settings, classes, warnings):
     shutil.copytree(RELEASED / run / "checkpoints", saved := tmp_path / "checkpoints")
     done = cli("run", "fit", *flags(COMMON | settings), "--checkpoints", saved, "--out", tmp_path)

@@ -66,6 +66,7 @@ def test_a_fault_on_one_member_ends_the_run_with_its_name(carts):
     assert "step 4 of an evaluation episode (reset seed 10001): the reward is inf" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_the_release_ends_as_its_unbroken_run(carts, tmp_path):
     """Release 0.1.0 wrote both files, with SMALL on Cart-v0: after 2 steps, and after all 6."""
     shutil.copytree(RELEASED / "checkpoints", tmp_path / "checkpoints")

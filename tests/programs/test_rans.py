@@ -34,6 +34,7 @@ def digests(status):
     return {member["digest"] for member in status["members"]}
 
 
+@pytest.mark.slow
 def test_one_digest_at_any_size_under_chaos_and_after_resizing(client, tmp_path):
     ends, small = [], ["model.layers=3", "data.batch_size=30"]
     for size in (1, 2, 3):

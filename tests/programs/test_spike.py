@@ -129,6 +129,7 @@ def test_the_closing_line_gives_the_total_of_spikes(tmp_path):
         ("nir", 50, "26e70f21021a6b4e5156e9792b7ceced"),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_of_the_release_ends_as_the_release_does(kind, spikes, digest, tmp_path):
     """meshd 0.1.0 wrote the checkpoints at step 25, and the results of unbroken runs."""
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)

@@ -37,6 +37,7 @@ def in_plain_pytorch(cls):
 
 
 @pytest.mark.parametrize("name", TABLE)
+@pytest.mark.slow
 def test_it_has_the_bits_of_plain_pytorch_straight_through_and_resumed_at_every_step(name):
     wanted, commits = in_plain_pytorch(TABLE[name]), []
 

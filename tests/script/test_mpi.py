@@ -210,6 +210,7 @@ def test_finalize_waits_for_the_others(scripts):
         "MPI.Request.waitany(requests)[1]",
     ],
 )
+@pytest.mark.slow
 def test_one_seed_gives_one_order_and_others_give_others(scripts, take):
     source = f"""
     import random

@@ -255,6 +255,7 @@ def test_timing_is_repeated(scripts):
     assert len(scripts.notes) == 2 and len(set(scripts.notes)) == 1
 
 
+@pytest.mark.slow
 def test_a_redo_that_takes_another_course_neither_hangs_nor_loses_its_result(scripts):
     source = """
     snapshot()
@@ -300,6 +301,7 @@ def test_status_says_what_prevents_a_snapshot(daemon, scripts, source, obstacle)
     assert f"because rank 0 has {obstacle}" in daemon.cli("status").stdout
 
 
+@pytest.mark.slow
 def test_blas_threads_and_tqdm_do_not(scripts):
     source = """
     from tqdm import tqdm
@@ -353,6 +355,7 @@ def test_ordinary_programs_print_the_same_under_chaos(scripts, program, size):
 @pytest.mark.parametrize(
     "call", ["world.Allreduce(MPI.IN_PLACE, x)", "world.sendrecv(x, 1 - rank)", "world.gather(x)"]
 )
+@pytest.mark.slow
 def test_chaos_warns_of_a_redo_that_sends_something_else(scripts, call):
     source = f"""
     world.allreduce(rank)

@@ -25,6 +25,7 @@ def test_a_hash_of_every_round_and_task_meets_every_kind_of_fault():
 
 
 @pytest.mark.parametrize("hosts", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_so_does_a_hash_of_every_message(hosts):
     report = simulate(GOSSIP, 3, steps=20, seeds=40, hosts=hosts)
     assert all(report.faults[kind] > 0 for kind in kinds_for(hosts))
@@ -135,6 +136,7 @@ def test_ten_thousand_seeds_of_train(members):
 
 
 @pytest.mark.parametrize(("program", "hosts"), [("collatz", 1), ("collatz", 3), ("filter", 1)])
+@pytest.mark.slow
 def test_jobs_and_pipes_come_through_their_faults(program, hosts):
     report = meshd.testing.simulate(
         program, 2, steps=30, seeds=30 if hosts == 1 else 6, hosts=hosts
@@ -171,6 +173,7 @@ def test_a_step_program_that_consumes_and_pushes_does_too(write_program):
         ("async def step(self): self.ctx.push(np.float64(time.time()))", "", "the clock"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_in_items_and_records_are_found(write_program, body, manifest, words):
     with pytest.raises(AssertionError, match=words):
         meshd.testing.simulate(write_program(body, manifest), 2, steps=30, seeds=12)
