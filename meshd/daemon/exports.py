@@ -3,10 +3,12 @@
 import io
 import json
 import platform
+import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,6 @@ VERSION = 1
 RUN_FILE = "run.json"
 _MAX_SOURCES_BYTES = 1 << 20
 _SOURCE_SUFFIXES = {".py", ".c", ".h", ".toml"}
-_DISTRIBUTIONS = {"sklearn": "scikit-learn", "yaml": "PyYAML", "PIL": "pillow"}
 
 
 async def write_record(driver: Driver, folder: Path, disk: Disk) -> None:
@@ -82,12 +83,18 @@ def _encodable(record: dict[str, Any]) -> dict[str, Any]:
 def _versions(libraries: Iterable[str]) -> dict[str, str]:
     from importlib import metadata
 
+    def distributions_of(module: str) -> list[str]:
+        """The search reads every package's list of files, so it is only for names such as `cv2`."""
+        if module in sys.stdlib_module_names:
+            return []
+        return [module] if any(metadata.distributions(name=module)) else search().get(module, [])
+
+    search = cache(metadata.packages_distributions)
+    modules = sorted({"meshd", "numpy", *libraries})
     versions = {"python": platform.python_version(), "machine": platform.machine()}
-    for module in sorted({"meshd", "numpy", *libraries}):
-        with suppress(metadata.PackageNotFoundError, ValueError):
-            name = _DISTRIBUTIONS.get(module, module)
-            versions[name] = metadata.version(name)
-    return versions
+    return versions | {
+        name: metadata.version(name) for it in modules for name in distributions_of(it)
+    }
 
 
 def _sources(spec: Spec) -> dict[str, str]:

@@ -96,6 +96,7 @@ _ADAPTERS: dict[str, Callable[[Any], None]] = {
     _C10D: _adapt_torch("adapt_process_groups"),
     "torch.distributed.launcher.api": _adapt_torch("adapt_launcher"),
     "torch._dynamo": _adapt_torch("adapt_compiler"),
+    "torch.jit._script": adapters.adapt_torchscript,
     "torch.multiprocessing.spawn": _adapt_torch("adapt_spawn"),
     "torch.serialization": adapters.adapt_torch_save,
 }

@@ -1,8 +1,6 @@
 """A rank's place in its group, and its dealings with the daemon."""
 
 import faulthandler
-import fcntl
-import mmap
 import os
 import signal
 import socket
@@ -18,6 +16,7 @@ from meshd.debugging.spans import Spans
 from meshd.debugging.stacks import write_stack_when_asked
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.lifeline import arm_lifeline
+from meshd.mailbox.region import map_whole
 from meshd.script import marks, messages, places, streams, team
 from meshd.script.choices import LOG_BYTES
 from meshd.script.engine import engine
@@ -63,7 +62,7 @@ class Rank:
         self.assignment: messages.Assignment = given
         size, _, _, is_relayed = given.geometry
         mapped = [*fds[:3], fds[4]] if is_relayed else fds[: 2 + size + 1]
-        control, log, *pages, doors = map(_map, mapped)
+        control, log, *pages, doors = map(map_whole, mapped)
         self._node = native.Node(control, 0, 0, -1, given.spin)
         engine.rank, engine.size, engine.sync_sends = given.rank, size, given.sync_sends
         engine.endpoint.join(
@@ -250,11 +249,6 @@ class Rank:
 def _finish_sending() -> None:
     if engine.outbox or not engine.endpoint.is_flushed():
         engine.wait(lambda: not engine.outbox and engine.endpoint.is_flushed())
-
-
-def _map(fd: int) -> mmap.mmap:
-    writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
-    return mmap.mmap(fd, 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
 
 
 @contextmanager

@@ -42,6 +42,13 @@ def failed_run(program, *flags):
     return run.stderr, replayed.stderr
 
 
+def test_a_runs_record_names_libraries_as_pip_does(write_program, tmp_path):
+    program = write_program("import bs4, decimal\nasync def step(self): pass")
+    assert cli("run", program, "--steps", 1, "--out", tmp_path / "out").returncode == 0
+    versions = json.loads((tmp_path / "out/run.json").read_text())["versions"]
+    assert versions.keys() == {"python", "machine", "meshd", "numpy", "beautifulsoup4"}
+
+
 def test_a_failed_run_leaves_all_that_it_had_done(write_program, tmp_path):
     out, saved = tmp_path / "my out", tmp_path / "saved"
     program = write_program(FAILS_LATE)

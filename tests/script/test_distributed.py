@@ -115,7 +115,7 @@ def test_a_mistake_is_named(scripts, source, said):
     assert said in scripts.err
 
 
-def test_tensorboard_allows_snapshots_and_safetensors_are_taken_back(scripts):
+def test_tensorboard_allows_snapshots_and_saved_models_are_taken_back(scripts):
     source = """
     from safetensors.torch import save_file
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -124,14 +124,16 @@ def test_tensorboard_allows_snapshots_and_safetensors_are_taken_back(scripts):
     writer = SummaryWriter("events")
     writer.add_scalar("loss", 1, 1)
     snapshot()
-    found = os.path.exists("saved")
+    found = sorted({"saved", "scripted", "traced"} & set(os.listdir()))
+    torch.jit.save(torch.jit.script(torch.nn.Linear(1, 1)), "scripted")
+    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save("traced")
     save_file({"weights": torch.ones(1)}, "saved")
     writer.add_scalar("loss", 2, 2)
     die_once()
     writer.close()
     print(found, [it.step for it in EventAccumulator("events").Reload().Scalars("loss")])
     """
-    assert scripts.run(source, n=1, prelude=WITH_TORCH) == "False [1, 2]\n"
+    assert scripts.run(source, n=1, prelude=WITH_TORCH) == "[] [1, 2]\n"
     assert "going back to the snapshot" in scripts.err
 
 

@@ -71,3 +71,14 @@ def adapt_torch_save(module: Any) -> None:
         return open_writer(file)
 
     module._open_zipfile_writer = note_and_open
+
+
+def adapt_torchscript(module: Any) -> None:
+    save = module.RecursiveScriptModule.save
+
+    @wraps(save)
+    def note_and_save(self: Any, f: object, **named: Any) -> Any:
+        _note_write(f)
+        return save(self, f, **named)
+
+    module.RecursiveScriptModule.save = module.ScriptModule.save = note_and_save
