@@ -68,6 +68,20 @@ def test_imports_stay_light(module, heavy):
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_a_run_loads_openssl_only_once_it_is_used():
+    code = """if True:
+        import sys
+        from meshd.cli.head_start import head_start
+        with head_start() as fork_server:
+            import meshd.cli.run, trio
+        fork_server.close()
+        assert not {"_ssl", "_hashlib"} & sys.modules.keys()
+        import ssl
+        trio.SSLStream(None, ssl.create_default_context(), server_hostname="host")
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_kept_view_outlives_its_group():
     with launch("hello") as (member,):
         member.call(meshd.OP_INIT)
