@@ -15,7 +15,9 @@ RESETS: tuple[Reset, ...] = get_args(Reset)  # a neuron's parameter `reset` is a
 def decay_in_place(x: Array, kept: Array | float) -> None:
     """sign(x) ⌊|x| k / 4096⌋, with `kept` = k / 4096. A double holds the product exactly, and the
     cast rounds towards zero."""
-    np.multiply(x, kept, out=x, casting="unsafe")
+    product = x.astype(np.float64)
+    product *= kept
+    x[:] = product
 
 
 def _within(x: Array, bound: int) -> bool:
@@ -53,6 +55,8 @@ class Neurons:
         self._last_start = int(self._start.max(initial=0))
         self._resets = {name: parameters["reset"] == at for at, name in enumerate(RESETS)}
         self._all_reset_to_zero = bool(self._resets["zero"].all())
+        # A voltage that spikes and is reset to zero need not be capped first.
+        self._needs_cap = not (self._all_reset_to_zero and (self._vmax > self._threshold).all())
         self._late = np.flatnonzero(self._resets["subtract_late"])
         self._integrators = np.flatnonzero(self._threshold == MAX_WORD)  # which never spike
 
@@ -85,7 +89,9 @@ class Neurons:
         v += drive
         if len(self._integrators):
             overflows += int(np.count_nonzero(np.abs(v[self._integrators]) > MAX_WORD))
-        np.minimum(np.maximum(v, self._vmin, out=v), self._vmax, out=v)
+        np.maximum(v, self._vmin, out=v)
+        if self._needs_cap:
+            np.minimum(v, self._vmax, out=v)
         v[self._awake_from > step] = 0
 
         above = v > self._threshold

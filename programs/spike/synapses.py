@@ -14,6 +14,7 @@ from .wiring import Bundle
 _DENSE_FROM = 1 / 8  # the share of a matrix that is not zero, from which whole rows add faster
 _DENSE_WIDTH = 128  # narrower rows are not worth the calls
 _FRESH_TRACE = 4096
+_LIGHT_SUM = 2**29  # below it, sums are made in 32 bits, which is faster and leaves room for a bias
 
 
 class Learner:
@@ -42,6 +43,7 @@ class _Sparse:
     def __init__(self, synapses: Array, line_count: int) -> None:
         lines, targets, weights = synapses[:, np.argsort(synapses[0], kind="stable")]
         counts = np.bincount(lines, minlength=line_count)
+        self.heaviest = int(np.bincount(lines, np.abs(weights)).max(initial=0))  # of any one line
         width = int(
             np.clip(
                 2 * len(lines) // max(1, int(np.count_nonzero(counts))), 1, max(1, counts.max())
@@ -68,7 +70,7 @@ class _Sparse:
             rows += np.arange(len(rows))
         if len(q):
             targets, weights = self._targets.take(rows, 0), self._weights.take(rows, 0)
-            np.add.at(q, targets.ravel().astype(np.intp), weights.ravel().astype(np.int64))
+            np.add.at(q, targets.ravel().astype(np.intp), weights.ravel().astype(q.dtype))
 
 
 class Synapses:
@@ -102,7 +104,8 @@ class Synapses:
 
     def deliver(self, lines: Array) -> Array:
         """`lines` is sorted, and has a line once for each spike on it."""
-        q = np.zeros(self._size, np.int64)
+        is_light = not self._dense and len(lines) * self._sparse.heaviest < _LIGHT_SUM
+        q = np.zeros(self._size, np.int32 if is_light else np.int64)
         self._sparse.add(lines, q)
         if not self._dense:
             return q
