@@ -14,6 +14,9 @@ from pathlib import Path
 from meshd import slurm
 from meshd.text import name_bytes
 
+# The kernel lowers it to its own limit. `socket.SOMAXCONN` is only 128 in some builds of Python.
+LISTEN_BACKLOG = 4096
+
 _SELF = Path("/proc/self")
 
 

@@ -1,5 +1,6 @@
 """The trio client."""
 
+import socket as sockets
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import suppress
@@ -10,10 +11,11 @@ import trio
 from meshd.control import streams, wire
 from meshd.control.address import SocketPath, short_address, socket_path, unreachable
 from meshd.control.calls import Calls
-from meshd.errors import Error
+from meshd.errors import Code, Error
 
 _MAX_IDLE_CONNECTIONS = 8
 _CLEARING_S = 5.0
+_BACKLOG_WAIT_S, _BACKLOG_RETRY_S = 60.0, 0.02
 
 
 class AsyncClient(Calls[Coroutine[Any, Any, dict[str, Any]]]):
@@ -29,11 +31,25 @@ class AsyncClient(Calls[Coroutine[Any, Any, dict[str, Any]]]):
         self._path = socket_path(socket)
 
     async def _connect(self) -> trio.SocketStream:
-        try:
-            with short_address(self._path) as address:
-                return await trio.open_unix_socket(address)
-        except OSError as error:
-            raise unreachable(self._path, error) from None
+        """Not `trio.open_unix_socket`, which takes a full backlog for a connection."""
+        deadline_s = trio.current_time() + _BACKLOG_WAIT_S
+        while True:
+            with sockets.socket(sockets.AF_UNIX) as sock:
+                sock.setblocking(False)
+                try:
+                    with short_address(self._path) as address:
+                        sock.connect(address)
+                    return trio.SocketStream(trio.socket.socket(fileno=sock.detach()))
+                except BlockingIOError:
+                    pass
+                except OSError as error:
+                    raise unreachable(self._path, error) from None
+            if trio.current_time() > deadline_s:
+                raise Error(
+                    f"the daemon at {self._path} has accepted no connection for "
+                    f"{_BACKLOG_WAIT_S:.0f} s", Code.BUSY,
+                )  # fmt: skip
+            await trio.sleep(_BACKLOG_RETRY_S)
 
     async def _call(self, method: str, **params: Any) -> dict[str, Any]:
         data, replies = wire.request(method, params), wire.reply_reader()

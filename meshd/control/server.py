@@ -18,6 +18,7 @@ from meshd.control.connection import ClientConnection, Turnstile
 from meshd.control.dispatch import Dispatcher
 from meshd.daemon.storage import disk
 from meshd.errors import Code, Error, InputError
+from meshd.limits import LISTEN_BACKLOG
 
 MAX_CONNECTIONS = 1024
 _ACCEPT_RETRY_S = 0.1
@@ -40,7 +41,7 @@ def claim(path: Path) -> Iterator[socket.socket]:
                 os.fchmod(listener.fileno(), 0o600)  # the file takes this mode as it is created
                 listener.bind(address)
             stack.callback(path.unlink, missing_ok=True)
-            listener.listen(socket.SOMAXCONN)
+            listener.listen(LISTEN_BACKLOG)
         except OSError as error:
             raise InputError(f"cannot listen at {path}: {error.strerror}") from None
         yield listener

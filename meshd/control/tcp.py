@@ -6,6 +6,7 @@ import struct
 from contextlib import suppress
 
 from meshd.errors import InputError
+from meshd.limits import LISTEN_BACKLOG
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _TCP_ESTABLISHED, _TCP_FIN_WAIT1, _TCP_FIN_WAIT2 = 1, 4, 5
@@ -29,7 +30,7 @@ def listen(address: str, flag: str, *, loopback_only: bool = False) -> socket.so
                 f"{flag} {address} is not on loopback, and whoever reaches this port can run code "
                 "as you; add --control-open if you mean that"
             )
-        return socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
+        return socket.create_server(where, family=family, backlog=LISTEN_BACKLOG)
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot listen at {flag} {address}: {error}") from None
 

@@ -6,11 +6,18 @@ It writes to a memfd, which the daemon finds by its name: first Python's frames,
 
 import faulthandler
 import signal
+import sys
 
 from meshd import native
 
 SIGNAL = signal.SIGRTMIN + 9
 FILE_NAME = "meshd stack"
+
+
+def write_stack_on_a_crash(fd: int, *, all_threads: bool) -> None:
+    """Python 3.14 would add its own C frames, which push the program's out of the last words."""
+    options = {"c_stack": False} if sys.version_info >= (3, 14) else {}
+    faulthandler.enable(fd, all_threads=all_threads, **options)
 
 
 def write_stack_when_asked() -> int:

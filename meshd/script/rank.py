@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from meshd import native
 from meshd.debugging.prompt import Wish, serve_breakpoints
 from meshd.debugging.spans import Spans
-from meshd.debugging.stacks import write_stack_when_asked
+from meshd.debugging.stacks import write_stack_on_a_crash, write_stack_when_asked
 from meshd.mailbox.gauges import STEP, Gauges
 from meshd.mailbox.lifeline import arm_lifeline
 from meshd.mailbox.region import map_whole
@@ -44,7 +44,7 @@ class Rank:
         crash = os.path.join(self.assignment.folder, CRASH % engine.rank)
         self._crash_fd = os.open(crash, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         if not faulthandler.is_enabled():
-            faulthandler.enable(self._crash_fd, all_threads=False)
+            write_stack_on_a_crash(self._crash_fd, all_threads=False)
         self._own_fds = [self._crash_fd, write_stack_when_asked()]
         if folder := self.assignment.trace_folder:
             trace_calls(spans := Spans(folder, engine.rank, engine.size))

@@ -1,6 +1,5 @@
 """`python -m meshd.worker ROLE CHANNEL_FD [LIFELINE_FD]`: a fork server, or a lone worker."""
 
-import faulthandler
 import gc
 import os
 import signal
@@ -24,6 +23,7 @@ def main() -> None:
     gc.disable()  # imports make no garbage, and collections would only look for some
     from msgspec import msgpack
 
+    from meshd.debugging.stacks import write_stack_on_a_crash
     from meshd.worker.fork_server import serve_forks
     from meshd.worker.main import work
     from meshd.worker.messages import ToWorker
@@ -32,7 +32,7 @@ def main() -> None:
     msgpack.Decoder(ToWorker)  # msgspec keeps what it learns of the types, so no fork has to
     gc.freeze()  # what is imported so far stays for good, which makes later collections quick
     gc.enable()
-    faulthandler.enable()  # a crash in native code leaves a traceback among the last words
+    write_stack_on_a_crash(sys.stderr.fileno(), all_threads=True)
     sys.dont_write_bytecode = True  # an image never changes
     for stop in (signal.SIGTTIN, signal.SIGTTOU):  # a prompt on the terminal fails, and never waits
         signal.signal(stop, signal.SIG_IGN)

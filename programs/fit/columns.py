@@ -39,7 +39,9 @@ class Words:
 
     def take(self, rows: Array) -> "Words":
         """Without the spellings that only other rows have."""
-        used, positions = np.unique(np.append(self.positions[rows], -1), return_inverse=True)
+        used, positions = np.unique(
+            np.append(self.positions[rows], np.int64(-1)), return_inverse=True
+        )
         return Words([self.spellings[at] for at in used[1:]], positions[:-1] - 1)
 
     def values(self, of_spellings: Sequence[float]) -> Array:

@@ -132,3 +132,21 @@ async def test_a_crowd_of_clients_each_get_their_own_answers(daemon):
             for index in range(200):
                 nursery.start_soon(converse, 5 * index)
     assert daemon.client.status("hello")["members"][0]["counters"]["tasks"] == 1000
+
+
+async def test_an_async_client_waits_for_room_in_the_backlog(tmp_path, autojump_clock):
+    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as first:
+        listener.bind(path := str(tmp_path / "s"))
+        listener.listen(0)
+        first.connect(path)
+        client = meshd.AsyncClient(path)
+        with pytest.raises(meshd.Error, match="accepted no connection for 60 s"):
+            await client.status()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client.status)
+            await trio.sleep(1)
+            listener.accept()[0].close()
+            await trio.sleep(1)
+            with listener.accept()[0] as second:
+                assert b"status" in second.recv(100)
+                nursery.cancel_scope.cancel()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import tempfile
 from contextlib import suppress
 from itertools import pairwise
@@ -93,7 +94,10 @@ def script_output(data):
 
 
 def journal(data):
-    """However a file is damaged, a reader gets only records that were written, in their order."""
+    """However a file is damaged, a reader gets only records that were written, in their order.
+
+    The input does not spell the damage, since a fuzzer that sees comparisons forges checksums.
+    """
     with tempfile.TemporaryDirectory() as name:
         written = [data[at : at + 9] for at in range(0, len(data), 9)] or [b""]
         (segments := Segments(Path(name, "journal"), Disk(), is_durable=False)).append(
@@ -101,7 +105,11 @@ def journal(data):
         )
         (path,) = segments.paths.values()
         sound, at = path.read_bytes(), int.from_bytes(data[:2]) % path.stat().st_size
-        path.write_bytes(sound[:at] + data[3:] + sound[at + sum(data[2:3]) :])
+        rng = random.Random(data)
+        sources = rng.randbytes(len(data)), bytes(len(data)), sound[rng.randrange(len(sound)) :]
+        path.write_bytes(
+            sound[:at] + rng.choice(sources)[: len(data[3:])] + sound[at + sum(data[2:3]) :]
+        )
         read = Segments(path.parent, Disk()).read(1, lambda warning: None)
         found = [msgpack.unpackb(body) for _, body in read]
         assert found == sorted(found) and all(written[index] == it for index, it in found)

@@ -15,6 +15,7 @@ from meshd.cluster.ranks.peer_links import PeerLinks
 from meshd.core.cluster.state import HostRecord
 from meshd.daemon.driver import Reporter
 from meshd.daemon.machine import Machine
+from meshd.limits import LISTEN_BACKLOG
 from meshd.program.scratch import Scratch
 
 
@@ -30,7 +31,7 @@ class _FixedHosts:
 
 
 def listen() -> socket.socket:
-    return socket.create_server(("", 0), backlog=socket.SOMAXCONN)
+    return socket.create_server(("", 0), backlog=LISTEN_BACKLOG)
 
 
 @asynccontextmanager
