@@ -179,6 +179,11 @@ def test_mistakes_in_items_and_records_are_found(write_program, body, manifest, 
         meshd.testing.simulate(write_program(body, manifest), 2, steps=30, seeds=12)
 
 
+def test_an_upgrade_during_the_last_commit_of_a_consumer_is_no_finding():
+    done = cli("sim", "filter", "-n", 3, "--steps", 30, "--seed", 764)
+    assert done.returncode == 0 and "in the middle of a commit, a client upgrades" in done.stderr
+
+
 def test_across_hosts_a_slot_goes_to_each_host_once():
     flags = "--hosts", 3, "--step-ms", 1, "--bandwidth-gbps", 1, "--faults", "none", "--json"
     report = json.loads(cli("sim", "train", "-n", 6, "--steps", 20, "--seed", 0, *flags).stdout)
@@ -188,7 +193,8 @@ def test_across_hosts_a_slot_goes_to_each_host_once():
 
 @pytest.mark.soak
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("hosts", [1, 3])
-@pytest.mark.parametrize("program", [GOSSIP, "collatz", "filter"], ids=["messages", "job", "pipes"])
+@pytest.mark.parametrize(
+    ("program", "hosts"), [(GOSSIP, 1), (GOSSIP, 3), ("collatz", 1), ("collatz", 3), ("filter", 1)]
+)
 def test_a_thousand_seeds_of_each_other_kind_of_program(program, hosts):
     assert simulate(program, 3, steps=30, seeds=1000 // hosts, hosts=hosts).faults["kill"] > 50

@@ -105,8 +105,9 @@ class Clients:
         while self._requests.child_tasks:
             await trio.sleep(_RETRY_S)
         await self._daemon.set_running(self._name, False)
-        await (driver := self._daemon.driver(self._name)).reach(Milestone.FRESH)
-        while not driver.group.pipes.is_drained:
+        await self._daemon.driver(self._name).reach(Milestone.FRESH)
+        # An upgrade may still come, during the stop's commit, and bring another driver.
+        while not (driver := self._daemon.driver(self._name)).group.pipes.is_drained:
             await driver.changed.wait()
         self._conclude()
 

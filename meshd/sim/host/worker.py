@@ -81,6 +81,9 @@ class SimulatedWorker:
         try:
             run_epoch(owner, process.pid, partial(SimulatedSession, process, self._links))
         except SystemExit as leaving:
+            frames = traceback.walk_tb(leaving.__traceback__)
+            if any(frame.f_globals.get("__name__") == "pdb" for frame, _ in frames):
+                raise KeyboardInterrupt from None  # Python 3.14's `quit`, in place of BdbQuit
             return exit_status(leaving)
         except Exception:
             if not process.has_exited():
