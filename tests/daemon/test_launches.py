@@ -126,7 +126,7 @@ def test_what_a_program_leaves_behind_is_reaped(daemon, write_program):
     body = "def task(self, op, arg): return int(os.popen('sleep 1000 >&- & echo $!').read())"
     daemon.client.load(write_program(body))
     orphan = psutil.Process(daemon.client.task("it", 0)["result"])
-    assert orphan.ppid() == daemon.process.pid
+    until(lambda: orphan.ppid() == daemon.process.pid)  # the shell closes its pipe before it ends
     orphan.kill()
     until(lambda: not orphan.is_running())
 
