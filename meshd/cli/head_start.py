@@ -55,6 +55,7 @@ def head_start() -> Iterator["Interpreter | None"]:
         fork_server = None
         with suppress(OSError):  # the daemon tries again, and says what went wrong
             fork_server = Interpreter(Role.FORK_SERVER)
-        with deferred_imports("ssl", "hmac"):  # they load OpenSSL, which only a cluster needs
+        # Only a cluster needs these, and the first two load OpenSSL.
+        with deferred_imports("ssl", "hmac", "idna"):
             import_module("trio")
         yield fork_server
