@@ -13,7 +13,7 @@ static struct lane *lane_from(struct member *member, uint32_t rank) {
 
 void collective_plan(struct member *member, struct collective *collective) {
     struct geometry geometry = member->geometry;
-    if (!collective->fold || geometry.relayed || geometry.size < 3 ||
+    if (!collective->fold || geometry.relayed || geometry.size < 2 ||
         collective->bytes * geometry.size < SHARED_FOLD_BYTES)
         return;
     size_t most = geometry.slot_bytes / geometry.size / LINE * LINE;

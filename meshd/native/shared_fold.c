@@ -58,10 +58,16 @@ static void fold_own_part(struct member *member, struct collective *collective) 
     /* Everybody has released this round, and so has finished with our slot for the next. */
     struct slot *next = slot_of(own_page(member), member->geometry, member->rank, member->round + 1);
     unsigned char *result = next->payload + part.in_slot;
+    unsigned char *out = collective->out + part.in_array;
     const void *so_far = input_of(member, collective, part, 0);
-    for (uint32_t rank = 1; rank < member->geometry.size; rank++, so_far = result)
-        collective->fold(result, so_far, input_of(member, collective, part, rank), part.bytes);
-    memcpy(collective->out + part.in_array, result, part.bytes);
+    for (uint32_t rank = 1; rank < member->geometry.size; rank++) {
+        /* The other cores still cache our slot, so it is quicker to fold in `out` and then copy.
+         * But in place, `out` holds our input until our own rank's turn. */
+        unsigned char *into = collective->in == collective->out && rank < member->rank ? result : out;
+        collective->fold(into, so_far, input_of(member, collective, part, rank), part.bytes);
+        so_far = into;
+    }
+    memcpy(result, out, part.bytes);
 }
 
 bool shared_fold_finish_round(struct member *member, struct collective *collective) {

@@ -106,6 +106,17 @@ def test_allreduce_folds_in_rank_order(size, link, dtype, shape, op, out, seed):
             np.testing.assert_array_equal(result, np.asarray(expected, dtype), strict=True)
 
 
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_sum_that_is_shared_out_folds_in_rank_order(size, in_place):
+    xs = np.random.default_rng(size).standard_normal((size, 300_001), np.float32)
+    expected = reduce(np.add, xs)
+    with closing(Bench(size, Link.DIRECT)) as bench:
+        pairs = zip(bench.members, xs, strict=True)
+        for result in bench.run([m.allreduce(x, out=x if in_place else None) for m, x in pairs]):
+            np.testing.assert_array_equal(result, expected, strict=True)
+
+
 @pytest.mark.parametrize("count", [3, 100_000])
 def test_gather_broadcast_and_barrier(link, count):
     xs = [np.arange(2 * count)[::2] + rank for rank in range(3)]
