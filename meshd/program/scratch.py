@@ -9,19 +9,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-_PREFIX = "meshd-images-"
+PREFIX = "meshd-images-"
 
 
 class Scratch:
     """Its lock shows that its owner lives, so the folders of killed processes can be swept up."""
 
     def __init__(self) -> None:
-        for stale in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        for stale in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
             with suppress(OSError), _locked_if_free(stale) as fd:
                 # Its owner may have made a new one since we opened it.
                 if _is_at(fd, stale) and os.fstat(fd).st_uid == os.getuid():
                     shutil.rmtree(stale)
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self.path = Path(tempfile.mkdtemp(prefix=PREFIX))
         self._fd = self._lock()
 
     def _lock(self) -> int:

@@ -21,3 +21,11 @@ def test_a_clock_that_is_behind_reorders_neither_appends_nor_a_folder_and_its_co
     times = 2, 1003, 4, 1005
     appends = [Dated(it, Change.APPENDED, opened.path, size) for size, it in enumerate(times)]
     assert in_order([made, *appends[1::2]], [opened, *appends[::2]]) == [made, opened, *appends]
+
+
+def test_only_the_first_making_of_a_folder_is_put_before_its_contents():
+    made, again = (Dated(time_ns, Change.CREATED, b"/out", 0) for time_ns in (1000, 3000))
+    removed = Dated(2000, Change.REMOVED_NEW_FOLDER, b"/out", 0)
+    first, second = (Dated(time_ns, Change.CREATED, b"/out/part", 0) for time_ns in (1, 4000))
+    expected = [made, first, removed, again, second]
+    assert in_order([made, removed, again], [first, second]) == expected

@@ -139,6 +139,25 @@ def test_changes_to_files_are_made_once_and_other_programs_keep_theirs(scripts):
     assert "replaced!" in [path.read_text() for path in aside.glob("*-replaced")]
 
 
+def test_a_folder_that_two_ranks_filled_and_one_removed_is_taken_back(scripts):
+    source = """
+    import shutil
+    snapshot()
+    for step in range(3):
+        if rank == 0: os.mkdir(f"saved-{step}")
+        world.barrier()
+        Path(f"saved-{step}/{rank}").write_text(str(step))
+        world.barrier()
+        if rank == 0 and step: shutil.rmtree(f"saved-{step - 1}")
+    world.barrier()
+    die_once()
+    world.barrier()
+    """
+    scripts.run(source, n=2)
+    found = [str(it.relative_to(scripts.folder)) for it in sorted(scripts.folder.glob("saved-*/*"))]
+    assert found == ["saved-2/0", "saved-2/1"] and "going back" in scripts.err
+
+
 def test_rows_that_h5py_has_appended_are_taken_back(scripts):
     source = """
     import h5py
@@ -165,6 +184,12 @@ def test_a_recovery_warns_of_the_files_that_it_cannot_take_back_and_of_no_others
     with (scripts.folder / "tee.log").open("w"):
         scripts.run(source, n=1)
     assert re.findall(r"cannot take back the changes to (.*)\. If", scripts.err) == ["out/rows"]
+
+
+def test_a_recovery_does_not_warn_of_meshds_own_temporary_files(scripts):
+    scripts.environment["TMPDIR"] = str(scripts.folder)
+    scripts.run("snapshot(); Path('made').touch(); die_once(); die_once('again')", n=1)
+    assert "going back" in scripts.err and "warning" not in scripts.err
 
 
 def test_a_change_that_cannot_be_undone_fails_the_recovery(scripts):

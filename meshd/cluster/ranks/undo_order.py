@@ -55,8 +55,10 @@ def _put_creations_first(
         first_ns = min(times[host][at] for host, at in places)
         first_ns = min(first_ns, first_use_ns.get(path, first_ns)) - 1
         changes = {lists[host][at].change for host, at in places}
-        if changes <= {*_CREATIONS, Change.APPENDED}:  # so it was not removed and made again
-            for host, at in places:
+        oldest = dict(places)  # of each host
+        # Otherwise one host may have removed it, and another have made it again.
+        if changes <= {*_CREATIONS, Change.APPENDED} or len(oldest) == 1:
+            for host, at in oldest.items():
                 if lists[host][at].change in _CREATIONS:
                     times[host][at] = first_ns
         folder = os.path.dirname(path)

@@ -22,6 +22,8 @@ from meshd.daemon.storage.disk import Disk
 from meshd.errors import Error
 from meshd.script.snapshot.entries import AT_SNAPSHOT, SINCE, Change, Entry
 
+ASIDE_PREFIX = "meshd-set-aside-"
+
 
 class Dated(NamedTuple):
     """What another host needs to know of a change."""
@@ -112,6 +114,8 @@ class Undo:
                 shutil.move(other, path)
             case Change.REMOVED_FOLDER if not exists:
                 path.mkdir(entry.size)
+            case Change.REMOVED_NEW_FOLDER if not exists and path.parent.is_dir():
+                path.mkdir(entry.size)
 
     def _remove(self, path: Path) -> None:
         if path.is_symlink() or not path.is_dir():
@@ -157,7 +161,7 @@ class Undo:
                         shutil.move(aside, path)
 
     def _folder(self) -> Path:
-        self.aside = self.aside or Path(tempfile.mkdtemp(prefix="meshd-set-aside-"))
+        self.aside = self.aside or Path(tempfile.mkdtemp(prefix=ASIDE_PREFIX))
         self.aside.mkdir(0o700, exist_ok=True)
         return self.aside
 

@@ -12,10 +12,12 @@ from glob import iglob
 from itertools import islice
 from pathlib import Path
 
-from meshd.daemon.scripts.undo import paths_noted_in
+from meshd.daemon.scripts.undo import ASIDE_PREFIX, paths_noted_in
+from meshd.program import scratch
 
 _MAX_LOOKED_AT = 10_000
 _MAX_NAMED = 3
+_PASSED_OVER = b".", b"__pycache__", scratch.PREFIX.encode(), ASIDE_PREFIX.encode()
 
 
 class UnseenChanges:
@@ -55,12 +57,12 @@ def _warning(paths: list[bytes]) -> str:
 
 
 def _entries_under(top: bytes, noted: Collection[bytes]) -> Iterator[os.DirEntry[bytes]]:
-    """The nearest first, without what is hidden or is Python's own."""
+    """The nearest first, without what is hidden, Python's own or meshd's."""
     folders = [top]
     for folder in folders:
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
-                if entry.path not in noted and not entry.name.startswith((b".", b"__pycache__")):
+                if entry.path not in noted and not entry.name.startswith(_PASSED_OVER):
                     folders += [entry.path] if entry.is_dir(follow_symlinks=False) else []
                     yield entry
 

@@ -19,7 +19,14 @@ from functools import update_wrapper
 from typing import Any
 from zlib import crc32
 
-from meshd.script.snapshot.entries import AT_SNAPSHOT, SINCE, Change, Entry, journal_folder
+from meshd.script.snapshot.entries import (
+    AT_SNAPSHOT,
+    SINCE,
+    TO_FORGET,
+    Change,
+    Entry,
+    journal_folder,
+)
 
 MAX_KEPT_BYTES = 8 << 30  # of copies, for one rank and snapshot
 MAX_ENTRIES = 1_000_000
@@ -39,9 +46,10 @@ class Journal:
     def begin(self, run_folder: bytes, snapshot: int, rank: int) -> None:
         self._folder = folder = journal_folder(run_folder, snapshot)
         self._run_folder, self._rank = run_folder, rank
-        self._created: set[bytes] = set()
+        self._created: set[bytes] = set()  # what is at these paths is new, and needs no copy
         self._kept: set[bytes] = set()  # the files whose contents have been copied
-        self._kept_bytes = self._entries = 0
+        self._to_forget = os.path.join(folder, TO_FORGET)
+        self._kept_bytes = self._entries = self._forgotten_bytes = 0
         self._is_irreversible = False
         with self.looking_away():
             old, self.fd = self.fd, _open_to_append(folder, rank, SINCE)
@@ -49,14 +57,17 @@ class Journal:
             os.close(old)
 
     def install(self) -> dict[str, Callable[..., object]]:
-        """Returns a handler for each audit event."""
         builtins.open = io.open = _Open(self)
+        return self.handlers()
+
+    def handlers(self) -> dict[str, Callable[..., object]]:
+        """One for each audit event."""
         handlers: dict[str, Callable[..., None]] = {
             "open": self._opening,
             "os.truncate": lambda path, length: self._overwriting(path),
             "os.mkdir": lambda path, mode, folder: self._creating(_name_at(path, folder)),
             "os.symlink": lambda target, path, folder: self._creating(_name_at(path, folder)),
-            "os.link": lambda target, path, _, folder: self._creating(_name_at(path, folder)),
+            "os.link": lambda target, path, _, folder: self._linking(_name_at(path, folder)),
             "os.remove": lambda path, folder: self._removing(_name_at(path, folder)),
             "os.rmdir": lambda path, folder: self._removing(_name_at(path, folder)),
             "os.rename": self._renaming,
@@ -92,6 +103,7 @@ class Journal:
         if not os.path.exists(path):
             if flags & os.O_CREAT and notes_its_writes:
                 self.note(Change.CREATED_TO_APPEND, path)
+                self._have_all_forget(path)
             elif flags & os.O_CREAT:
                 self._creating(path)
         elif flags & os.O_EXCL or notes_its_writes or not os.path.isfile(path):
@@ -116,23 +128,31 @@ class Journal:
         path = os.path.realpath(f"/proc/self/fd/{path}" if isinstance(path, int) else path)
         if not os.path.exists(path := os.fsencode(path)):
             self._creating(path)
+        self._forget_as_told()
         is_covered = path in self._created or path in self._kept or not self._matters(path)
         if not is_covered and os.path.isfile(path) and os.access(path, os.W_OK):
             self._keep(Change.OVERWRITTEN, path)
             self._kept.add(path)
 
     def _creating(self, path: bytes) -> None:
-        if path not in self._created and not os.path.lexists(path):
+        if not os.path.lexists(path):  # each time, since another rank may have removed it
             self.note(Change.CREATED, path)
             self._created.add(path)
 
+    def _linking(self, path: bytes) -> None:
+        self._creating(path)
+        self._have_all_forget(path)
+
     def _removing(self, path: bytes) -> None:
-        if path in self._created or not self._matters(path):
+        if not self._matters(path):
             return
+        self._forget_as_told()
         self._kept.discard(path)
+        is_new = path in self._created
         if stat.S_ISDIR(mode := os.lstat(path).st_mode):
-            self.note(Change.REMOVED_FOLDER, path, size=stat.S_IMODE(mode))
-        elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+            change = Change.REMOVED_NEW_FOLDER if is_new else Change.REMOVED_FOLDER
+            self.note(change, path, size=stat.S_IMODE(mode))
+        elif not is_new and (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
             self._keep(Change.REMOVED, path)
 
     def _renaming(self, source: Any, target: Any, source_folder: int, target_folder: int) -> None:
@@ -140,16 +160,34 @@ class Journal:
         found = os.lstat(source)
         if os.path.lexists(target):
             self._removing(target)
-        is_new = source in self._created and not stat.S_ISDIR(found.st_mode)
-        if is_new and target in self._created:  # so that saving again and again keeps one copy
-            return
-        if is_new and not os.path.isdir(target):
+        self._forget_as_told()
+        is_folder = stat.S_ISDIR(found.st_mode)
+        if source in self._created and not is_folder and not os.path.isdir(target):
             self.note(Change.CREATED, target)  # it is undone first, and then the removal is
-            self._created.add(target)
-            return
-        self.note(Change.RENAMED, source, target, found.st_ino)
-        self._created.clear()
-        self._kept.clear()
+            self._created.add(target)  # so that saving again and again keeps one copy
+        else:
+            self.note(Change.RENAMED, source, target, found.st_ino)
+            for path in source, target:
+                self._have_all_forget(path + b"/" if is_folder else path)
+
+    # A path that one rank takes for new or copied may get an old file, when any rank renames or
+    # links one, or lines from another program, once it is a log. Its next change then needs a copy.
+
+    def _have_all_forget(self, path: bytes) -> None:
+        """A folder's path ends with a slash."""
+        if self._matters(path):
+            with io.FileIO(self._to_forget, "a") as file:
+                file.write(path + b"\0")
+
+    def _forget_as_told(self) -> None:
+        with suppress(FileNotFoundError), io.FileIO(self._to_forget) as file:
+            file.seek(self._forgotten_bytes)
+            for path in file.read().split(b"\0")[:-1]:
+                self._forgotten_bytes += len(path) + 1
+                for known in self._created, self._kept:
+                    if path.endswith(b"/"):
+                        known.clear()
+                    known.discard(path)
 
     # Writing.
 

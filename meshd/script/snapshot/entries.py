@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 SINCE = b".since"  # ends the name of a rank's journal
 AT_SNAPSHOT = b".open"  # and of its list of the files that were open for writing at the snapshot
+TO_FORGET = b"forget"  # beside the journals: paths of which a rank's knowledge may be out of date
 CRASH = b"%d.crash"  # in the run's folder: where a rank was when native code crashed
 STORE = b"store"  # in the run's folder: the keys that PyTorch's ranks share
 
@@ -24,6 +25,7 @@ class Change(IntEnum):
     REMOVED = 6  # `other` is a link to it, or a copy
     REMOVED_FOLDER = 7  # `size` is its mode
     IRREVERSIBLE = 8  # `other` says why
+    REMOVED_NEW_FOLDER = 9  # only what other ranks had put in it needs it back
 
 
 class Entry(NamedTuple):
