@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from meshd.core import events
 from meshd.core.kinds.script.snapshots import Snapshots
-from support.model_script import RIGHT, ModelScript
+from meshd.script import messages
+from support.model_script import RIGHT, SIZE, ModelScript
 
 
 @pytest.mark.slow
@@ -44,3 +46,27 @@ def test_the_model_notices_a_snapshot_that_leaves_messages_behind(monkeypatch):
     monkeypatch.setattr(Snapshots, "_fork", forgetful)
     with pytest.raises(AssertionError):
         test_losses_of_ranks_and_copies_in_a_row()
+
+
+def test_a_mismatch_is_not_told_from_a_report_that_is_out_of_date():
+    def hear(rank, message):
+        model._feed([events.Said(rank, message, model._counters(rank))])
+
+    def stalled(call, rounds):
+        nothing, calls = (0,) * SIZE, ((call, "it.py:1"),)
+        return messages.Stalled(
+            nothing, nothing, rounds, calls, True, False, messages.Choice.NONE, 0, (), False,
+            messages.History(),
+        )  # fmt: skip
+
+    model = ModelScript(0)
+    for rank in range(SIZE):
+        model._move(rank)
+    model._feed(list(model.news))
+    hear(0, stalled("Allreduce()", (1, 0, 0)))
+    hear(1, messages.Mismatched("their calls differ"))
+    for rank in 1, 2:
+        hear(rank, stalled("Barrier()", (1, 1, 1)))
+    assert not model.group.error
+    hear(0, stalled("Allreduce() of 4 bytes", (1, 1, 1)))
+    assert "rank 0 waits in Allreduce() of 4 bytes" in str(model.group.error)

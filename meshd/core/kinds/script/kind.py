@@ -285,6 +285,8 @@ class ScriptKind(Kind):
                     ending.deadline_s = now_s + _OWN_GRACE_S
                 ending.said.add(summary)
         is_quiet = standings.all_wait_or_have_ended and not ending.is_interrupted
+        if ending.is_mismatch:  # a rank's last report may be from before it saw the others' calls
+            is_quiet = is_quiet and standings.nothing_moves
         is_over = is_quiet or len(standings.ended) == self.spec.size
         if is_over or not self.live or now_s >= ending.deadline_s:
             text = standings.mismatch(ending.text) if ending.is_mismatch else ending.text
