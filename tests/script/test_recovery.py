@@ -61,8 +61,7 @@ def test_what_was_on_its_way_survives(scripts, link):
 def test_chaos_in_the_middle_of_long_sums_and_messages(scripts, link):
     source = """
     x, ring = np.arange(1_500_000) * (rank + 1), np.arange(900_000) + rank
-    began = time.monotonic()
-    while world.bcast(time.monotonic() - began < 6):
+    while world.bcast(wakings() < 3):
         world.Allreduce(MPI.IN_PLACE, total := x.copy())
         assert (total == np.arange(len(x)) * 6).all()
         for _ in range(size):
@@ -70,7 +69,7 @@ def test_chaos_in_the_middle_of_long_sums_and_messages(scripts, link):
         assert (ring == np.arange(len(ring)) + rank).all()
     """
     scripts.run(source, "--link", link, "--chaos", 3, n=3)
-    assert scripts.status["recoveries"] > 1 and scripts.status["script"]["snapshots"] > 1
+    assert scripts.status["recoveries"] >= 3 and scripts.status["script"]["snapshots"]
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+from pathlib import Path
 
 from meshd.script.snapshot.changes import journal
 
@@ -31,3 +32,10 @@ def snapshot(barrier):
     before = journal._folder
     while barrier(journal._folder == before):
         pass
+
+
+def wakings():
+    """How many processes have called this for this rank since a snapshot, after the first."""
+    if os.path.basename(journal._folder) != b"0":
+        first_time(f"process{os.getpid()}")
+    return len(list(Path(os.environ["MARKS"]).glob(f"process*-{RANK}"))[1:])
